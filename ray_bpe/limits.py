@@ -1,0 +1,8 @@
+"""Sizes past which input is refused, well above real data, so that memory stays bounded."""
+
+# A JSON line, a Parquet value, or a stretch of plain text with no place to cut it.
+MAX_RECORD_BYTES = 256 << 20
+MAX_PRETOKEN_BYTES = 64 << 20
+MAX_VOCAB_SIZE = 1 << 24
+# Counts are signed 64-bit integers. No pair outnumbers the weighted bytes of the corpus.
+MAX_WEIGHTED_BYTES = (1 << 63) - 1

@@ -1,0 +1,1 @@
+"""Split text into pretokens: special tokens first, then the pattern."""

@@ -1,0 +1,75 @@
+"""A pattern and special tokens, applied to documents."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+import regex
+
+from ray_bpe.errors import ConfigError
+from ray_bpe.pretokenize.classes import class_table
+from ray_bpe.pretokenize.patterns import PRESETS, preset_name
+from ray_bpe.pretokenize.scanner import scan
+from ray_bpe.pretokenize.specials import TEXT, Pieces, SpecialFinder
+from ray_bpe.strings import Strings, offsets_of
+
+
+class Pretokenizer:
+    """Splits valid UTF-8 into pretokens that cover it.
+
+    A special token is one pretoken, and no other pretoken spells it. Text that a custom pattern
+    skips is a pretoken too. With no pattern, all text between special tokens is one.
+
+    The class table travels with this object, so workers split text as the driver's `regex` does.
+    """
+
+    def __init__(self, pattern: str | None, specials: Sequence[str]) -> None:
+        if not all(specials):
+            raise ConfigError("a special token is empty: remove it")
+        self.pattern = pattern
+        self.specials = Strings.of_texts(specials).to_list()
+        self._finder = SpecialFinder(self.specials)
+        name = preset_name(pattern)
+        self.dialect = PRESETS[name].dialect if name else None
+        self.classes = class_table(bool(self.dialect and self.dialect.simple_spaces))
+        self._custom = compile_pattern(pattern) if pattern is not None and not name else None
+
+    @functools.cached_property
+    def unicode_digest(self) -> str:
+        """Names the Unicode version in effect: a new letter changes the counts."""
+        return hashlib.sha256(self.classes.data).hexdigest()[:16]
+
+    def split(self, documents: Strings) -> Strings:
+        return self.split_pieces(self.cut_at_specials(documents))
+
+    def cut_at_specials(self, documents: Strings) -> Pieces:
+        return self._finder.cut(documents)
+
+    def split_pieces(self, pieces: Pieces) -> Strings:
+        if self.dialect:
+            return scan(pieces, self.classes, self.dialect)
+        if self._custom is None:
+            return pieces.strings
+        lengths = np.fromiter(_custom_lengths(self._custom, pieces), np.int64)
+        return Strings(pieces.strings.data, pieces.strings.offsets[0] + offsets_of(lengths))
+
+
+def compile_pattern(pattern: str) -> "regex.Pattern[str]":
+    try:
+        return regex.compile(pattern)
+    except regex.error as error:
+        raise ConfigError(f"the pattern {pattern!r} is not a regular expression: {error}") from None
+
+
+def _custom_lengths(pattern: "regex.Pattern[str]", pieces: Pieces) -> Iterator[int]:
+    for piece, kind in zip(pieces.strings.to_list(), pieces.kinds, strict=True):
+        if kind != TEXT:
+            yield len(piece)
+            continue
+        text = piece.decode()
+        edges = {0, len(text)}
+        for match in pattern.finditer(text):
+            edges.update(match.span())
+        yield from (len(text[start:end].encode()) for start, end in pairwise(sorted(edges)))

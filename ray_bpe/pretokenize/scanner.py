@@ -1,0 +1,68 @@
+"""The compiled scanner: masks where they apply, and the scalar rules everywhere else."""
+
+import numpy as np
+
+from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel, step
+from ray_bpe.jit.intrinsics import count_ones, leading_zeros, trailing_zeros, unsigned
+from ray_bpe.pretokenize.masks import BLOCK, ONE, Mask, block_starts
+from ray_bpe.pretokenize.patterns import Dialect
+from ray_bpe.pretokenize.scalar import Piece, pretoken_end
+from ray_bpe.pretokenize.specials import TEXT, Pieces
+from ray_bpe.strings import Strings
+
+_UNROLL = 8
+
+
+def scan(pieces: Pieces, classes: Bytes, dialect: Dialect) -> Strings:
+    """The pretokens of valid UTF-8. A special token is one pretoken."""
+    data, bounds = pieces.strings
+    offsets = np.empty(pieces.strings.total_bytes + 1 + _UNROLL, np.int64)
+    count = _scan(data, bounds, pieces.kinds, classes, dialect, offsets)
+    return Strings(data, offsets[:count])
+
+
+@step
+def _append_starts(offsets: MutInt64s, count: int, origin: int, starts: Mask) -> int:
+    """Writing a few too many makes the number of turns predictable."""
+    total: int = count + count_ones(starts)
+    while count < total:
+        for i in range(_UNROLL):
+            offsets[unsigned(count + i)] = origin + trailing_zeros(starts)
+            starts &= starts - ONE
+        count += _UNROLL
+    return total
+
+
+@step
+def _scan_piece(piece: Piece, start: int, dialect: Dialect, offsets: MutInt64s, count: int) -> int:
+    while start < piece.end:
+        scalar_through = start
+        if start + BLOCK <= len(piece.data):
+            origin = start
+            starts, first_hard = block_starts(piece, origin, dialect)
+            if starts:
+                count = _append_starts(offsets, count, origin, starts)
+                start = origin + BLOCK - 1 - leading_zeros(starts)
+            if first_hard < BLOCK:
+                scalar_through = min(origin + first_hard, piece.end - 1)
+        while start <= scalar_through:
+            start = pretoken_end(piece, start, dialect)
+            offsets[unsigned(count)] = start
+            count += 1
+    return count
+
+
+@kernel
+def _scan(
+    data: Bytes, bounds: Int64s, kinds: Int64s, classes: Bytes, dialect: Dialect, offsets: MutInt64s
+) -> int:
+    offsets[0] = bounds[0]
+    count = 1
+    for i in range(len(kinds)):
+        if kinds[i] == TEXT:
+            piece = Piece(data, bounds[i + 1], classes)
+            count = _scan_piece(piece, bounds[i], dialect, offsets, count)
+        else:
+            offsets[count] = bounds[i + 1]
+            count += 1
+    return count

@@ -1,0 +1,199 @@
+"""Files at any fsspec URL: atomic writes, and retries for errors that pass."""
+
+import errno
+import io
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import fsspec
+
+from ray_bpe.credentials import expand_variables, redact
+from ray_bpe.errors import ConfigError, MissingFileError, StorageError
+
+T = TypeVar("T")
+Url = str | os.PathLike[str]
+log = logging.getLogger(__name__)
+
+BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
+_REMOTE_READ_BYTES = 16 << 20
+# A put to these is whole or absent. Elsewhere we write aside and rename.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+_LASTING_ERRORS = (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError)
+_LASTING_ERRNOS = {errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EINVAL, errno.ENAMETOOLONG}
+# Storage clients report a broken connection with classes of their own, which are not OSErrors.
+_PASSING_ERROR_NAME = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or a folder. It can be sent to workers, and prints without credentials."""
+
+    fs: Any = field(repr=False)
+    path: str
+
+    @staticmethod
+    def of(url: "Url | Location", options: Mapping[str, Any] | None = None) -> "Location":
+        if isinstance(url, Location):
+            return url
+        url, options = os.fspath(url), expand_variables(options or {})
+        try:
+            return Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
+        except ImportError as error:
+            extra = _EXTRAS.get(url.partition("://")[0])
+            remedy = f"install ray-bpe with its [{extra}] extra" if extra else str(error)
+            raise ConfigError(f"{redact(url)} needs a storage driver: {remedy}") from None
+        except (ValueError, TypeError, OSError) as error:
+            raise ConfigError(redact(f"cannot use {url}: {error}", options)) from None
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> "Location":
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    def at(self, path: str) -> "Location":
+        """Another path on the same file system."""
+        return replace(self, path=path)
+
+    @property
+    def name(self) -> str:
+        return self.path.rstrip("/").rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return "file" in self._protocols
+
+    def info(self) -> dict[str, Any] | None:
+        try:
+            return dict(self.retrying("look up", lambda: self.fs.info(self.path)))
+        except MissingFileError:
+            return None
+
+    def exists(self) -> bool:
+        return self.info() is not None
+
+    def is_folder(self) -> bool:
+        return (self.info() or {}).get("type") == "directory"
+
+    def children(self) -> list["Location"]:
+        try:
+            paths = self.retrying("list", lambda: self.fs.ls(self.path, detail=False))
+        except MissingFileError:
+            return []
+        return [self.at(path) for path in sorted(paths) if path.strip("/") != self.path.strip("/")]
+
+    def read(self) -> bytes:
+        return bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
+
+    def open(self, size: int, *, read_ahead: bool = False) -> io.BufferedReader:
+        """A seekable stream over a file of known size. Each read is retried on its own."""
+        buffer = _REMOTE_READ_BYTES if read_ahead and not self.is_local else io.DEFAULT_BUFFER_SIZE
+        return io.BufferedReader(_RangeReader(self, size), buffer)
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Readers see the old content or the new, never a part."""
+        if _OBJECT_STORES & self._protocols:
+            self.retrying("write", lambda: self.fs.pipe_file(self.path, bytes(data)))
+        else:
+            self.retrying("write", lambda: self._write_and_rename(data))
+
+    def delete(self) -> None:
+        """Remove a file, or a folder with all that it holds, if it is there."""
+        if self.exists():
+            self.retrying("delete", lambda: self.fs.rm(self.path, recursive=True))
+
+    def retrying(self, verb: str, request: Callable[[], T]) -> T:
+        delays = iter(BACKOFF_SECONDS)
+        while True:
+            try:
+                return request()
+            except FileNotFoundError:
+                raise MissingFileError(
+                    f"cannot {verb} {self}: there is no such file or bucket; check the path"
+                ) from None
+            except Exception as error:
+                if type(error).__module__ == "builtins" and not isinstance(error, OSError):
+                    raise
+                cause = redact(str(error) or type(error).__name__, self.fs.storage_options)
+                delay = next(delays, None) if _may_pass(error) else None
+                if delay is None:
+                    raise StorageError(
+                        f"cannot {verb} {self}: {cause}; check the path, permissions and storage "
+                        "options, then run again"
+                    ) from None
+                log.warning("Could not %s %s (%s); trying again.", verb, self, cause)
+                time.sleep(delay * random.uniform(0.7, 1.3))
+
+    @property
+    def _protocols(self) -> set[str]:
+        protocol = self.fs.protocol
+        return {protocol} if isinstance(protocol, str) else set(protocol)
+
+    def _write_and_rename(self, data: bytes | memoryview) -> None:
+        folder = self.path.rpartition("/")[0]
+        partial = f"{folder}/.{self.name}.{os.urandom(6).hex()}.partial"
+        self.fs.makedirs(folder or "/", exist_ok=True)
+        try:
+            self.fs.pipe_file(partial, data)
+            # fsspec's `mv` would move the file into a folder of that name.
+            (os.replace if self.is_local else self.fs.mv)(partial, self.path)
+        finally:
+            if self.fs.exists(partial):
+                self.fs.rm_file(partial)
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return not isinstance(error, _LASTING_ERRORS) and error.errno not in _LASTING_ERRNOS
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    return status in (429, 500, 502, 503, 504) or any(
+        _PASSING_ERROR_NAME.search(kind.__name__) for kind in type(error).__mro__
+    )
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, location: Location, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+        self._file: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        if not wanted:
+            return 0
+        count = self._location.retrying("read", lambda: self._read(wanted))
+        if count == 0:
+            raise StorageError(f"{self._location} shrank while it was read: run again")
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
+
+    def _read(self, buffer: memoryview) -> int:
+        # A file that fails is dropped, so that the next try connects anew.
+        file, self._file = self._file, None
+        if file is None:
+            file = self._location.fs.open(self._location.path, "rb", cache_type="none")
+        file.seek(self._position)
+        count = int(file.readinto(buffer))
+        self._file = file
+        return count

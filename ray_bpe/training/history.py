@@ -1,0 +1,84 @@
+"""What a round starts from.
+
+Training works on symbols, not ids. Symbols are numbered in tie order: characters beyond ASCII by
+code point, then the starting vocabulary by id, then merges as they are learned. So the smallest
+pair of symbols is the `smallest_pair_id`, whatever ids the tokens end up with.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_bpe.jit import Int64s
+from ray_bpe.model import TieBreak
+from ray_bpe.pair_table import split_keys
+from ray_bpe.words import Alphabet, Merges
+
+NO_LENGTH_CAP = 1 << 40
+_BARRED = NO_LENGTH_CAP + 1
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """With its counts, all that a shard's state depends on. Every call to a shard carries it."""
+
+    alphabet: Alphabet
+    merges: Merges
+    lengths: Int64s  # by symbol, in bytes; a barred symbol is longer than any cap
+    max_token_length: int = NO_LENGTH_CAP
+
+    def eligible(self, keys: Int64s) -> NDArray[np.bool_]:
+        lefts, rights = split_keys(keys)
+        return self.lengths[lefts] + self.lengths[rights] <= self.max_token_length
+
+    def extended(self, merges: Merges, lengths: Int64s) -> "History":
+        return replace(
+            self,
+            merges=np.concatenate([self.merges, merges]),
+            lengths=np.concatenate([self.lengths, lengths]),
+        )
+
+    def without_last(self, count: int) -> "History":
+        return replace(
+            self,
+            merges=self.merges[: len(self.merges) - count],
+            lengths=self.lengths[: len(self.lengths) - count],
+        )
+
+    def barring(self, symbols: list[int]) -> "History":
+        lengths = self.lengths.copy()
+        lengths[symbols] = _BARRED
+        return replace(self, lengths=lengths)
+
+    def continues(self, earlier: "History") -> bool:
+        return all(map(np.array_equal, self.alphabet, earlier.alphabet)) and np.array_equal(
+            self.merges[: len(earlier.merges)], earlier.merges
+        )
+
+    def has_eligibility_of(self, earlier: "History") -> bool:
+        return self.max_token_length == earlier.max_token_length and np.array_equal(
+            self.lengths[: len(earlier.lengths)], earlier.lengths
+        )
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How the coordinator picks merges. The two window settings never change a result."""
+
+    tie_break: TieBreak | Literal["first_seen"] = "smallest_pair_id"
+    floor: int = 1  # pairs that count less are never merged
+    taken: frozenset[bytes] = field(default_factory=frozenset)  # no merge may spell one of these
+    window_size: int | None = None  # K, the number of leading pairs; by default it grows
+    window_budget: int = 1 << 23  # in symbols
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Asks the coordinator for the next merges."""
+
+    history: History
+    rules: Rules
+    spellings: list[bytes]  # by symbol
+    wanted: int  # the most merges to learn
