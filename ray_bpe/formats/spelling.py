@@ -1,0 +1,32 @@
+"""GPT-2's spelling of bytes as visible characters: a space is `Ġ` and a newline is `Ċ`."""
+
+import codecs
+from collections.abc import Iterable
+
+from ray_bpe.errors import FormatError
+from ray_bpe.model import VISIBLE_BYTES
+
+_HIDDEN_BYTES = sorted(set(range(256)).difference(VISIBLE_BYTES))
+_CHARACTERS = "".join(
+    chr(256 + _HIDDEN_BYTES.index(byte) if byte in _HIDDEN_BYTES else byte) for byte in range(256)
+)
+_BYTES = {ord(character): byte for byte, character in enumerate(_CHARACTERS)}
+
+
+def spell(token: bytes) -> str:
+    return codecs.charmap_decode(token, "strict", _CHARACTERS)[0]  # type: ignore[arg-type]
+
+
+def spell_all(tokens: Iterable[bytes]) -> list[str]:
+    return list(map(spell, tokens))
+
+
+def unspell(text: str) -> bytes:
+    """Raises FormatError for a character that stands for no byte."""
+    try:
+        return codecs.charmap_encode(text, "strict", _BYTES)[0]
+    except UnicodeEncodeError as error:
+        raise FormatError(
+            f"the token {text!r} is not in GPT-2's byte spelling: {text[error.start]!r} stands "
+            "for no byte"
+        ) from None
