@@ -1,7 +1,6 @@
 """GPT-2's spelling of bytes as visible characters: a space is `Ġ` and a newline is `Ċ`."""
 
 import codecs
-from collections.abc import Iterable
 
 from ray_bpe.errors import FormatError
 from ray_bpe.model import VISIBLE_BYTES
@@ -15,10 +14,6 @@ _BYTES = {ord(character): byte for byte, character in enumerate(_CHARACTERS)}
 
 def spell(token: bytes) -> str:
     return codecs.charmap_decode(token, "strict", _CHARACTERS)[0]  # type: ignore[arg-type]
-
-
-def spell_all(tokens: Iterable[bytes]) -> list[str]:
-    return list(map(spell, tokens))
 
 
 def unspell(text: str) -> bytes:

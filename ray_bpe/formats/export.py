@@ -1,0 +1,109 @@
+"""A model on its way out: the views of it that writers share, each computed once."""
+
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter, itemgetter
+
+import numpy as np
+
+from ray_bpe.errors import FormatError
+from ray_bpe.formats.spelling import spell
+from ray_bpe.model import Merge, Model
+from ray_bpe.words import Merges
+
+
+class Export:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.specials = dict(sorted(model.specials.items(), key=itemgetter(1)))
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        """By id, in GPT-2's spelling."""
+        return list(map(spell, self.model.tokens))
+
+    @cached_property
+    def ordinary(self) -> dict[bytes, int]:
+        return self.model.ordinary_tokens()
+
+    @cached_property
+    def characters(self) -> dict[int, int]:
+        return self.model.characters()
+
+    @property
+    def starts_from_bytes(self) -> bool:
+        """Whether `byte_merges` exist. A character of two bytes is one merge, but a longer one
+        needs a token for its first part.
+        """
+        return max(self.characters, default=0) < 0x800
+
+    @cached_property
+    def has_loose_merges(self) -> bool:
+        """Whether a merge joins parts of characters, as byte fallback does."""
+        loose = {self.ordinary[bytes([byte])] for byte in range(128, 256)}
+        return any(left in loose or right in loose for left, right, _, _ in self.model.merges)
+
+    @cached_property
+    def merges(self) -> Merges:
+        return _without_repeats(_as_array(self.model.merges))
+
+    @cached_property
+    def byte_merges(self) -> Merges:
+        """Merges that give the model's ids when every word starts as its bytes."""
+        if not self.starts_from_bytes:
+            raise FormatError(
+                f"the character {chr(max(self.characters))!r} is one token with no tokens for its "
+                "parts, and this format builds every token from bytes"
+            )
+        if not self.characters:
+            return self.merges
+        ordinary, tokens = self.ordinary, self.model.tokens
+        merges = [
+            Merge(ordinary[tokens[i][:1]], ordinary[tokens[i][1:]], i, 0)
+            for i in self.characters.values()
+        ]
+        merges += self.model.merges
+        # Characters may go first, or anywhere before the merges that use them, if no other merge
+        # competes for their bytes. Id order is such a place, and the only one that tiktoken has.
+        lefts, rights, results, _ = self.merges.T
+        in_id_order = (np.diff(results) > 0).all() and (np.maximum(lefts, rights) < results).all()
+        if in_id_order and not self.has_loose_merges:
+            merges.sort(key=attrgetter("result"))
+        return _without_repeats(_as_array(tuple(merges)))
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return self.vocabulary_of(self.spellings)
+
+    @cached_property
+    def pairs(self) -> list[tuple[str, str]]:
+        return pairs_of(self.byte_merges, self.spellings)
+
+    def vocabulary_of(self, spellings: list[str]) -> dict[str, int]:
+        """Spelling to id, in id order. A special token stands as its own text."""
+        names = spellings.copy()
+        for special, i in self.specials.items():
+            names[i] = special
+        vocabulary = dict(zip(names, range(len(names)), strict=True))
+        vocabulary.pop("", None)
+        if len(vocabulary) < len(names) - names.count(""):
+            name = next(name for i, name in enumerate(names) if name and vocabulary[name] != i)
+            raise FormatError(
+                f"the special token {name!r} is also how this format spells another token"
+            )
+        return vocabulary
+
+
+def pairs_of(merges: Merges, spellings: list[str]) -> list[tuple[str, str]]:
+    lefts, rights = np.array(spellings, object)[merges[:, :2].T].tolist()
+    return list(zip(lefts, rights, strict=True))
+
+
+def _as_array(merges: tuple[Merge, ...]) -> Merges:
+    return np.fromiter(chain.from_iterable(merges), np.int64, 4 * len(merges)).reshape(-1, 4)
+
+
+def _without_repeats(merges: Merges) -> Merges:
+    """Of two ranks for one pair we use the first, and other libraries the last."""
+    _, first = np.unique(merges[:, 0] << 32 | merges[:, 1], return_index=True)
+    return merges[np.sort(first)]

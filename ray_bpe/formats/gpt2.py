@@ -1,0 +1,46 @@
+"""GPT-2's `vocab.json` and `merges.txt`. They hold no pattern, and mark no token as special."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ray_bpe.errors import FormatError
+from ray_bpe.formats.dialects import check_matches_everything
+from ray_bpe.formats.export import Export
+from ray_bpe.formats.spelling import spell, unspell
+from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens
+from ray_bpe.model import Model
+
+FILE_NAMES = VOCAB_NAME, MERGES_NAME = "vocab.json", "merges.txt"
+_HEADER = "#version"
+
+
+def render(export: Export) -> dict[str, bytes]:
+    lines = "\n".join([f"{_HEADER}: 0.2", *map(" ".join, export.pairs), ""])
+    check_matches_everything(export.model.pattern)
+    if export.model.whole_words:
+        raise FormatError(
+            "the model takes whole words before merging, which this format cannot say"
+        )
+    if len(export.ordinary) > 256 + len(set(export.byte_merges[:, 2].tolist())):
+        raise FormatError("a token comes from no merge, which in this format makes it special")
+    if f"\n{_HEADER}" in lines:
+        raise FormatError(f"a merge begins with {_HEADER!r}, and readers would skip it as a header")
+    return {VOCAB_NAME: msgspec.json.encode(export.vocabulary) + b"\n", MERGES_NAME: lines.encode()}
+
+
+def parse(vocab: str, merges: str, pattern: str, specials: Sequence[str] | None) -> Model:
+    """With no `specials`, they are the tokens that are neither a byte nor a merge's result."""
+    vocabulary = msgspec.json.decode(vocab, type=dict[str, int])
+    pairs = [line.split() for line in merges.splitlines() if line and not line.startswith(_HEADER)]
+    rules = spelled_merges(vocabulary, pairs)
+    built = {*(spell(bytes([byte])) for byte in range(256)), *map("".join, pairs)}
+    spare = {name: i for name, i in vocabulary.items() if name not in built}
+    # GPT-2's own files have one such token. A merges file that was cut short leaves many.
+    special_ids = spare if specials is None else {s: spare[s] for s in specials if s in spare}
+    if unmade := [name for name in spare if name not in special_ids]:
+        raise FormatError(
+            f"no merge makes the token {unmade[0]!r}: name it with --special, or check that the "
+            "merges are complete"
+        )
+    return Model(spelled_tokens(vocabulary, special_ids, unspell), rules, special_ids, pattern)

@@ -1,0 +1,111 @@
+"""tiktoken's file: a token in Base64 and its id on each line. It holds no pattern and no specials.
+
+tiktoken has no merges. It takes a pretoken that spells a token whole; in any other it keeps joining
+the two neighbours that spell the lowest id. Whatever surrounds a token, it forms by the same steps
+as it does alone, so each token has at most one merge, and trying the tokens alone shows them all.
+"""
+
+import binascii
+import heapq
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ray_bpe.errors import FormatError
+from ray_bpe.formats.dialects import check_for_tiktoken
+from ray_bpe.formats.export import Export
+from ray_bpe.formats.vocabulary import tokens_by_id
+from ray_bpe.model import Merge, Model
+from ray_bpe.strings import Strings
+from ray_bpe.words import Alphabet, MergeTable
+
+SUFFIX = ".tiktoken"
+FILE_NAME = f"tokenizer{SUFFIX}"
+
+
+def render(export: Export) -> dict[str, bytes]:
+    _check_merges(export)
+    check_for_tiktoken(export.model.pattern)
+    for short, long in pairwise(sorted(export.specials)):
+        if long.startswith(short):
+            raise FormatError(
+                f"the special token {long!r} begins with {short!r}, and tiktoken may match either"
+            )
+    lines = [
+        b"%b %d\n" % (binascii.b2a_base64(token, newline=False), i)
+        for token, i in export.ordinary.items()
+    ]
+    return {FILE_NAME: b"".join(lines)}
+
+
+def parse(text: str, pattern: str, specials: Sequence[str]) -> Model:
+    """Special tokens take the ids that the file leaves out, in order, and then the next ones."""
+    lines = enumerate(text.splitlines(), 1)
+    tokens = tokens_by_id([_entry(line, number) for number, line in lines if line.strip()])
+    ids = {token: i for i, token in enumerate(tokens) if token}
+    unused = [i for i, token in enumerate(tokens) if not token]
+    special_ids = dict(zip(dict.fromkeys(specials), unused, strict=False))
+    for special, i in special_ids.items():
+        tokens[i] = special.encode()
+
+    merges, whole_words = [], False
+    for token, i in ids.items():
+        if len(token) > 1:
+            parts = _parts(token, ids)
+            if len(parts) == 2 and parts[0] in ids and parts[1] in ids:
+                merges.append(Merge(ids[parts[0]], ids[parts[1]], i, 0))
+            else:
+                whole_words = True
+    model = Model(tuple(tokens), tuple(merges), special_ids, pattern, whole_words=whole_words)
+    return model.with_specials(specials)
+
+
+def _check_merges(export: Export) -> None:
+    merges, ordinary = export.byte_merges, export.ordinary
+    if (np.diff(merges[:, 2]) < 0).any():
+        raise FormatError("the merges are not in the order of their ids, which tiktoken follows")
+    tokens = list(ordinary)
+    alone = MergeTable(merges).apply(Alphabet.of(ordinary, {}).spell(Strings.of(tokens)))
+    sizes = np.diff(alone.offsets)
+    # tiktoken would join two parts anywhere, and take more than two as a whole word.
+    wrong = np.flatnonzero(sizes == 2 if export.model.whole_words else sizes > 1)
+    if len(wrong):
+        raise FormatError(
+            f"the merges do not make {tokens[wrong[0]]!r} one token, and tiktoken would"
+        )
+
+
+def _entry(line: str, number: int) -> tuple[bytes, int]:
+    try:
+        token, i = line.split()
+        return binascii.a2b_base64(token, strict_mode=True), int(i)
+    except ValueError:
+        raise FormatError(
+            f"line {number} is not a token in Base64 and an id: the file is damaged, or is no "
+            "tiktoken file"
+        ) from None
+
+
+def _parts(token: bytes, ids: Mapping[bytes, int]) -> list[bytes]:
+    """What tiktoken's joining makes of a token's bytes, short of the token itself."""
+    size = len(token)
+    end_of = {start: start + 1 for start in range(size)}  # the parts, in order
+    start_of = {start + 1: start for start in range(size)}
+    joins: list[tuple[int, int, int, int]] = []  # id, start, middle, end
+
+    def offer(start: int, middle: int, end: int) -> None:
+        if (i := ids.get(token[start:end])) is not None:
+            heapq.heappush(joins, (i, start, middle, end))
+
+    for start in range(size - 1):
+        offer(start, start + 1, start + 2)
+    while joins and len(end_of) > 2:
+        _, start, middle, end = heapq.heappop(joins)
+        if end_of.get(start) == middle and end_of.get(middle) == end:
+            end_of[start], start_of[end] = end_of.pop(middle), start
+            if start:
+                offer(start_of[start], start, end)
+            if end < size:
+                offer(start, end, end_of[end])
+    return [token[start:end] for start, end in end_of.items()]

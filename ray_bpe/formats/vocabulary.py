@@ -1,0 +1,64 @@
+"""What readers share: building tokens and merges from a file's tables, and naming the file."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+
+from ray_bpe.errors import FormatError
+from ray_bpe.limits import MAX_VOCAB_SIZE
+from ray_bpe.model import Merge
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Put the file's name before the errors of the code that parses it."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{source}: {error}") from None
+    except msgspec.DecodeError as error:
+        raise FormatError(f"{source} is damaged, or is another kind of file: {error}") from None
+
+
+def tokens_by_id(entries: Collection[tuple[bytes, int]]) -> list[bytes]:
+    """Ids that no entry has hold b""."""
+    for token, i in entries:
+        if not token:
+            raise FormatError(f"the token with id {i} is empty")
+        if not 0 <= i < MAX_VOCAB_SIZE:
+            raise FormatError(f"the id of {token!r}, {i}, is not between 0 and {MAX_VOCAB_SIZE:,}")
+    tokens = [b""] * (max((i for _, i in entries), default=-1) + 1)
+    for token, i in entries:
+        if tokens[i]:
+            raise FormatError(f"the tokens {tokens[i]!r} and {token!r} have the same id, {i}")
+        tokens[i] = token
+    return tokens
+
+
+def spelled_tokens(
+    vocabulary: Mapping[str, int], specials: Collection[str], unspell: Callable[[str], bytes]
+) -> tuple[bytes, ...]:
+    """A special token stands in `vocabulary` as its own text."""
+    entries = [(s.encode() if s in specials else unspell(s), i) for s, i in vocabulary.items()]
+    return tuple(tokens_by_id(entries))
+
+
+def spelled_merges(
+    vocabulary: Mapping[str, int], pairs: Iterable[Sequence[str]]
+) -> tuple[Merge, ...]:
+    """A pair listed twice has its last rank, as in the libraries that write these files."""
+    merges: dict[Merge, None] = {}
+    for pair in pairs:
+        if len(pair) != 2:
+            raise FormatError(f"the merge {' '.join(pair)[:80]!r} is not two tokens")
+        left, right = pair
+        try:
+            merge = Merge(vocabulary[left], vocabulary[right], vocabulary[left + right], 0)
+        except KeyError as error:
+            raise FormatError(
+                f"the merge of {left!r} and {right!r} needs {error}, which the vocabulary lacks"
+            ) from None
+        merges.pop(merge, None)
+        merges[merge] = None
+    return tuple(merges)
