@@ -1,7 +1,7 @@
 """Grows a vocabulary from the merges that rounds supply: ids, characters and byte fallback.
 
 A character takes a slot but changes no count, so characters need no part in a round. Merges come
-in falling order of count, and each character is slipped in before the first that it equals or beats.
+in falling order of count, and each character goes in before the first that it equals or beats.
 """
 
 import heapq
@@ -17,7 +17,7 @@ from ray_bpe.model import Merge, Model
 from ray_bpe.strings import Counts, Strings
 from ray_bpe.training.history import NO_LENGTH_CAP, History, Request, Rules
 from ray_bpe.training.window import learn_merges
-from ray_bpe.words import Alphabet, Merges
+from ray_bpe.words import Alphabet, Merges, MergeTable
 
 NextMerges = Callable[[Request], Merges]
 _NO_ID = -1
@@ -49,13 +49,15 @@ class Learner:
         self._ids = [*(known.get(code, _NO_ID) for code in symbols), *range(len(base.tokens))]
         self._history = _first_history(base, symbols, self._spellings, max_token_length)
 
+        self._character_counts = {symbols[code]: count for code, count in characters.items()}
         tie = 1 if rules.tie_break == "largest_content" else -1
-        # (count, symbol), the best last.
+        # (count, symbol) of the characters that may yet take a slot, the best last.
         self._waiting = sorted(
             (
-                (count, symbols[code])
-                for code, count in characters.items()
-                if code not in known and len(chr(code).encode()) <= self._history.max_token_length
+                (count, symbol)
+                for symbol, count in self._character_counts.items()
+                if self._ids[symbol] == _NO_ID
+                and len(self._spellings[symbol]) <= self._history.max_token_length
             ),
             key=lambda character: (character[0], tie * character[1]),
         )
@@ -75,7 +77,7 @@ class Learner:
             pair_count = unused[0][3] if unused else 0
             if waiting and waiting[-1][0] >= pair_count:
                 self._last_count, symbol = waiting.pop()
-            elif pair_count >= cutoff:
+            elif unused and pair_count >= cutoff:
                 left, right, symbol, self._last_count = unused.popleft()
                 self.merges.append(Merge(ids[left], ids[right], len(tokens), pair_count))
             else:
@@ -91,27 +93,20 @@ class Learner:
         """Bar the characters that have no token, and spend up to `size` on their bytes or on more
         merges, whichever count more. Return the number of byte tokens, which take the last ids.
         """
-        barred = Counts(
-            Strings.of(self._spellings[symbol] for _, symbol in self._waiting),
-            np.array([count for count, _ in self._waiting], np.int64),
-        )
-        fallback = self._learner_over(barred)
-        fallback.grow(
-            len(self._base.tokens) + size - len(self.tokens), max(self._last_count, cutoff)
-        )
-        byte_merges = fallback.merges
+        first_new = len(self._base.tokens)
+        fallback = self._learner_over_missing_characters()
+        fallback.grow(first_new + size - len(self.tokens), max(self._last_count, cutoff))
         self._bar_waiting_characters()
-        self.grow(size - len(byte_merges), cutoff)
+        self.grow(size - len(fallback.merges), cutoff)
 
-        first_new, shift = len(self._base.tokens), len(self.tokens) - len(self._base.tokens)
-        moved = [
-            Merge(*(i + shift * (i >= first_new) for i in merge[:3]), merge.count)  # type: ignore[call-arg]
-            for merge in byte_merges
-        ]
+        last_ids = range(len(self.tokens), len(self.tokens) + len(fallback.merges))
+        ids = [*range(first_new), *last_ids]
+        moved = [Merge(ids[a], ids[b], ids[result], n) for a, b, result, n in fallback.merges]
         self.tokens += fallback.tokens[first_new:]
+        # Both lists fall in count, and on a tie `heapq.merge` takes from the first.
         old = len(self._base.merges)
         self.merges[old:] = heapq.merge(self.merges[old:], moved, key=lambda merge: -merge.count)
-        return len(byte_merges)
+        return len(moved)
 
     def _learn(self, wanted: int) -> None:
         merges = self._next_merges(Request(self._history, self._rules, self._spellings, wanted))
@@ -133,19 +128,25 @@ class Learner:
         self._unused.clear()
         self._waiting.clear()
 
-    def _learner_over(self, inventory: Counts) -> "Learner":
+    def _learner_over_missing_characters(self) -> "Learner":
+        """They include those that are over the length cap, and so never waited for a slot."""
+        missing = {
+            self._spellings[symbol]: count
+            for symbol, count in self._character_counts.items()
+            if self._ids[symbol] == _NO_ID
+        }
+        words = Counts(Strings.of(missing), np.array(list(missing.values()), np.int64))
         base = replace(self._base, merges=(), unit="byte")
-        cap = self._history.max_token_length
-        return Learner(base, in_one_window(inventory), self._rules, {}, cap)
+        return Learner(base, in_one_window(words), self._rules, {}, self._history.max_token_length)
 
 
 def in_one_window(inventory: Counts) -> NextMerges:
     """Merges from a single uncut window, with no shards. Only so do words keep their order."""
 
     def next_merges(request: Request) -> Merges:
-        if len(request.history.merges):
-            return request.history.merges[:0]
         words = request.history.alphabet.spell(inventory.strings)
+        if len(request.history.merges):
+            words = MergeTable(request.history.merges).apply(words)
         return learn_merges(words, inventory.counts, request, 1, np.empty(0, np.int64))
 
     return next_merges
