@@ -13,22 +13,40 @@ if TYPE_CHECKING:
     from ray_bpe.api import load, train
     from ray_bpe.config import Config
     from ray_bpe.errors import RayBpeError
+    from ray_bpe.library.model import BpeModel
+    from ray_bpe.library.textbook import load_merges, save_merges, train_bpe
+    from ray_bpe.library.trainer import BpeTrainer
+    from ray_bpe.library.words import PreTokenizer, WordCounter
     from ray_bpe.tokenizer import Tokenizer
 
 _HOMES = {
+    "BpeModel": "library.model",
+    "BpeTrainer": "library.trainer",
     "Config": "config",
+    "PreTokenizer": "library.words",
     "RayBpeError": "errors",
     "Tokenizer": "tokenizer",
+    "WordCounter": "library.words",
     "load": "api",
+    "load_merges": "library.textbook",
+    "save_merges": "library.textbook",
     "train": "api",
+    "train_bpe": "library.textbook",
 }
 
 __all__ = [
+    "BpeModel",
+    "BpeTrainer",
     "Config",
+    "PreTokenizer",
     "RayBpeError",
     "Tokenizer",
+    "WordCounter",
     "load",
+    "load_merges",
+    "save_merges",
     "train",
+    "train_bpe",
 ]
 
 

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from ray_bpe.encoder import Encoder
 from ray_bpe.errors import InputError
-from ray_bpe.model import Merge, Model
+from ray_bpe.merge_rules import MergeRules, model_of
+from ray_bpe.model import END_OF_TEXT, Merge, Model
+from ray_bpe.pretokenize.patterns import regex_of
 from ray_bpe.strings import Strings
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
@@ -24,6 +26,18 @@ class Tokenizer:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+
+    @staticmethod
+    def from_merges(
+        rules: MergeRules, end_token: str = END_OF_TEXT, *, pattern: str | None = "simple"
+    ) -> "Tokenizer":
+        """From rules `(left id, right id) -> new id`, earliest first, over the ids of the bytes.
+
+        The end token takes the last id. `pattern` is a preset's name or a regular expression, or
+        None to merge over the whole text.
+        """
+        regex = None if pattern is None else regex_of(pattern)
+        return Tokenizer(model_of(rules, regex, end_token))
 
     @property
     def vocab_size(self) -> int:
