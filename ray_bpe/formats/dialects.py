@@ -51,6 +51,16 @@ def from_huggingface(pattern: str) -> str:
     return regex_of(translated) if preset_name(translated) else translated
 
 
+def are_alike(pattern: str, other: str | None) -> bool:
+    """Whether `other` is `pattern`, as given or as it comes back from a `tokenizer.json`."""
+    if name := preset_name(pattern):
+        return name == preset_name(other)
+    try:
+        return other == pattern or other == from_huggingface(to_huggingface(pattern))
+    except FormatError:
+        return False
+
+
 def check_matches_everything(pattern: str | None) -> None:
     """For the formats whose libraries keep only what a pattern matches."""
     if pattern is None:

@@ -7,7 +7,7 @@ from operator import attrgetter, itemgetter
 import numpy as np
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats.spelling import spell
+from ray_bpe.formats.spelling import spell_all
 from ray_bpe.model import Merge, Model
 from ray_bpe.words import Merges
 
@@ -20,7 +20,7 @@ class Export:
     @cached_property
     def spellings(self) -> list[str]:
         """By id, in GPT-2's spelling."""
-        return list(map(spell, self.model.tokens))
+        return spell_all(self.model.tokens)
 
     @cached_property
     def ordinary(self) -> dict[bytes, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.dialects import check_matches_everything
@@ -22,25 +23,29 @@ def render(export: Export) -> dict[str, bytes]:
         raise FormatError(
             "the model takes whole words before merging, which this format cannot say"
         )
-    if len(export.ordinary) > 256 + len(set(export.byte_merges[:, 2].tolist())):
+    if len(export.ordinary) > 256 + np.count_nonzero(np.bincount(export.byte_merges[:, 2])):
         raise FormatError("a token comes from no merge, which in this format makes it special")
     if f"\n{_HEADER}" in lines:
         raise FormatError(f"a merge begins with {_HEADER!r}, and readers would skip it as a header")
     return {VOCAB_NAME: msgspec.json.encode(export.vocabulary) + b"\n", MERGES_NAME: lines.encode()}
 
 
-def parse(vocab: str, merges: str, pattern: str, specials: Sequence[str] | None) -> Model:
-    """With no `specials`, they are the tokens that are neither a byte nor a merge's result."""
+def parse(vocab: str, merges: str, pattern: str, specials: Sequence[str]) -> Model:
+    """A token that is neither a byte nor a merge's result is special."""
     vocabulary = msgspec.json.decode(vocab, type=dict[str, int])
     pairs = [line.split() for line in merges.splitlines() if line and not line.startswith(_HEADER)]
     rules = spelled_merges(vocabulary, pairs)
     built = {*(spell(bytes([byte])) for byte in range(256)), *map("".join, pairs)}
     spare = {name: i for name, i in vocabulary.items() if name not in built}
-    # GPT-2's own files have one such token. A merges file that was cut short leaves many.
-    special_ids = spare if specials is None else {s: spare[s] for s in specials if s in spare}
+    # A merges file that was cut short leaves tokens that two others would have made.
+    special_ids = {s: i for s, i in spare.items() if s in specials or not _is_two_tokens(s, built)}
     if unmade := [name for name in spare if name not in special_ids]:
         raise FormatError(
             f"no merge makes the token {unmade[0]!r}: name it with --special, or check that the "
-            "merges are complete"
+            "merges file is whole"
         )
     return Model(spelled_tokens(vocabulary, special_ids, unspell), rules, special_ids, pattern)
+
+
+def _is_two_tokens(name: str, tokens: set[str]) -> bool:
+    return any(name[:cut] in tokens and name[cut:] in tokens for cut in range(1, len(name)))

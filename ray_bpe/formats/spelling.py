@@ -1,6 +1,9 @@
 """GPT-2's spelling of bytes as visible characters: a space is `Ġ` and a newline is `Ċ`."""
 
 import codecs
+from collections.abc import Sequence
+
+import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.model import VISIBLE_BYTES
@@ -13,7 +16,14 @@ _BYTES = {ord(character): byte for byte, character in enumerate(_CHARACTERS)}
 
 
 def spell(token: bytes) -> str:
-    return codecs.charmap_decode(token, "strict", _CHARACTERS)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(token, "strict", _CHARACTERS)[0]
+
+
+def spell_all(tokens: Sequence[bytes]) -> list[str]:
+    """`spell` in bulk. No spelling holds a space, so spaces can mark the tokens' ends."""
+    codes = np.array(list(_BYTES), "<u2")[np.frombuffer(b"".join(tokens), np.uint8)]
+    ends = np.fromiter(map(len, tokens), np.int64, len(tokens)).cumsum()
+    return np.insert(codes, ends, ord(" ")).tobytes().decode("utf-16-le").split(" ")[:-1]
 
 
 def unspell(text: str) -> bytes:

@@ -32,11 +32,8 @@ def render(export: Export) -> dict[str, bytes]:
             raise FormatError(
                 f"the special token {long!r} begins with {short!r}, and tiktoken may match either"
             )
-    lines = [
-        b"%b %d\n" % (binascii.b2a_base64(token, newline=False), i)
-        for token, i in export.ordinary.items()
-    ]
-    return {FILE_NAME: b"".join(lines)}
+    template = b"".join(map(binascii.b2a_base64, export.ordinary)).replace(b"\n", b" %d\n")
+    return {FILE_NAME: template % tuple(export.ordinary.values())}
 
 
 def parse(text: str, pattern: str, specials: Sequence[str]) -> Model:
