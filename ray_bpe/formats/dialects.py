@@ -20,12 +20,17 @@ _PRESET_SPELLINGS = {
     name: preset.regex.replace("{1,3}+", "{1,3}").replace(r"\s++$", _FINAL_SPACES)
     for name, preset in PRESETS.items()
 }
-_PRESETS_BY_SPELLING = {spelling: name for name, spelling in _PRESET_SPELLINGS.items()}
+# tokenizers 1.0 takes Llama 3's pattern with these digit branches for the original, and cuts
+# numbers in threes. A group around the branch hides the likeness.
+_LLAMA_LOOKALIKE = regex.compile(
+    r"(?<=\|)\\p\{N\}(?:\{1,2\}|\+)(?=" + regex.escape(r"| ?[^\s\p{L}\p{N}]+[\r\n]*|") + ")"
+)
 
 _ESCAPE = r"\\(?:[pPx]\{[^}]*\}|[pP].|x\w\w|u\w{4}|U\w{8}|.)"
 _SET_MEMBER = regex.compile(rf"{_ESCAPE}|\[:|&&|--|~~|.", regex.DOTALL)
 _TOKEN = regex.compile(
-    rf"\\s\+\+\$|{_ESCAPE}|\[\^?+\]?+(?:\\.|[^\]\\])*\]|\((?:\?(?:i:|<[=!]|.))?|.", regex.DOTALL
+    rf"\\s\+\+\$(?![?*+{{])|{_ESCAPE}|\[\^?+\]?+(?:\\.|[^\]\\])*\]|\((?:\?(?:i:|<[=!]|.))?|.",
+    regex.DOTALL,
 )
 _QUANTIFIER = regex.compile(r"(?<times>[?*+]|\{(?<least>\d*)(?<most>,\d*)?\})(?<mode>[?+]?)")
 _CATEGORY = regex.compile(r"L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[cfo]?")
@@ -40,13 +45,15 @@ _MISREAD_BY_TIKTOKEN = ("$", r"\Z", r"\<", r"\>", "[")
 
 def to_huggingface(pattern: str) -> str:
     name = preset_name(pattern)
-    return _PRESET_SPELLINGS[name] if name else _Translation(pattern, from_python=True).text
+    text = _PRESET_SPELLINGS[name] if name else _Translation(pattern, from_python=True).text
+    return _LLAMA_LOOKALIKE.sub(r"(?:\g<0>)", text)
 
 
 def from_huggingface(pattern: str) -> str:
     """A preset's spelling gives that preset, and so its compiled scanner."""
-    if name := _PRESETS_BY_SPELLING.get(pattern):
-        return PRESETS[name].regex
+    for preset in PRESETS.values():
+        if pattern == to_huggingface(preset.regex):
+            return preset.regex
     translated = _Translation(pattern, from_python=False).text
     return regex_of(translated) if preset_name(translated) else translated
 
@@ -214,7 +221,9 @@ class _Translation:
             return token
         if token == r"\w" and self._from_python:
             return _WORD
-        if token[1] in "pP" and _is_shared_property(name := token[2:].strip("{}")):
+        # Oniguruma knows a property only with braces.
+        is_property = token[1] in "pP" and (self._from_python or token.endswith("}"))
+        if is_property and _is_shared_property(name := token[2:].strip("{}")):
             return f"{token[:2]}{{{name}}}"
         # To Oniguruma, \x80 and above are single bytes of UTF-8.
         codes = r"x(\w\w)|U(\w{8})" if self._from_python else r"x([0-7]\w)|x\{(\w+)\}"
