@@ -1,0 +1,104 @@
+"""Models, texts and other libraries' encoders, for the tests of the file formats."""
+
+import functools
+import os
+import random
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import tiktoken
+import tiktoken.load
+import tokenizers
+
+from ray_bpe.formats.folder import render_folder
+from ray_bpe.formats.reading import read_model
+from ray_bpe.model import END_OF_TEXT, Merge, Model
+from ray_bpe.pretokenize.patterns import PRESETS, regex_of
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.storage import Location
+from ray_bpe.strings import Counts, Strings
+from ray_bpe.tokenizer import Tokenizer
+from ray_bpe.training.history import Rules
+from ray_bpe.training.learner import Learner, in_one_window
+
+GPT2 = PRESETS["gpt2"].regex
+SPECIALS = (END_OF_TEXT, "<|end|>")
+PIECES = [
+    *"abAB  \n\n\r\t\v\0'/.,#\\\"123é²ſЖж中文\xa0\x85\x1c\u2028\u0301🙂",
+    *["'s", "'LL", "\r\n", "हिन्दी", "1234567", *SPECIALS],
+]
+HARD_TEXTS = ["", "abz", "1234567", "a\n  ", "é 1<|end|>", "a\n\n" * 9, "a \n \nb", "हिन्दी", "a, b"]
+
+
+def random_texts(seed, count, pieces=PIECES):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(pieces, k=rng.randint(1, 30))) for _ in range(count)]
+
+
+TEXTS = HARD_TEXTS + random_texts("to encode", 150)
+
+
+def learner_over(texts, pattern, unit="byte", base=None):
+    pretokens = Pretokenizer(pattern, SPECIALS).split(Strings.of_texts(texts)).to_list()
+    words = Counter(word for word in pretokens if word.decode() not in SPECIALS)
+    characters = Counter()
+    if unit == "unicode":
+        characters.update(ord(c) for word in words.elements() for c in word.decode() if c > "\x7f")
+    counts = Counts(Strings.of(words), np.array(list(words.values())))
+    base = base or Model.untrained(pattern, unit=unit)
+    return Learner(base, in_one_window(counts), Rules(), characters)
+
+
+def train(texts, pattern=GPT2, size=700, unit="byte"):
+    learner = learner_over(texts, pattern, unit)
+    learner.grow(size)
+    return learner.model().with_specials(SPECIALS)
+
+
+@functools.cache
+def trained(pattern="gpt2", unit="byte"):
+    """Its merges ignore the pattern, so that any difference in splitting changes the ids."""
+    model = train(HARD_TEXTS * 5 + random_texts("to train", 400), None, 900, unit)
+    return Model(model.tokens, model.merges, model.specials, pattern and regex_of(pattern), unit)
+
+
+def handmade(pairs, extra=(), **fields):
+    """Ids follow the order of `extra` and then of the merges' results."""
+    joined = [*extra, *(left + right for left, right in pairs)]
+    tokens = tuple(dict.fromkeys([*Model.untrained(None).tokens, *map(str.encode, joined)]))
+    ids = [[tokens.index(part.encode()) for part in (a, b, a + b)] for a, b in pairs]
+    return Model(tokens, tuple(Merge(*row, 0) for row in ids), {}, GPT2, **fields)
+
+
+def save(model, folder):
+    """Return the reasons for the files left out."""
+    files, reasons = render_folder(model)
+    folder.mkdir(exist_ok=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return reasons
+
+
+def read(path, **options):
+    return read_model(Location.of(path), **options)
+
+
+def our_ids(model, texts=TEXTS):
+    return Tokenizer(model).encode_batch(texts)
+
+
+def huggingface_ids(folder, texts=TEXTS):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids = [tokenizer.encode(text).ids for text in texts]
+    assert [tokenizer.decode(row, skip_special_tokens=False) for row in ids] == texts
+    return ids
+
+
+def tiktoken_ids(folder, model, texts=TEXTS):
+    with mock.patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):  # it caches files by path
+        ranks = tiktoken.load.load_tiktoken_bpe(str(folder / "tokenizer.tiktoken"))
+    encoding = tiktoken.Encoding(
+        "test", pat_str=model.pattern, mergeable_ranks=ranks, special_tokens=dict(model.specials)
+    )
+    return [encoding.encode(text, allowed_special="all") for text in texts]
