@@ -128,6 +128,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """Plain `inputs` are one source, named "default"."""
         return (Source(name="default", paths=self.inputs),) if self.inputs else self.sources
 
+    def for_counting(self) -> "Config":
+        """Without the settings that apply after counting."""
+        replace = msgspec.structs.replace
+        sources = tuple(replace(source, weight=None, share=None) for source in self.sources)
+        return replace(self, sources=sources, counts=(), vocab_size=())
+
     def require(self, *keys: str) -> None:
         for key in keys:
             if not getattr(self, key):

@@ -1,5 +1,7 @@
 """Errors that a user can act on. Each message is one line: the cause, then the remedy."""
 
+from typing import Any
+
 
 class RayBpeError(Exception):
     """Base of the errors that the command line prints without a traceback."""
@@ -23,6 +25,8 @@ class StorageError(RayBpeError, OSError):
 
 class MissingFileError(StorageError, FileNotFoundError):
     """Nothing is stored at a URL."""
+
+    location: Any = None  # the `Location` that was asked for, if it was one
 
 
 class ClusterError(RayBpeError, RuntimeError):

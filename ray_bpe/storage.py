@@ -92,10 +92,12 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
 
-    def open(self, size: int, *, read_ahead: bool = False) -> io.BufferedReader:
-        """A seekable stream over a file of known size. Each read is retried on its own."""
+    def open(
+        self, size: int, *, read_ahead: bool = False, end: int | None = None
+    ) -> io.BufferedReader:
+        """A seekable stream over a file of known size, up to `end`. Each read is retried."""
         buffer = _REMOTE_READ_BYTES if read_ahead and not self.is_local else io.DEFAULT_BUFFER_SIZE
-        return io.BufferedReader(_RangeReader(self, size), buffer)
+        return io.BufferedReader(_RangeReader(self, size, end or size), buffer)
 
     def write(self, data: bytes | memoryview) -> None:
         """Readers see the old content or the new, never a part."""
@@ -115,9 +117,11 @@ class Location:
             try:
                 return request()
             except FileNotFoundError:
-                raise MissingFileError(
+                missing = MissingFileError(
                     f"cannot {verb} {self}: there is no such file or bucket; check the path"
-                ) from None
+                )
+                missing.location = self
+                raise missing from None
             except Exception as error:
                 if type(error).__module__ == "builtins" and not isinstance(error, OSError):
                     raise
@@ -159,8 +163,8 @@ def _may_pass(error: Exception) -> bool:
 
 
 class _RangeReader(io.RawIOBase):
-    def __init__(self, location: Location, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
+    def __init__(self, location: Location, size: int, end: int) -> None:
+        self._location, self._size, self._end, self._position = location, size, end, 0
         self._file: Any = None
 
     def readable(self) -> bool:
@@ -170,16 +174,19 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self._end)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        wanted = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        wanted = memoryview(buffer).cast("B")[: max(0, self._end - self._position)]
         if not wanted:
             return 0
         count = self._location.retrying("read", lambda: self._read(wanted))
-        if count == 0:
-            raise StorageError(f"{self._location} shrank while it was read: run again")
+        if count == 0 or getattr(self._file, "size", self._size) != self._size:
+            raise StorageError(
+                f"{self._location} is not the size that it was listed with: let it finish "
+                "changing, then run again"
+            )
         self._position += count
         return count
 

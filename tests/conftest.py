@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+import loopback
+from helpers import END
+
+loopback.apply()
 
 
 @pytest.fixture
@@ -17,3 +20,11 @@ def real_documents():
     """Real English and code with no download: the first modules of the standard library."""
     folder = Path(random.__file__).parent
     return [path.read_text("utf-8") for path in sorted(folder.glob("*.py"))[:25]]
+
+
+@pytest.fixture(scope="session")
+def corpus(real_documents, tmp_path_factory):
+    """Those documents as one text file of about a megabyte. Do not change it."""
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text(END.join(real_documents), "utf-8")
+    return path

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import numba
 from numba.core import caching
 
 log = logging.getLogger(__name__)
+_ANNOUNCED = threading.Lock()  # taken once and kept
 
 
 def compile_once(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
@@ -26,7 +28,8 @@ def compile_once(dispatcher: Any, signature: tuple[Any, ...]) -> Any:
     if loaded is None:
         from filelock import FileLock
 
-        _announce_compiling()
+        if _ANNOUNCED.acquire(blocking=False):
+            log.info("Compiling kernels for this machine. Later runs skip this.")
         dispatcher._cache = cache
         with FileLock(cache_folder() / f"{dispatcher.__name__}.lock"):
             dispatcher.compile(signature)
@@ -57,11 +60,6 @@ def _sources_digest() -> str:
         if b"ray_bpe.jit" in (source := path.read_bytes()):
             digest.update(source)
     return digest.hexdigest()[:16]
-
-
-@functools.cache
-def _announce_compiling() -> None:
-    log.info("Compiling kernels for this machine. Later runs skip this.")
 
 
 class _Locator(caching._CacheLocator):  # type: ignore[misc]

@@ -47,7 +47,7 @@ def range_mask(_: Any, data: Any, start: Any, low: Any, high: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(_I8, 64)
-        block = builder.load(_address(context, builder, data, *args[:2], vector), align=1)
+        block = builder.load(_address(context, builder, data, args[0], args[1], vector), align=1)
         above_low = builder.sub(block, _splat(builder, args[2]))
         width = _splat(builder, builder.sub(args[3], args[2]))
         return builder.bitcast(builder.icmp_unsigned("<=", above_low, width), _I64)
@@ -60,7 +60,7 @@ def load_word(_: Any, data: Any, start: Any) -> Any:
     """The eight bytes at `data[start]`, as a little-endian integer."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, data, *args, _I64), align=1)
+        return builder.load(_address(context, builder, data, args[0], args[1], _I64), align=1)
 
     return types.int64(data, types.int64), generate
 
@@ -69,8 +69,8 @@ def load_word(_: Any, data: Any, start: Any) -> Any:
 def _copy_block(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(_I8, _COPY_WIDTH)
-        block = builder.load(_address(context, builder, source, *args[2:], vector), align=1)
-        builder.store(block, _address(context, builder, target, *args[:2], vector), align=1)
+        block = builder.load(_address(context, builder, source, args[2], args[3], vector), align=1)
+        builder.store(block, _address(context, builder, target, args[0], args[1], vector), align=1)
 
     return types.void(target, types.int64, source, types.int64), generate
 
@@ -80,7 +80,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring `array[index]` into the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, array, *args, _I8)
+        address = _address(context, builder, array, args[0], args[1], _I8)
         prototype = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
         for_reading, keep_close, as_data = _I32(0), _I32(3), _I32(1)

@@ -159,7 +159,7 @@ def _post(window: _Window, heap: Heap, first_new: int, fresh: int) -> None:
 
 @step
 def _pop_best(window: _Window, heap: Heap, barred_pairs: Int64s) -> int:
-    """Counts only fall, so an entry is an upper bound, and the first that is current is the best."""
+    """Counts only fall, so entries are upper bounds, and the first current one is the best."""
     while heap.size[0]:
         queued_total, _, number = pop(heap)
         pair = window.pairs[unsigned(number)]

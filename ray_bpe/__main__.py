@@ -1,0 +1,3 @@
+from ray_bpe.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""`ray_bpe.train` and `ray_bpe.load`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ray_bpe.config import make_config
+from ray_bpe.logs import visible_log
+from ray_bpe.pretokenize.patterns import regex_of
+from ray_bpe.storage import Location, Url
+from ray_bpe.tokenizer import Tokenizer
+
+
+def train(
+    inputs: Url | Sequence[Url] | None = None, *, config: Url | None = None, **settings: Any
+) -> Tokenizer:
+    """Train a tokenizer, as `ray-bpe train` does, and return it.
+
+    `settings` are the keys of the YAML file, and override the file that `config` names. Without
+    `output`, nothing is written. Of several sizes, the largest is returned.
+    """
+    from ray_bpe.pipeline.train import run_training
+
+    with visible_log():
+        return Tokenizer(run_training(make_config(config, inputs=inputs, **settings)))
+
+
+def load(
+    url: Url,
+    *,
+    pattern: str | None = None,
+    special_tokens: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Tokenizer:
+    """Open a tokenizer's folder, or one of its files, at any fsspec URL.
+
+    `pattern` (a preset or a regular expression) and `special_tokens` are for formats that do not
+    store them, such as `.tiktoken`.
+    """
+    from ray_bpe.formats.reading import read_model
+
+    location, regex = Location.of(url, storage_options), regex_of(pattern) if pattern else None
+    return Tokenizer(read_model(location, pattern=regex, specials=special_tokens))

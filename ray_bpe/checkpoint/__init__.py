@@ -1,0 +1,1 @@
+"""Stored counts and merges. A shard's state is a function of those two."""

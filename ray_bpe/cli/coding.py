@@ -1,0 +1,67 @@
+"""`encode` and `decode`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ray_bpe.cli.options import Flag, flags, storage_flag
+from ray_bpe.errors import InputError
+
+if TYPE_CHECKING:
+    from ray_bpe.tokenizer import Tokenizer
+
+_ARGUMENTS: list[Flag] = [
+    click.argument("tokenizer"),
+    click.argument("file", default="-"),
+    click.option("--pattern", metavar="PRESET|RE", help="For a format that stores none."),
+    click.option(
+        "--special", metavar="TOKEN", multiple=True, help="For a format that stores none."
+    ),
+    storage_flag("--storage-option storage_options", "TOKENIZER and FILE"),
+]
+
+
+@click.command()
+@flags(_ARGUMENTS)
+@click.option("--specials-as-text", is_flag=True, help="Treat special tokens as plain text.")
+def encode(specials_as_text: bool, **arguments: Any) -> None:
+    """Print the ids of FILE, or of standard input, separated by spaces."""
+    tokenizer, text = _open(**arguments)
+    ids = tokenizer.encode(text, specials_as_text=specials_as_text)
+    click.echo(" ".join(map(str, ids)))
+
+
+@click.command()
+@flags(_ARGUMENTS)
+def decode(**arguments: Any) -> None:
+    """Print the text of the ids in FILE, or in standard input."""
+    tokenizer, text = _open(**arguments)
+    words = text.split()
+    if wrong := [word for word in words if not (word.isdecimal() and len(word) < 19)]:
+        raise InputError(f"{wrong[0][:40]!r} is not an id: give whole numbers separated by spaces")
+    click.echo(tokenizer.decode(list(map(int, words))).encode(), nl=False)
+
+
+def _open(
+    tokenizer: str,
+    file: str,
+    pattern: str | None,
+    special: tuple[str, ...],
+    storage_options: dict[str, Any],
+) -> tuple["Tokenizer", str]:
+    from ray_bpe.api import load
+    from ray_bpe.storage import Location
+
+    loaded = load(
+        tokenizer, pattern=pattern, special_tokens=special or None, storage_options=storage_options
+    )
+    location = None if file == "-" else Location.of(file, storage_options)
+    data = location.read() if location else sys.stdin.buffer.read()
+    try:
+        return loaded, data.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{location or 'standard input'} is not valid UTF-8 at byte {error.start}: convert it "
+            "to UTF-8"
+        ) from None

@@ -1,0 +1,67 @@
+"""`train`, `count` and `status`."""
+
+from typing import Any
+
+import click
+
+from ray_bpe.cli.options import (
+    CONFIG,
+    COUNTING,
+    ENGINE,
+    LEARNING,
+    OUTPUT,
+    PATTERN,
+    READING,
+    config_of,
+    flags,
+    storage_flag,
+)
+from ray_bpe.logs import one_line
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@flags(CONFIG, OUTPUT, LEARNING, PATTERN, READING, ENGINE, COUNTING)
+def train(**given: Any) -> None:
+    """Train a tokenizer on files, folders and globs at any fsspec URL.
+
+    The same command again resumes, or says that the output is up to date.
+    """
+    config = config_of(given)
+    config.require("vocab_size", "output")
+    from ray_bpe.pipeline.train import run_training
+
+    run_training(config)
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@flags(CONFIG, OUTPUT, PATTERN, READING, ENGINE, COUNTING)
+def count(**given: Any) -> None:
+    """Count pretokens once, for `train --counts`."""
+    config = config_of(given)
+    from ray_bpe.pipeline.count import run_count
+
+    run_count(config)
+
+
+@click.command()
+@click.argument("url")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@storage_flag("--storage-option storage_options", "URL")
+def status(url: str, as_json: bool, storage_options: dict[str, Any]) -> None:
+    """Show the phase and progress of the run whose output or checkpoint is at URL."""
+    import msgspec
+
+    from ray_bpe.pipeline.status import read_status
+
+    found = read_status(url, storage_options)
+    if as_json:
+        click.echo(msgspec.json.encode(found))
+        return
+    line = found.phase
+    if found.total:
+        line += f": {found.amounts()} ({found.done / found.total:.0%})"
+    if found.message:
+        line += f": {one_line(found.message)}"
+    click.echo(f"{line} (as of {found.updated})" if found.updated else line)

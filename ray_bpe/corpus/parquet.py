@@ -1,0 +1,117 @@
+"""Parquet: each value of the text column is a document."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ray_bpe import limits
+from ray_bpe.arrow import is_text, is_utf8, strings_of
+from ray_bpe.corpus.blocks import BLOCK_BYTES
+from ray_bpe.corpus.splits import Reading, Segment
+from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.model import text_of
+from ray_bpe.strings import Strings
+
+_MOST_ROWS_A_BATCH = 4096
+
+
+def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator[Batch]:
+    file = segment.file
+    table = None
+    try:
+        with file.location.open(file.size) as stream:
+            # With a buffer, pages are streamed; without, a whole column chunk is read at once.
+            table = pq.ParquetFile(
+                stream,
+                buffer_size=8 * BLOCK_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            for first_row, column in _columns(table, segment, reading.text_field):
+                yield Batch(_documents(column, first_row, segment, reading, totals))
+    except RayBpeError:
+        raise
+    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
+        totals.tolerate(
+            reading.on_invalid,
+            f"{file.location} is truncated, damaged or not Parquet ({error})",
+            "fetch it again, or pass --on-invalid skip to use what can be read",
+        )
+        # Every segment of a file meets a damaged footer.
+        totals.damaged_files += table is not None or segment.start == 0
+
+
+def _columns(table: Any, segment: Segment, text_field: str) -> Iterator[tuple[int, Any]]:
+    """Batches of the text column from the row groups that start in the segment."""
+    path = _column_path(table.schema_arrow, segment, text_field)
+    row = 0
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        if not (group.num_rows and segment.start <= group.column(0).data_page_offset < segment.end):
+            row += group.num_rows
+            continue
+        rows = 2 * BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        rows = min(max(rows, 1), _MOST_ROWS_A_BATCH)
+        for batch in table.iter_batches(rows, [index], [text_field], use_threads=False):
+            column = batch.column(path[0])
+            for name in path[1:]:
+                column = column.flatten()[column.type.get_field_index(name)]
+            yield row, column
+            row += len(column)
+
+
+def _column_path(schema: Any, segment: Segment, text_field: str) -> list[str]:
+    """pyarrow would read an unknown column as no rows."""
+    leaves = {".".join(path): (path, kind) for path, kind in _leaves(schema, [])}
+    if text_field not in leaves:
+        raise InputError(
+            f"{segment.file.location} has no column {text_field!r} (its columns: "
+            f"{', '.join(map(repr, leaves))}): set --text-field"
+        )
+    path, kind = leaves[text_field]
+    if not is_text(kind):
+        raise InputError(
+            f"the column {text_field!r} of {segment.file.location} holds {kind}, not text: "
+            "set --text-field"
+        )
+    return path
+
+
+def _leaves(fields: Any, parents: list[str]) -> Iterator[tuple[list[str], Any]]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _leaves(field.type, [*parents, field.name])
+        else:
+            yield [*parents, field.name], field.type
+
+
+def _documents(
+    column: Any, first_row: int, segment: Segment, reading: Reading, totals: Totals
+) -> Strings:
+    if column.null_count:
+        column = column.cast(pa.large_binary()).fill_null(b"")
+    documents = strings_of(column)
+    lengths = documents.lengths()
+    totals.empty_records += int(np.count_nonzero(lengths == 0))
+    if lengths.max(initial=0) > limits.MAX_RECORD_BYTES:
+        raise InputError(
+            f"{segment.file.location}, row {first_row + lengths.argmax()}, is over the limit of "
+            f"{limits.MAX_RECORD_BYTES >> 20} MiB for a record: divide it"
+        )
+    if is_utf8(documents):
+        return documents
+    kept = []
+    for row, value in enumerate(documents.to_list(), first_row):
+        if (text := text_of(value)) is None:
+            problem = f"{segment.file.location}, row {row}, is not valid UTF-8"
+            totals.tolerate(reading.on_invalid, problem, "pass --on-invalid replace or skip")
+            skipped = reading.on_invalid == "skip"
+            totals.skipped_records += skipped
+            totals.replaced_records += not skipped
+            text = "" if skipped else value.decode(errors="replace")
+        kept.append(text)
+    return Strings.of_texts(kept)

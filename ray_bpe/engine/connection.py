@@ -1,0 +1,110 @@
+"""Connect to a Ray cluster, or start a private one."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+
+from ray_bpe.errors import ClusterError
+
+_PRIVATE = {
+    # Despite its name, this is what keeps Ray on loopback, on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+}
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[dict[str, str]]:
+    """Yields the variables that workers must set. A connection of the caller's is left open."""
+    if ray.is_initialized():
+        yield {}
+        return
+    with contextlib.ExitStack() as stack:
+        if address == "local":
+            yield _start_private(stack)
+        else:
+            _check_reachable(address)
+            _init(stack, address)
+            yield {}
+
+
+def _start_private(stack: contextlib.ExitStack) -> dict[str, str]:
+    """A starting Ray asks the clouds' metadata addresses where it runs, unless its home folder has
+    a launcher file. So it starts in a home that has one. Workers get the real home back, where the
+    user's storage credentials are.
+    """
+    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray_bpe-")))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    stack.enter_context(_environment(_PRIVATE))
+    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # Ray reads its token once a process, so this one stays for any later Ray.
+    if not (Path.home() / ".ray/auth_token").exists() and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    else:
+        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray/auth_token"))
+    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+        _init(stack, "local", include_dashboard=False, _node_ip_address="127.0.0.1")
+    return {"HOME": str(Path.home())}
+
+
+def _init(stack: contextlib.ExitStack, address: str, **options: Any) -> None:
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    stack.callback(ray.shutdown)
+    try:
+        ray.init(address, logging_level=logging.ERROR, **options)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ClusterError(
+            f"cannot use Ray at {address!r} ({cause}): check --address, RAY_AUTH_TOKEN, and that "
+            "the cluster runs this version of Ray and Python"
+        ) from None
+    finally:
+        # Ray puts in a handler of its own. Where there was none, Ray's is better: it unwinds.
+        if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdigit() and int(port) < 65536):
+        raise ClusterError(
+            f"the address {address!r} is not local, auto or HOST:PORT: to send a job to a "
+            "cluster's http:// address, use `ray-bpe submit`"
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise ClusterError(
+            f"no Ray head answers at {address} ({error}): start one, or check --address"
+        ) from None
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""One run, on the driver: plan, count, merge and publish, replacing whatever is lost."""

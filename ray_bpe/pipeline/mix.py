@@ -1,0 +1,67 @@
+"""Turn weights and shares into one whole multiplier for each source. Counts are never rounded."""
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+from ray_bpe.config import Source
+from ray_bpe.errors import ConfigError
+from ray_bpe.limits import MAX_WEIGHTED_BYTES
+
+_SHARE_TOLERANCE = Fraction(1, 1000)  # relative, for each source
+_SUM_TOLERANCE = Fraction(15, 1000)  # so that three shares of 0.33 are thirds
+
+
+def check_shares(sources: Sequence[Source], names: Sequence[str]) -> None:
+    """`names` are the sources in use. Those with no share divide what the shares leave."""
+    shares = _shares(sources)
+    total = sum(shares.values(), Fraction())
+    if set(names) - set(shares):
+        if total >= 1:
+            raise ConfigError(
+                f"the shares add up to {float(total):g} and leave nothing for "
+                f"{min(set(names) - set(shares))!r}: lower them, or give it weight 0"
+            )
+    elif abs(total - 1) > _SUM_TOLERANCE:
+        raise ConfigError(f"the shares add up to {float(total):g}: make them add up to 1")
+
+
+def multipliers(sources: Sequence[Source], sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes` has the bytes of each source in use. Whole weights are their own multipliers."""
+    shares = _shares(sources)
+    given = {source.name: Fraction(str(source.weight or 1)) for source in sources}
+    weights = {name: given.get(name, Fraction(1)) for name in sizes if name not in shares}
+    scale = math.lcm(*(weight.denominator for weight in weights.values()))
+    result = {name: int(weight * scale) for name, weight in weights.items()}
+    if shares:
+        result = _with_shares(result, shares, sizes)
+    if sum(result[name] * size for name, size in sizes.items()) > MAX_WEIGHTED_BYTES:
+        raise ConfigError(
+            f"with the multipliers {result}, counts could overflow 64 bits: use smaller counts, "
+            "or weights with fewer digits"
+        )
+    return result
+
+
+def _shares(sources: Sequence[Source]) -> dict[str, Fraction]:
+    return {source.name: Fraction(str(source.share)) for source in sources if source.share}
+
+
+def _with_shares(
+    weighted: dict[str, int], shares: dict[str, Fraction], sizes: Mapping[str, int]
+) -> dict[str, int]:
+    """The smallest multipliers that are within the tolerance. Weights keep their exact ratios."""
+    ideal: dict[str | None, Fraction] = {name: shares[name] / sizes[name] for name in shares}
+    if weighted:
+        rest = sum(weight * sizes[name] for name, weight in weighted.items())
+        ideal[None] = (1 - sum(shares.values(), Fraction())) / rest
+    least, scale = min(ideal.values()), 1
+    while True:
+        exact = {name: scale * value / least for name, value in ideal.items()}
+        if all(abs(round(value) - value) <= value * _SHARE_TOLERANCE for value in exact.values()):
+            break
+        scale += 1
+    return {
+        name: weighted[name] * round(exact[None]) if name in weighted else round(exact[name])
+        for name in sizes
+    }

@@ -1,0 +1,211 @@
+"""The sources of a run: corpora to count, and counts that are stored already."""
+
+import codecs
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ray_bpe import stored
+from ray_bpe.checkpoint.parts import CountFile, Part
+from ray_bpe.checkpoint.store import CountedSource, SourceRecord, Store
+from ray_bpe.config import Config, Source, did_you_mean
+from ray_bpe.corpus.files import File, list_files, stamp_of
+from ray_bpe.corpus.splits import (
+    Reading,
+    Segment,
+    Split,
+    default_split_size,
+    make_splits,
+    sampling_order,
+    segments_of,
+)
+from ray_bpe.corpus.totals import Totals
+from ray_bpe.errors import ConfigError, InputError
+from ray_bpe.pretokenize.patterns import preset_name
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.storage import Location
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    """Finished counts of one source."""
+
+    counted: CountedSource
+    folder: Location | None
+    is_table: bool = False
+
+
+@dataclass
+class Corpus:
+    """A source that this run counts, and how far it has got."""
+
+    source: Source
+    files: list[File]
+    reading: Reading
+    record: SourceRecord
+    folder: Location | None = None
+    splits: list[Split] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+
+    def plan(self) -> None:
+        """A capped source needs its sample first."""
+        size, sample = self.record.split_size, self.record.sample
+        if sample is None:
+            segments = list(segments_of(self.files, self.reading, size))
+        else:
+            order = self.sampling_order()
+            segments = order[: sample.whole]
+            if sample.window:
+                segments.append(order[sample.whole]._replace(window=sample.window))
+        self.splits = make_splits(segments, self.reading, size)
+
+    def sampling_order(self) -> list[Segment]:
+        settings = self.record.settings
+        return sampling_order(self.files, self.reading, settings["max_bytes"], settings["seed"])
+
+    def uncounted(self) -> list[int]:
+        covered = {index for part in self.parts for index in part.splits}
+        return [index for index in range(len(self.splits)) if index not in covered]
+
+    def stored(self) -> Stored:
+        record = self.record
+        totals = sum((part.totals for part in self.parts), Totals())
+        files = [file for part in self.parts for file in part.files]
+        folder = f"counts/{self.folder.name}" if self.folder else ""
+        counted = CountedSource(
+            record.name, record.fingerprint, record.settings, totals, folder, files
+        )
+        return Stored(counted, self.folder)
+
+
+def find_sources(
+    config: Config, pretokenizer: Pretokenizer, own_folders: Sequence[Location]
+) -> tuple[list[Corpus], list[Stored]]:
+    """A source whose name is among the stored counts is not read again. Weight 0 leaves it out."""
+    if not (config.all_sources() or config.counts):
+        raise ConfigError("there is no input: name some files, or set inputs in the config file")
+    found = [s for url in config.counts for s in _stored_at(url, config, pretokenizer)]
+    names = {source.counted.name for source in found}
+    corpora = []
+    for source in config.all_sources():
+        if source.name in names and config.sources:
+            _check_same_reading(source, config, pretokenizer, found)
+        elif not source.paths:
+            hint = f"; {did_you_mean(source.name, sorted(names))}" if names else ": add paths"
+            raise ConfigError(f"the source {source.name!r} has no paths and no stored counts{hint}")
+        elif source.weight != 0:
+            corpora.append(_corpus(source, config, pretokenizer, own_folders))
+    unused = {source.name for source in config.sources if source.weight == 0}
+    found = [source for source in found if source.counted.name not in unused]
+    if not (corpora or found):
+        raise ConfigError("every source has weight 0: give one a weight")
+    return corpora, found
+
+
+def reading_of(source: Source, config: Config) -> Reading:
+    encoding = codecs.lookup(source.encoding or config.encoding).name
+    return Reading(source.text_field or config.text_field, encoding, config.on_invalid)
+
+
+def files_of(source: Source, config: Config, own_folders: Sequence[Location] = ()) -> list[File]:
+    options, format = config.input_storage_options, source.format or config.format
+    files = list_files(source.paths, options, format, own_folders)
+    if not any(file.size for file in files):
+        raise InputError(f"the corpus is empty: {files[0].location} has no text; check the inputs")
+    return files
+
+
+def _corpus(
+    source: Source, config: Config, pretokenizer: Pretokenizer, own_folders: Sequence[Location]
+) -> Corpus:
+    files = files_of(source, config, own_folders)
+    record = SourceRecord(
+        source.name,
+        _settings(source, config, pretokenizer),
+        [(str(file.location), file.size, file.stamp) for file in files],
+        config.split_size or default_split_size(files),
+    )
+    return Corpus(source, files, reading_of(source, config), record)
+
+
+def _splitting(pretokenizer: Pretokenizer) -> dict[str, Any]:
+    return {
+        "pattern": preset_name(pretokenizer.pattern) or pretokenizer.pattern,
+        "special_tokens": sorted(special.decode() for special in pretokenizer.specials),
+        "unicode_tables": pretokenizer.unicode_digest,
+    }
+
+
+def _settings(source: Source, config: Config, pretokenizer: Pretokenizer) -> dict[str, Any]:
+    return {
+        **_splitting(pretokenizer),
+        **reading_of(source, config)._asdict(),
+        "format": source.format or config.format,
+        "max_bytes": source.max_bytes,
+        "seed": config.seed if source.max_bytes else None,
+    }
+
+
+def _stored_at(url: str, config: Config, pretokenizer: Pretokenizer) -> list[Stored]:
+    location = Location.of(url, config.input_storage_options)
+    info = location.info()
+    if info is None:
+        raise InputError(f"there are no counts at {location}: check --counts")
+    if info["type"] != "directory":
+        return [_table(location, stamp_of(info))]
+    index = Store(location).index()
+    if index is None:
+        raise InputError(f"{location} holds no finished counts: run `ray-bpe count` to its end")
+    wanted = _splitting(pretokenizer)
+    for source in index:
+        _refuse_other(source, wanted, ("pattern", "special_tokens"), f"the counts at {location}")
+        if source.settings["unicode_tables"] != wanted["unicode_tables"]:
+            log.warning(
+                "The counts of %r were split with another version of Unicode than this `regex` "
+                "has. Characters that are new in either may split otherwise when encoding.",
+                source.name,
+            )
+    return [Stored(source, location / source.folder) for source in index]
+
+
+def _table(location: Location, stamp: str) -> Stored:
+    from ray_bpe.checkpoint.tables import read_table, weighted_bytes
+
+    counts = read_table(location)
+    counted = CountedSource(
+        name=location.name.rpartition(".")[0],
+        fingerprint=stored.fingerprint(str(location), stamp, counts.strings.total_bytes),
+        settings={},
+        totals=Totals(bytes=weighted_bytes(counts)),
+        folder="",
+        files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
+    )
+    return Stored(counted, location.at(location.path.rpartition("/")[0]), is_table=True)
+
+
+def _check_same_reading(
+    source: Source, config: Config, pretokenizer: Pretokenizer, found: list[Stored]
+) -> None:
+    """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
+    asked = msgspec.structs.asdict(source)
+    keys = [key for key in ("max_bytes", "text_field", "format", "encoding") if asked[key]]
+    keys += ["max_bytes", "seed"] if source.paths else []
+    wanted = _settings(source, config, pretokenizer)
+    for counted, _, _ in found:
+        if counted.name == source.name:
+            _refuse_other(counted, wanted, keys, f"the stored counts of {source.name!r}")
+
+
+def _refuse_other(
+    counted: CountedSource, wanted: dict[str, Any], keys: Sequence[str], subject: str
+) -> None:
+    for key in keys:
+        if counted.settings.get(key) != wanted[key]:
+            raise ConfigError(
+                f"{subject} were made with {key} {counted.settings.get(key)!r}, not "
+                f"{wanted[key]!r}: use the same setting, or count again"
+            )

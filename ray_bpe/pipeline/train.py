@@ -1,0 +1,198 @@
+"""`ray-bpe train`: plan, count, merge, publish."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from ray_bpe import stored
+from ray_bpe.checkpoint.store import Store
+from ray_bpe.config import Config
+from ray_bpe.engine.workers import ShardWorker, Slice
+from ray_bpe.errors import ConfigError, InputError
+from ray_bpe.formats.reading import read_model
+from ray_bpe.logs import plural, size_text
+from ray_bpe.model import Model
+from ray_bpe.pipeline import facts, mix
+from ray_bpe.pipeline.counting import Counting
+from ray_bpe.pipeline.merging import Cluster, Rounds
+from ray_bpe.pipeline.pool import Pool
+from ray_bpe.pipeline.progress import Progress
+from ray_bpe.pipeline.publishing import check_writable, holds_result, publish
+from ray_bpe.pipeline.recipe import Recipe
+from ray_bpe.pipeline.session import announce, running, useful_workers
+from ray_bpe.pipeline.sources import Stored, find_sources
+from ray_bpe.pipeline.status import default_checkpoint
+from ray_bpe.storage import Location
+from ray_bpe.training.learner import Learner
+
+log = logging.getLogger(__name__)
+
+
+def run_training(config: Config) -> Model:
+    """Returns the model of the largest size."""
+    config.require("vocab_size")
+    announce(config)
+    return _Run(config).finish()
+
+
+class _Run:
+    """The constructor plans, and checks all that can be checked before a worker starts."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._progress = config, Progress()
+        self._recipe = Recipe.of(config)
+        output, checkpoint = _destinations(config)
+        self._store = Store(checkpoint) if checkpoint else None
+        self._sizes = sorted(set(config.vocab_size))
+        self._folders = {
+            size: output / str(size) if len(self._sizes) > 1 else output
+            for size in self._sizes
+            if output
+        }
+        own = [*self._folders.values(), *([checkpoint] if checkpoint else [])]
+        self._corpora, self._stored = find_sources(config, self._recipe.pretokenizer, own)
+        inputs = [(corpus.record.name, corpus.record.fingerprint) for corpus in self._corpora]
+        inputs += [(source.counted.name, source.counted.fingerprint) for source in self._stored]
+        mix.check_shares(config.sources, [name for name, _ in inputs])
+        weighting = sorted((source.name, source.weight, source.share) for source in config.sources)
+        self._fingerprint = stored.fingerprint(self._recipe.fingerprint, sorted(inputs), weighting)
+        self._multipliers: dict[str, int] = {}
+
+    def finish(self) -> Model:
+        config, largest = self._config, self._sizes[-1]
+        sizes = [size for size in self._sizes if config.overwrite or not self._is_done(size)]
+        models: dict[int, Model] = {}
+        if sizes:
+            for folder in self._folders.values():
+                check_writable(folder)
+            if self._store:
+                check_writable(self._store.root)
+                self._progress.status_folder = self._store.root
+            args = self._recipe.pretokenizer, config.worker_memory, config.checkpoint_interval
+            useful = useful_workers(self._corpora, self._stored)
+            with running(config, self._progress, ShardWorker, args, useful) as pool:
+                models = dict(self._train(pool, sizes))
+        return models.get(largest) or read_model(self._folders[largest])
+
+    def _is_done(self, size: int) -> bool:
+        folder = self._folders.get(size)
+        if folder is None or not holds_result(folder, self._fingerprint_of(size)):
+            return False
+        log.info("%s already holds the result of these inputs and settings.", folder)
+        return True
+
+    def _fingerprint_of(self, size: int) -> str:
+        return stored.fingerprint(self._fingerprint, size, self._recipe.fallback_ratio)
+
+    def _train(self, pool: Pool, sizes: list[int]) -> Iterator[tuple[int, Model]]:
+        counting = Counting(self._corpora, self._store, pool, self._progress)
+        cluster = Cluster(pool, counting, self._recipe, self._slices)
+        counted = counting.run()
+        if self._store and counted:
+            self._store.write_index([source.counted for source in counted])
+        self._mix()
+        rounds = Rounds(cluster, self._store, self._fingerprint, self._progress)
+
+        def run_facts() -> dict[str, Any]:
+            self._progress.close()
+            return {
+                "engine": pool.engine.name,
+                "workers": len(pool.ready),
+                "workers_lost": pool.lost,
+                "splits_counted": counting.splits_counted,
+                **facts.corpus_facts(facts.totals_by_name(self._sources()), self._multipliers),
+                "rounds": len(rounds.stats),
+                "seconds": self._progress.seconds,
+                "settings": facts.public_settings(self._config),
+                "versions": facts.versions(),
+                "round_details": rounds.stats,
+            }
+
+        for size, model in self._learn(rounds, sizes):
+            self._progress.begin("publishing")
+            if len(model.tokens) < size:
+                self._explain_shortfall(len(model.tokens), size)
+            if folder := self._folders.get(size):
+                publish(folder, model, self._fingerprint_of(size), run_facts)
+                log.info("Wrote %s to %s.", plural(len(model.tokens), "token"), folder)
+            yield size, model
+
+    def _learn(self, rounds: Rounds, sizes: list[int]) -> Iterator[tuple[int, Model]]:
+        """A smaller vocabulary is the start of a larger one, except with byte fallback."""
+        recipe, config = self._recipe, self._config
+        cutoff, ratio = max(config.min_frequency, 1), recipe.fallback_ratio
+        learner = None
+        for size in sizes:
+            target = size - len(recipe.new_specials)
+            done = len(learner.tokens if learner and ratio is None else recipe.base.tokens)
+            self._progress.begin("merging", target, done)
+            if learner is None or ratio is not None:
+                characters = rounds.characters if recipe.base.unit == "unicode" else {}
+                learner = Learner(
+                    recipe.base,
+                    rounds.next_merges,
+                    recipe.rules,
+                    characters,
+                    config.max_token_length,
+                )
+            if ratio is None:
+                learner.grow(target, cutoff)
+            else:
+                learner.grow(learner.primary_size(target, ratio), cutoff)
+                learner.finish_with_fallback(target, cutoff)
+            self._progress.update(len(learner.tokens))
+            yield size, learner.model().with_specials(recipe.new_specials)
+
+    def _sources(self) -> list[Stored]:
+        return [*(corpus.stored() for corpus in self._corpora), *self._stored]
+
+    def _slices(self) -> list[Slice]:
+        return [
+            Slice(folder, file, 0, file.rows, self._multipliers[counted.name], is_table)
+            for counted, folder, is_table in self._sources()
+            for file in counted.files
+            if file.rows
+        ]
+
+    def _mix(self) -> None:
+        totals = facts.totals_by_name(self._sources())
+        if empty := [name for name, source in totals.items() if source.bytes == 0]:
+            raise InputError(f"the counts of {empty[0]!r} hold no words: check --counts")
+        sizes = {name: source.bytes for name, source in totals.items()}
+        self._multipliers = mix.multipliers(self._config.sources, sizes)
+        if len(totals) > 1:
+            for name, used in facts.corpus_facts(totals, self._multipliers)["sources"].items():
+                size, percent = size_text(used["bytes"]), 100 * used["share"]
+                log.info("Mix: %s, %s × %d, is %.1f%%.", name, size, used["multiplier"], percent)
+
+    def _explain_shortfall(self, reached: int, size: int) -> None:
+        config = self._config
+        limits = [f"min_frequency {config.min_frequency}"] if config.min_frequency > 1 else []
+        limits += [f"max_token_length {config.max_token_length}"] if config.max_token_length else []
+        within = f" within {' and '.join(limits)}" if limits else ""
+        log.warning(
+            "The vocabulary is smaller than asked for, %d tokens and not %d: the corpus has no "
+            "pair left to merge%s.",
+            *(reached, size, within),
+        )
+
+
+def _destinations(config: Config) -> tuple[Location | None, Location | None]:
+    options = config.output_storage_options
+    output = Location.of(config.output, options) if config.output else None
+    if config.checkpoint:
+        checkpoint = Location.of(config.checkpoint, options)
+        if output and f"{checkpoint}/".startswith(f"{str(output).rstrip('/')}/"):
+            raise ConfigError(
+                "the checkpoint holds strings of the corpus, so it must not be inside the "
+                "tokenizer's folder: choose another --checkpoint"
+            )
+        return output, checkpoint
+    if output is None or config.no_checkpoint:
+        return output, None
+    if not output.is_local and "/" not in output.path.rstrip("/"):
+        raise ConfigError(
+            f"the checkpoint goes beside the output, and {output} is a whole bucket: write to a "
+            "folder in it, or pass --checkpoint"
+        )
+    return output, default_checkpoint(output)

@@ -1,0 +1,54 @@
+"""Places where text can be cut without changing its pretokens.
+
+For any pattern: where a special token starts. For the presets also: after a letter that is followed
+by no letter, mark or apostrophe, and after a number that is followed by no number. (After a newline
+is not safe.) A place that a special token spans, or might span, is never one.
+"""
+
+import numpy as np
+import regex
+
+from ray_bpe.jit import Int64s
+from ray_bpe.pretokenize.classes import LETTER, MARK, NUMBER
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.strings import offsets_of
+
+
+class TextCuts:
+    """Whether a place is a cut depends only on the `margin` bytes on each side of it."""
+
+    def __init__(self, pretokenizer: Pretokenizer) -> None:
+        specials = sorted(pretokenizer.specials, key=len, reverse=True)
+        self.margin = max([4, *map(len, specials)])
+        self._specials = regex.compile(b"|".join(map(regex.escape, specials)) or b"(?!)")
+        self._classes = pretokenizer.classes if pretokenizer.dialect else None
+        self.remedy = (
+            "is it text?"
+            if pretokenizer.dialect
+            else "a custom pattern is cut only at special tokens, so put one between documents"
+        )
+
+    def find(self, data: bytes) -> Int64s:
+        """Ascending positions. `data` may be invalid, or start and end within a character."""
+        is_cut = np.zeros(len(data) + 1, np.bool_)
+        is_cut[self._after_words(data)] = True
+        spans = [match.span() for match in self._specials.finditer(data, overlapped=True)]
+        # A document's first text is no cut, so text after a cut always continues a document.
+        is_cut[[end for _, end in spans]] = False
+        is_cut[[start for start, _ in spans]] = True
+        for start, end in spans:
+            is_cut[start + 1 : end] = False
+        return np.flatnonzero(is_cut)
+
+    def _after_words(self, data: bytes) -> Int64s:
+        if self._classes is None:
+            return np.empty(0, np.int64)
+        text = data.decode(errors="surrogateescape")
+        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+        invalid = codes >> 11 == 0xD800 >> 11
+        widths = np.where(invalid, 1, 1 + np.searchsorted([0x7F, 0x7FF, 0xFFFF], codes))
+        flags = self._classes[codes]
+        letter, number = flags & LETTER != 0, flags & NUMBER != 0
+        extends_word = letter | (flags == MARK) | (codes == ord("'"))
+        ends = (letter[:-1] & ~extends_word[1:]) | (number[:-1] & ~number[1:])
+        return offsets_of(widths)[1 + np.flatnonzero(ends & ~invalid[1:])]

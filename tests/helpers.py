@@ -1,0 +1,35 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+CLI = [sys.executable, "-m", "ray_bpe"]
+END = "<|endoftext|>"
+
+
+def run_cli(*args, code=0, timeout=300, **options):
+    """Run `ray-bpe` as a process, and check its exit code."""
+    result = subprocess.run(
+        [*CLI, *map(str, args)], capture_output=True, encoding="utf-8", timeout=timeout, **options
+    )
+    assert result.returncode == code, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def tokenizer_files(folder):
+    """The files that must be the same in every run."""
+    files = {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.name != "run.json"}
+    assert "model.json" in files
+    return files
+
+
+def run_facts(folder):
+    return json.loads((Path(folder) / "run.json").read_text())
+
+
+def spelled(tokenizer):
+    """Merges as the naive trainer gives them."""
+    tokens = {i: token for token, i in tokenizer.vocab.items()}
+    return [(tokens[left], tokens[right], count) for left, right, _, count in tokenizer.merges]
