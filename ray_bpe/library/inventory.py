@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ray_bpe.errors import InputError
 from ray_bpe.limits import MAX_WEIGHTED_BYTES
@@ -23,32 +26,53 @@ class Inventory:
     An addition that is refused changes nothing.
     """
 
-    def __init__(self, specials: Sequence[bytes], counts: Counts | None = None) -> None:
+    def __init__(self, specials: Sequence[bytes], distinct_words: Counts | None = None) -> None:
         self._specials = list(dict.fromkeys(specials))
         self._tally = Tally(self._specials)
+        self._untallied: Counts | None = None  # distinct words need no table until more arrive
         self._weighted_bytes = 0
         self._lock = threading.Lock()  # the tally's kernel runs without the GIL
-        if counts is not None:
-            self.add(counts)
+        if distinct_words is not None:
+            self._add(distinct_words, distinct=True)
 
     def __len__(self) -> int:
-        return len(self._tally) - len(self._specials)
-
-    def add(self, words: Counts) -> None:
-        words = words.where((words.counts > 0) & (words.strings.lengths() > 0))
         with self._lock:
-            self._reserve(_weighted_bytes(words))
-            self._tally.add(*words)
+            if self._untallied is not None:
+                return self._untallied.strings.size
+            return len(self._tally) - len(self._specials)
+
+    def add_words(self, words: WordCounts) -> None:
+        self._add(_counts_of(words), distinct=isinstance(words, Mapping))
 
     def add_each_once(self, words: Strings) -> None:
         with self._lock:
             self._reserve(words.total_bytes)
-            self._tally.add(words)
+            self._whole_tally().add(words)
+
+    def merge(self, other: "Inventory") -> None:
+        self._add(other.counts(), distinct=True)
 
     def counts(self) -> Counts:
         """A snapshot, in order of first appearance."""
         with self._lock:
-            return self._tally.counts()
+            return self._tally.counts() if self._untallied is None else self._untallied
+
+    def _add(self, words: Counts, *, distinct: bool) -> None:
+        keep = (words.counts > 0) & (words.strings.lengths() > 0)
+        words = words.where(keep & ~_is_among(words.strings, self._specials))
+        with self._lock:
+            empty = self._weighted_bytes == 0
+            self._reserve(_weighted_bytes(words))
+            if empty and distinct:
+                self._untallied = words
+            else:
+                self._whole_tally().add(*words)
+
+    def _whole_tally(self) -> Tally:
+        if self._untallied is not None:
+            self._tally.add(*self._untallied)
+            self._untallied = None
+        return self._tally
 
     def _reserve(self, weighted_bytes: int) -> None:
         if self._weighted_bytes + weighted_bytes > MAX_WEIGHTED_BYTES:
@@ -59,10 +83,9 @@ class Inventory:
         return Inventory, (self._specials, self.counts())
 
 
-def counts_of(words: WordCounts) -> Counts:
-    texts: Iterable[str]
+def _counts_of(words: WordCounts) -> Counts:
     if isinstance(words, Mapping):
-        texts, numbers = words.keys(), list(words.values())
+        texts, numbers = list(words), list(words.values())
     else:
         entries = list(words)
         if not set(map(len, entries)) <= {2}:
@@ -73,12 +96,30 @@ def counts_of(words: WordCounts) -> Counts:
         counts = np.frombuffer(array.array("q", numbers), np.int64)
     except OverflowError:
         raise _too_large() from None
-    strings = Strings.of_texts(texts)
     if counts.min(initial=0) < 0:
-        at = int(counts.argmin())
-        word = strings.between(at, at + 1).to_list()[0].decode()
-        raise InputError(f"the word {word!r} counts {counts[at]}: give counts of 0 or more")
-    return Counts(strings, counts)
+        at = counts.argmin()
+        raise InputError(f"the word {texts[at]!r} counts {counts[at]}: give counts of 0 or more")
+    return Counts(_strings_of(texts), counts)
+
+
+def _strings_of(texts: list[str]) -> Strings:
+    """Arrow makes no object for each word, and so is several times faster than `of_texts`."""
+    for kind in set(map(type, texts)):
+        if not issubclass(kind, str):
+            raise TypeError(f"a word is {kind.__name__}: give each as str")
+    try:
+        _, offsets, data = pa.array(texts, pa.large_string()).buffers()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the word {error.object!r} has a lone surrogate, which UTF-8 cannot hold: remove it"
+        ) from None
+    return Strings(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1))
+
+
+def _is_among(words: Strings, specials: list[bytes]) -> NDArray[np.bool_]:
+    buffers = [None, pa.py_buffer(words.offsets), pa.py_buffer(words.data)]
+    column = pa.Array.from_buffers(pa.large_binary(), words.size, buffers)
+    return np.asarray(pc.is_in(column, pa.array(specials, pa.large_binary())))
 
 
 def _weighted_bytes(words: Counts) -> int:

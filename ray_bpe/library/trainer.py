@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.ffbpe import FileFormat
-from ray_bpe.library.inventory import Inventory, WordCounts, counts_of
+from ray_bpe.library.inventory import Inventory, WordCounts
 from ray_bpe.library.model import BpeModel, check_choice
 from ray_bpe.library.words import WordCounter, listed_specials, pattern_of
 from ray_bpe.model import InitialAlphabet, Merge, Model, TieBreak, Unit, byte_tokens
@@ -107,16 +107,14 @@ class BpeTrainer:
 
     def add_words(self, words: WordCounts) -> None:
         """Add to the inventory, or replace it if it has been trained on. Nothing is split."""
-        counts = counts_of(words)
-        if self.vocab_size > len(self._base.tokens):
-            self._use(Inventory(self._specials, counts))
-        else:
-            self._inventory.add(counts)
-            self._learner = None
+        trained_on = self.vocab_size > len(self._base.tokens)
+        inventory = Inventory(self._specials) if trained_on else self._inventory
+        inventory.add_words(words)
+        self._use(inventory)
 
     def add_word_counter(self, counter: WordCounter) -> None:
         """Replace the inventory, and empty the counter."""
-        self._use(Inventory(self._specials, counter._counts()))
+        self._use(Inventory(self._specials, counter._inventory.counts()))
         counter.clear()
 
     def init_training(self) -> None:

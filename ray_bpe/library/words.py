@@ -7,7 +7,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.library.inventory import Inventory
 from ray_bpe.pretokenize.patterns import regex_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.strings import Counts, Strings
+from ray_bpe.strings import Strings
 
 
 class PreTokenizer:
@@ -82,10 +82,10 @@ class WordCounter:
 
     def merge(self, other: "WordCounter") -> None:
         """Add the counts of `other`, which keeps them."""
-        self._inventory.add(other._counts())
+        self._inventory.merge(other._inventory)
 
     def words(self) -> dict[str, int]:
-        strings, counts = self._counts()
+        strings, counts = self._inventory.counts()
         return dict(zip(map(bytes.decode, strings.to_list()), counts.tolist(), strict=True))
 
     def clear(self) -> None:
@@ -93,9 +93,6 @@ class WordCounter:
 
     def _count(self, texts: Strings) -> None:
         self._inventory.add_each_once(self._pretokenizer.split(texts))
-
-    def _counts(self) -> Counts:
-        return self._inventory.counts()
 
 
 def listed_specials(special_tokens: Sequence[str]) -> list[str]:
