@@ -43,7 +43,7 @@ class Reader:
                     pretokens = _within(pretokens, start - seen, end - seen)
                     continues &= seen > start
                 seen += documents.total_bytes
-                _check_lengths(pretokens, segment)
+                check_lengths(pretokens, segment)
                 _add_totals(totals, pieces, pretokens, continues)
                 yield pretokens
 
@@ -61,7 +61,7 @@ def _add_totals(totals: Totals, pieces: Pieces, pretokens: Strings, continues: b
     totals.documents += int(np.count_nonzero(text_lengths[1:] if continues else text_lengths))
 
 
-def _check_lengths(pretokens: Strings, segment: Segment) -> None:
+def check_lengths(pretokens: Strings, segment: Segment) -> None:
     limit = limits.MAX_PRETOKEN_BYTES
     if pretokens.total_bytes > limit and pretokens.lengths().max() > limit:
         raise InputError(

@@ -11,6 +11,7 @@ import msgspec
 from ray_bpe.checkpoint.parts import DamagedPartError, Part
 from ray_bpe.checkpoint.store import Sample, Store
 from ray_bpe.corpus.splits import Split, make_splits
+from ray_bpe.corpus.totals import Totals
 from ray_bpe.engine.base import Actor, WorkerLostError
 from ray_bpe.engine.workers import Target
 from ray_bpe.errors import InputError
@@ -47,7 +48,7 @@ class Counting:
         self._count(missing, total - self._size(missing))
         sources = [corpus.stored() for corpus in self._corpora]
         for source in sources:
-            _report(source)
+            check_totals(source.counted.name, source.counted.totals)
         return sources
 
     def recount(self) -> None:
@@ -185,8 +186,8 @@ class Counting:
         return tasks
 
 
-def _report(source: Stored) -> None:
-    name, totals = source.counted.name, source.counted.totals
+def check_totals(name: str, totals: Totals) -> None:
+    """Refuse a source with no text, and tell of what was skipped or replaced."""
     subject = "the corpus" if name == "default" else f"the source {name!r}"
     if totals.bytes == 0:
         cause = totals.first_problem or "it holds only empty records or special tokens"
