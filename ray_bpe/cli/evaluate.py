@@ -1,0 +1,55 @@
+"""`ray-bpe eval`."""
+
+import json
+from typing import Any
+
+import click
+
+from ray_bpe.cli.options import CONFIG, ENGINE, READING, Flag, config_of, flags, storage_flag
+from ray_bpe.errors import ConfigError
+
+_OWN: list[Flag] = [
+    click.option(
+        "--input",
+        "inputs",
+        metavar="PATH",
+        multiple=True,
+        help="A file, folder or glob, reported as one source. Repeatable.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+    click.option("--html", metavar="URL", help="Also write a self-contained page."),
+    click.option("--pattern", metavar="PRESET", help="For a format that stores none."),
+    click.option("--regex", metavar="RE", help="A regular expression in place of a preset."),
+    click.option(
+        "--special",
+        "special_tokens",
+        metavar="TOKEN",
+        multiple=True,
+        help="A special token that no TOKENIZER stores. Repeatable.",
+    ),
+    storage_flag("--output-storage-option output_storage_options", "the page"),
+]
+
+
+@click.command("eval")
+@click.argument("tokenizers", nargs=-1, required=True, metavar="TOKENIZER...")
+@flags(CONFIG, _OWN, READING, ENGINE)
+def evaluate(tokenizers: tuple[str, ...], as_json: bool, html: str | None, **given: Any) -> None:
+    """Compare how tokenizers encode each input, or each source of a config file."""
+    config = config_of(given)
+    import msgspec
+
+    from ray_bpe.evaluation.table import render_table
+    from ray_bpe.pipeline.evaluate import Evaluation
+    from ray_bpe.storage import Location
+
+    page = Location.of(html, config.output_storage_options) if html else None
+    if page and page.is_folder():
+        raise ConfigError(f"{page} is a folder: give --html a file's name, such as report.html")
+    evaluation = Evaluation(tokenizers, config)
+    report = evaluation.run()
+    # The standard library escapes all but ASCII, so that no token can drive a terminal.
+    click.echo(json.dumps(msgspec.to_builtins(report)) if as_json else render_table(report))
+    if page:
+        page.write(evaluation.page(report).encode())
+        click.echo(f"Wrote {page}", err=True)

@@ -1,0 +1,1 @@
+"""How well tokenizers encode a corpus: measuring it, and showing it."""
