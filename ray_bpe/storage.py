@@ -24,7 +24,7 @@ BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
 _REMOTE_READ_BYTES = 16 << 20
 # A put to these is whole or absent. Elsewhere we write aside and rename.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 _LASTING_ERRORS = (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _LASTING_ERRNOS = {errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EINVAL, errno.ENAMETOOLONG}
 # Storage clients report a broken connection with classes of their own, which are not OSErrors.
@@ -46,7 +46,7 @@ class Location:
         try:
             return Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
         except ImportError as error:
-            extra = _EXTRAS.get(url.partition("://")[0])
+            extra = EXTRAS.get(url.partition("://")[0])
             remedy = f"install ray-bpe with its [{extra}] extra" if extra else str(error)
             raise ConfigError(f"{redact(url)} needs a storage driver: {remedy}") from None
         except (ValueError, TypeError, OSError) as error:

@@ -97,9 +97,9 @@ LEARNING = [
     _flag("--checkpoint", "URL", "[default: OUTPUT.checkpoint]"),
     _flag("--no-checkpoint", None, "For throwaway runs."),
 ]
-ENGINE = [
-    _flag("--address", "local|auto|HOST:PORT", "Run on Ray.  [default: threads]"),
+WORKERS = [
     _flag("--workers", "N", "[default: the CPUs, and no more than there are splits]"),
     _flag("--worker-timeout", "SECONDS", "How long to wait for a first worker.  [default: 600]"),
     _flag("--split-size", "SIZE", "A unit of work.  [default: 64MB, less for a small corpus]"),
 ]
+ENGINE = [_flag("--address", "local|auto|HOST:PORT", "Run on Ray.  [default: threads]"), *WORKERS]
