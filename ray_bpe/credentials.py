@@ -31,6 +31,8 @@ def expand_variables(value: Any) -> Any:
     """Storage options, with each `${NAME}` replaced from the environment."""
     if isinstance(value, Mapping):
         return {key: expand_variables(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [expand_variables(item) for item in value]
     if not isinstance(value, str):
         return value
     try:
@@ -44,6 +46,9 @@ def _secret_options(options: Mapping[str, Any], secret: bool = False) -> Iterato
         is_secret = secret or bool(_SECRET_KEY.search(str(key)))
         if isinstance(value, Mapping):
             yield from _secret_options(value, is_secret)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                yield from _secret_options({key: item}, is_secret)
         elif not isinstance(value, str) or value in ("", *_LOGIN_METHODS):
             continue
         elif is_secret or redact(value) != value:
