@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ray_bpe.logs import one_line
 
 _WIDTH, _HEIGHT = 360, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 34, 342, 26, 208
+_LEFT, _RIGHT, _TOP, _BOTTOM = 34, 334, 26, 208
 _MOST_TICKS = 6
 
 
@@ -20,7 +20,8 @@ class Line(NamedTuple):
 
 def render_chart(lines: Sequence[Line]) -> str:
     """Sizes are on a logarithmic axis, and bytes a token start at zero."""
-    sizes, ratios = zip(*(point for line in lines for point in line.points), strict=True)
+    sizes = [size for line in lines for size, _ in line.points]
+    ratios = [ratio for line in lines for _, ratio in line.points]
     low = math.floor(math.log2(min(sizes)))
     high = max(math.ceil(math.log2(max(sizes))), low + 1)
     step = 2.0 ** math.ceil(math.log2(max(ratios) / _MOST_TICKS))

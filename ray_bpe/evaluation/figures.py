@@ -13,8 +13,8 @@ from ray_bpe.model import Model, text_of
 from ray_bpe.pretokenize.patterns import preset_name
 
 _LISTED_TOKENS = 10
-# Four to each doubling.
-_CURVE_SIZES = {round(2 ** (i / 4)) for i in range(4 * MAX_VOCAB_SIZE.bit_length())}
+# Sixteen to each doubling: the curve of an extension turns sharply where its new merges begin.
+_CURVE_SIZES = {round(2 ** (i / 16)) for i in range(16 * MAX_VOCAB_SIZE.bit_length())}
 
 Curve = list[tuple[int, int]]  # a vocabulary's size, and the tokens that the text takes with it
 

@@ -73,7 +73,7 @@ def _charts(report: Report) -> Iterator[str]:
     yield f'<ul class="legend">{keys}</ul>'
     for tokenizer in report.tokenizers:
         if tokenizer.total.curve is None:
-            yield f"<p>{_name(tokenizer.name)} has no line: its merges cannot be undone exactly.</p>"
+            yield f"<p>{_name(tokenizer.name)} has no line: its merges cannot be undone.</p>"
     yield '<div class="columns">'
     for source, rows in report.groups():
         lines = []
@@ -88,8 +88,8 @@ def _charts(report: Report) -> Iterator[str]:
 def _samples(report: Report, models: Sequence[Model], samples: Samples) -> Iterator[str]:
     yield "<h2>Samples</h2>"
     yield (
-        "<p>The start of each source. A striped, underlined character is split between tokens. "
-        "Point at a token for its id.</p>"
+        "<p>From the first documents of each source. A striped, underlined character is split "
+        "between tokens. Point at a token for its id.</p>"
     )
     for source, encodings in samples.items():
         yield f'<h3>{_name(source)}</h3><div class="columns">'

@@ -1,4 +1,4 @@
-"""The opening of a source, coloured by token."""
+"""Excerpts of a source, coloured by token."""
 
 import html
 import unicodedata
@@ -7,8 +7,8 @@ from itertools import groupby, islice
 
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
+from ray_bpe.evaluation.table import escaped_character
 from ray_bpe.evaluation.worker import Meter
-from ray_bpe.logs import one_line
 
 _SAMPLE_CHARACTERS = 400
 _SAMPLE_LINES = 8
@@ -17,8 +17,8 @@ _SHADES = 5  # page.css has a class and a variable for each
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Hindi and emoji
 
 
-def opening(meter: Meter, whole_files: Split) -> list[str]:
-    """The starts of the first documents: a few hundred characters in all."""
+def excerpts_of(meter: Meter, whole_files: Split) -> list[str]:
+    """From the first documents: a few hundred characters in all."""
     documents = (
         document
         for texts, continues in meter.texts(whole_files, Totals())
@@ -26,12 +26,20 @@ def opening(meter: Meter, whole_files: Split) -> list[str]:
     )
     excerpts, characters, lines = [], _SAMPLE_CHARACTERS, _SAMPLE_LINES
     for document in islice(documents, _SAMPLE_DOCUMENTS):
-        kept = document.decode()[:characters].splitlines(keepends=True)[:lines]
+        kept = _middle(document.decode(), characters).splitlines(keepends=True)[:lines]
         excerpts.append("".join(kept))
         characters, lines = characters - len(excerpts[-1]), lines - len(kept)
         if not (characters and lines):
             break
     return excerpts
+
+
+def _middle(text: str, length: int) -> str:
+    """A long document often opens with a header. The excerpt starts a line, if one is near."""
+    start = max(0, len(text) - length) // 2
+    line = text.rfind("\n", 0, start) + 1
+    start = line if start - line < length else start
+    return text[start : start + length]
 
 
 def coloured(ids: Sequence[int], tokens: Sequence[bytes]) -> str:
@@ -67,4 +75,4 @@ def _visible(character: str) -> str:
         return "<i>↵</i>\n"
     if character.isprintable() or character in _JOINERS or unicodedata.category(character) == "Zs":
         return html.escape(character)
-    return f"<i>{one_line(character)}</i>"
+    return f"<i>{escaped_character(character)}</i>"

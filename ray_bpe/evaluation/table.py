@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ray_bpe.evaluation.figures import Evaluated, Figures, Report, Token
 from ray_bpe.logs import one_line
 
-HEADINGS = ("Vocabulary", "Tokens", "Bytes/token", "Tokens/word", "Used", "Round trip")
+HEADINGS = ("Bytes/token", "Tokens/word", "Tokens", "Vocabulary", "Used", "Round trip")
 _SHOWN_TOKENS = 3
 _SHOWN_CHARACTERS = 16
 
@@ -27,10 +27,10 @@ def render_table(report: Report) -> str:
 def cells(tokenizer: Evaluated, figures: Figures) -> list[str]:
     """One for each of the `HEADINGS`."""
     return [
-        f"{tokenizer.vocab_size:,}",
-        f"{figures.tokens:,}",
         f"{figures.bytes_per_token:.3f}",
         "-" if figures.tokens_per_word is None else f"{figures.tokens_per_word:.3f}",
+        f"{figures.tokens:,}",
+        f"{tokenizer.vocab_size:,}",
         f"{figures.vocab_used:.1%}",
         "yes" if figures.round_trips else "NO",
     ]
@@ -39,10 +39,10 @@ def cells(tokenizer: Evaluated, figures: Figures) -> list[str]:
 def escaped(token: Token, limit: int) -> str:
     r"""Its first `limit` characters. A byte that is only part of a character is `\xNN`."""
     text = bytes.fromhex(token.hex).decode(errors="surrogateescape")
-    return "".join(map(_escaped_character, text[:limit])) + "…" * (len(text) > limit)
+    return "".join(map(escaped_character, text[:limit])) + "…" * (len(text) > limit)
 
 
-def _escaped_character(character: str) -> str:
+def escaped_character(character: str) -> str:
     code = ord(character)
     if 0xDC80 <= code <= 0xDCFF:
         return f"\\x{code & 0xFF:02x}"

@@ -19,7 +19,7 @@ from ray_bpe.engine.base import Actor
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.figures import Report, evaluated
 from ray_bpe.evaluation.page import render_page
-from ray_bpe.evaluation.samples import opening
+from ray_bpe.evaluation.samples import excerpts_of
 from ray_bpe.evaluation.worker import EvaluationWorker, Meter, Usage
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.locating import locate
@@ -92,7 +92,7 @@ class Evaluation:
         meters = [Meter(model, self._separators) for model in self._models]
         samples = {}
         for name, source in self._inputs.items():
-            excerpts = [Strings.of_texts([text]) for text in opening(meters[0], source.whole())]
+            excerpts = [Strings.of_texts([text]) for text in excerpts_of(meters[0], source.whole())]
             samples[name] = [[m.encoder.encode(e).tolist() for e in excerpts] for m in meters]
         return render_page(report, self._models, samples)
 
