@@ -1,0 +1,113 @@
+"""The commands and files of docs/guide.md, as they are written, on three made-up languages."""
+
+import json
+import random
+import re
+import shlex
+import shutil
+
+import pytest
+import tokenizers
+
+import ray_bpe
+
+from helpers import END, ROOT, run_cli, run_facts
+
+LETTERS = {
+    "en": "abcdefghijklmnopqrstuvwxyz",
+    "ru": "абвгдежзиклмнопрстуфхцчшыэюя",
+    "ja": "あいうえおかきくけこさしすせそたちつてと日本語文字",
+}
+BLOCK = re.compile(r"(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+
+
+def write_corpus(folder):
+    """With enough distinct words for the guide's sizes. Returns the held-out texts."""
+    rng, held_out = random.Random(0), {}
+    for language, letters in LETTERS.items():
+        words = ["".join(rng.choices(letters, k=rng.randint(5, 12))) for _ in range(8000)]
+        held_out[language] = " ".join(rng.sample(words, 500))
+        documents = [" ".join(rng.choices(words, k=200)) for _ in range(100)]
+        for part, text in ("data", END.join(documents)), ("held-out", held_out[language]):
+            (folder / part / language).mkdir(parents=True)
+            (folder / part / language / "text.txt").write_text(text, "utf-8")
+    return held_out
+
+
+def write_stand_in(folder):
+    """Like GPT-2's tokenizer: byte-level, trained on English, with the special token last."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    english = (folder / "held-out/en/text.txt").read_text()
+    tokenizer.train_from_iterator([english], vocab_size=600, show_progress=False)
+    tokenizer.add_special_tokens([END])
+    (folder / "gpt2").mkdir()
+    tokenizer.save(str(folder / "gpt2/tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def guide(tmp_path_factory):
+    """The folder that it ran in, the held-out texts, and what its last command printed."""
+    folder = tmp_path_factory.mktemp("guide")
+    held_out = write_corpus(folder)
+    for name, kind, block in BLOCK.findall((ROOT / "docs/guide.md").read_text("utf-8")):
+        if kind == "yaml":
+            (folder / name).write_text(block)
+            continue
+        program, *args = shlex.split(block.replace("\\\n", ""))
+        if (program, args[0]) == ("hf", "download"):
+            write_stand_in(folder)
+            continue
+        assert program == "ray-bpe"
+        printed = run_cli(*args, cwd=folder).stdout
+        if args[0] == "count":
+            shutil.rmtree(folder / "data")
+    return folder, held_out, printed
+
+
+def test_the_mixes_are_those_asked_for(guide):
+    folder, _, _ = guide
+    weighted = run_facts(folder / "weighted")["sources"]
+    assert {name: s["multiplier"] for name, s in weighted.items()} == {"en": 1, "ru": 2, "ja": 3}
+    shared = run_facts(folder / "shared/16000")["sources"]
+    sizes = {name: source["multiplier"] * source["bytes"] for name, source in shared.items()}
+    shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}
+    assert shares == pytest.approx({"en": 0.5, "ru": 0.25, "ja": 0.25}, abs=0.002)
+
+
+def test_each_size_begins_the_next(guide):
+    loaded = [ray_bpe.load(guide[0] / "shared" / size) for size in ("8000", "16000", "32000")]
+    assert [tokenizer.vocab_size for tokenizer in loaded] == [8000, 16000, 32000]
+    for tokenizer in loaded[:2]:
+        assert tokenizer.merges == loaded[2].merges[: len(tokenizer.merges)]
+
+
+def test_the_extension_keeps_ids_and_merges(guide):
+    paths = [guide[0] / name / "tokenizer.json" for name in ("gpt2", "extended")]
+    old, new = (json.loads(path.read_text("utf-8"))["model"] for path in paths)
+    assert old["vocab"].items() <= new["vocab"].items()
+    assert pairs(new)[: len(old["merges"])] == pairs(old)
+    extended = tokenizers.Tokenizer.from_file(str(paths[1]))
+    assert extended.token_to_id(END) == len(old["vocab"])
+    assert sorted(extended.get_vocab().values()) == list(range(56000))
+
+
+def pairs(model):
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+
+
+def test_the_comparison_has_hugging_faces_counts(guide):
+    folder, held_out, printed = guide
+    rows = [line.split() for line in printed.split("\n\n")[0].splitlines()[1:]]
+    assert len(rows) == 6 * 4
+    assert {row[-1] for row in rows} == {"yes"}
+    tokens = {}
+    for source, name, _, _, count, *_ in rows[:-6]:
+        language = source.removeprefix("held-out/")
+        path = folder / name.removesuffix("/tokenizer.json") / "tokenizer.json"
+        tokens[name, language] = int(count.replace(",", ""))
+        theirs = tokenizers.Tokenizer.from_file(str(path)).encode(held_out[language])
+        assert tokens[name, language] == len(theirs.ids)
+    assert tokens["extended", "ru"] < tokens["gpt2/tokenizer.json", "ru"] / 2
+    assert tokens["weighted", "ja"] < tokens["shared/16000", "ja"]
+    assert tokens["weighted", "en"] > tokens["shared/16000", "en"]
+    assert (folder / "report.html").read_text("utf-8").count("<polyline") == 6 * 4
