@@ -4,39 +4,57 @@ from typing import Any
 
 import numpy as np
 
-from ray_bpe.jit import Int64s, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import leading_zeros, prefetch, signed, unsigned
+from ray_bpe.jit import Int32s, Int64s, MutInt64s, kernel, step
+from ray_bpe.jit.intrinsics import leading_zeros, load_word, prefetch, signed, unsigned
+
+# In training this symbol follows each word, so that a pass over many words is one flat loop.
+END = 2**31 - 1
 
 # A slot is two words: a key and its value. A value of 0 marks an empty slot.
-_MAX_LOAD = 0.7
+_MAX_LOAD = 0.6
 _MIX = -0x61C8864680B583EB
 _PREFETCH_DISTANCE = 16
+_WORDS_IN_CACHE = 1 << 17
 
 
 def pair_keys(lefts: Any, rights: Any) -> Int64s:
-    """Keys sort as (left, right) does."""
-    keys: Int64s = np.asarray(lefts, np.int64) << 32 | rights
+    """A key is the eight bytes that the two symbols fill in memory, so one load makes it."""
+    keys: Int64s = np.asarray(rights, np.int64) << 32 | lefts
     return keys
 
 
 def split_keys(keys: Int64s) -> tuple[Int64s, Int64s]:
-    return keys >> 32, keys & 0xFFFFFFFF
+    return keys & 0xFFFFFFFF, keys >> 32
 
 
 class PairTable:
     def __init__(self, expected: int = 0) -> None:
-        self.slots = np.zeros(2 << int(expected / _MAX_LOAD + 2).bit_length(), np.int64)
+        self.slots = np.zeros(2 << int(expected / _MAX_LOAD + 16).bit_length(), np.int64)
         self.size = 0
 
-    def add(self, keys: Int64s, values: Int64s) -> None:
-        done = 0
-        while done < len(keys):
-            room = int(len(self.slots) // 2 * _MAX_LOAD) - self.size
-            if room < min(len(keys) - done, len(self.slots) // 16 + 1):
-                self._grow()
-                continue
-            self.size += _add(self.slots, keys[done : done + room], values[done : done + room])
-            done += room
+    @staticmethod
+    def of(keys: Int64s, values: Int64s) -> "PairTable":
+        """From distinct keys, with room for as many again."""
+        table = PairTable(2 * len(keys))
+        table.size = len(keys)
+        _fill(table.slots, keys, values)
+        return table
+
+    def count_adjacent(self, symbols: Int32s, counts: Int64s) -> None:
+        """Add each word's count to each of its pairs.
+
+        Pairs with END are counted like any other, since a test for them would cost more.
+        """
+        position = word = 0
+        while True:
+            capacity = int(len(self.slots) // 2 * _MAX_LOAD)
+            position, word, room = _count_adjacent(
+                self.slots, capacity - self.size, symbols, counts, position, word
+            )
+            self.size = capacity - room
+            if word == len(counts):
+                return
+            self.slots = PairTable.of(*self.items()).slots
 
     def get(self, keys: Int64s) -> Int64s:
         values = np.empty(len(keys), np.int64)
@@ -49,28 +67,23 @@ class PairTable:
         count = _items(self.slots, least, keys, values)
         return keys[:count], values[:count]
 
-    def _grow(self) -> None:
-        items = self.items()
-        self.slots = np.zeros(max(2 * len(self.slots), 1024), np.int64)
-        _add(self.slots, *items)
-
 
 @step
 def pair_key(left: int, right: int) -> int:
-    key: int = signed(left) << 32 | signed(right)
+    key: int = signed(right) << 32 | signed(left)
     return key
 
 
 @step
 def mix(key: int) -> np.uint64:
     """A hash whose high bits are good."""
-    mixed: np.uint64 = unsigned((key ^ key >> 29) * _MIX)
+    mixed: np.uint64 = unsigned(key * _MIX)
     return mixed
 
 
 @step
 def _home(slots: Int64s, key: int) -> int:
-    slot: int = signed(mix(key) >> 1 >> leading_zeros(len(slots))) & -2
+    slot: int = 2 * signed(mix(key) >> (leading_zeros(len(slots)) + 2))
     return slot
 
 
@@ -90,16 +103,32 @@ def value_of(slots: Int64s, key: int) -> int:
 
 
 @kernel
-def _add(slots: MutInt64s, keys: Int64s, values: Int64s) -> int:
-    new = 0
+def _fill(slots: MutInt64s, keys: Int64s, values: Int64s) -> None:
     for i in range(len(keys)):
-        if i + _PREFETCH_DISTANCE < len(keys):
-            prefetch(slots, _home(slots, keys[i + _PREFETCH_DISTANCE]))
         slot = _find(slots, keys[i])
-        new += slots[unsigned(slot + 1)] == 0
-        slots[unsigned(slot)] = keys[i]
-        slots[unsigned(slot + 1)] += values[i]
-    return new
+        slots[slot], slots[slot + 1] = keys[i], values[i]
+
+
+@kernel
+def _count_adjacent(
+    slots: MutInt64s, room: int, symbols: Int32s, counts: Int64s, position: int, word: int
+) -> tuple[int, int, int]:
+    """Stops at the end of the words, or when there is no room. `symbols` must be padded."""
+    misses_cache = len(slots) > _WORDS_IN_CACHE
+    while word < len(counts):
+        if misses_cache:
+            prefetch(slots, _home(slots, load_word(symbols, position + _PREFETCH_DISTANCE)))
+        key = load_word(symbols, position)
+        slot = unsigned(_find(slots, key))
+        if slots[slot + unsigned(1)] == 0:
+            if room <= 0:
+                break
+            slots[slot] = key
+            room -= 1
+        slots[slot + unsigned(1)] += counts[unsigned(word)]
+        word += key & 0xFFFFFFFF == END
+        position += 1
+    return position, word, room
 
 
 @kernel

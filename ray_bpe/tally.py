@@ -69,7 +69,12 @@ class Tally:
         return sum(array.nbytes for array in self._table)
 
     def add(self, strings: Strings, weights: Int64s = _ONE_EACH) -> None:
-        self._add(strings.data, strings.offsets[:-1], strings.offsets[1:], weights, _NO_ENTRIES)
+        self.add_ranges(strings.data, strings.offsets[:-1], strings.offsets[1:], weights)
+
+    def add_ranges(
+        self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = _ONE_EACH
+    ) -> None:
+        self._add(data, starts, ends, weights, _NO_ENTRIES)
 
     def enter(
         self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = _ONE_EACH

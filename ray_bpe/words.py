@@ -11,13 +11,11 @@ from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, kernel, step
 from ray_bpe.jit.intrinsics import signed, unsigned
-from ray_bpe.pair_table import PairTable, pair_key, pair_keys, value_of
+from ray_bpe.pair_table import END, PairTable, pair_key, pair_keys, value_of
 from ray_bpe.pretokenize.classes import code_point_at
 from ray_bpe.strings import Strings
 
 SYMBOL_BYTES = 4
-# In training this symbol follows each word, so that a pass over many words is one flat loop.
-END = 2**31 - 1
 _NO_MERGE = 2**63 - 1
 
 Merges = NDArray[np.int64]  # one row a merge, by rank: left, right, result, count
@@ -62,8 +60,7 @@ class MergeTable:
 
     def __init__(self, merges: Merges) -> None:
         keys, ranks = np.unique(pair_keys(merges[:, 0], merges[:, 1]), return_index=True)
-        self._ranks = PairTable(2 * len(keys))
-        self._ranks.add(keys, ranks + 1)
+        self._ranks = PairTable.of(keys, ranks + 1)
         self._results = merges[:, 2].astype(np.int32)
 
     def apply(self, words: Words) -> Words:

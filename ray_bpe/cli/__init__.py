@@ -35,6 +35,8 @@ class _Stopped(BaseException):
 def main() -> NoReturn:
     # Importing Numba and listing tokens make many objects, and none of them is garbage.
     gc.set_threshold(200_000)
+    # NumPy would start a thread a core for linear algebra, which we never use.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     log_to_stderr()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)

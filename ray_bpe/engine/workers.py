@@ -22,6 +22,7 @@ from ray_bpe.engine.base import Worker
 from ray_bpe.engine.threads import stop_if_killed
 from ray_bpe.errors import ClusterError, ConfigError
 from ray_bpe.jit import Int64s
+from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.storage import Location
 from ray_bpe.strings import Counts
@@ -65,7 +66,7 @@ class Slice(NamedTuple):
 @dataclass
 class _OpenPart:
     target: Target
-    tally: Tally
+    counter: PretokenCounter
     began: float = field(default_factory=time.monotonic)
     splits: list[int] = field(default_factory=list)
     spills: list[CountFile] = field(default_factory=list)
@@ -97,9 +98,9 @@ class ShardWorker(Worker):
         spills = len(part.spills)
         for pretokens in self._reader.pretokens(split, part.totals):
             stop_if_killed()
-            if self._memory and part.tally.nbytes * _GROWTH_HEADROOM > self._memory:
+            if self._memory and part.counter.tally.nbytes * _GROWTH_HEADROOM > self._memory:
                 self._spill(part)
-            part.tally.add(pretokens)
+            part.counter.add(pretokens)
         part.splits.append(index)
         is_due = target.folder and time.monotonic() - part.began >= self._interval
         return finished + self.flush() if is_due or len(part.spills) > spills else finished
@@ -107,7 +108,7 @@ class ShardWorker(Worker):
     def flush(self) -> list[tuple[int, Part]]:
         if self._open is None:
             return []
-        target, counts = self._open.target, self._open.tally.counts()
+        target, counts = self._open.target, self._open.counter.counts()
         part = Part(
             target.plan,
             tuple(self._open.splits),
@@ -158,7 +159,7 @@ class ShardWorker(Worker):
                     f"{target.folder} is only on the driver's disk, and workers must write there: "
                     "use object storage or a shared disk, or pass --no-checkpoint"
                 )
-        return _OpenPart(target, Tally(self._specials))
+        return _OpenPart(target, PretokenCounter(self._specials))
 
     def _spill(self, part: _OpenPart) -> None:
         if part.target.folder is None:
@@ -166,9 +167,9 @@ class ShardWorker(Worker):
                 "a shard's counts outgrew --worker-memory, and with --no-checkpoint they have "
                 "nowhere to spill: drop that flag, or allow more memory"
             )
-        if len((counts := part.tally.counts()).counts):
+        if len((counts := part.counter.counts()).counts):
             part.spills.append(write_spill(part.target.folder, counts))
-            part.tally = Tally(self._specials)
+            part.counter = PretokenCounter(self._specials)
 
     def _read(self, piece: Slice) -> Iterator[Counts]:
         if piece.file.name in self._held or piece.folder is None:

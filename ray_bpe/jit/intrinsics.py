@@ -21,6 +21,11 @@ intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 signed: Any = np.int64
 unsigned: Any = np.uint64
 
+# Bit i of a mask speaks of item i of a block.
+BLOCK = 64
+Mask = np.uint64
+NONE, ONE = np.uint64(0), np.uint64(1)
+
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _COPY_WIDTH = 32
 
@@ -35,21 +40,21 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.bitcast(builder.gep(view.data, [index]), to.as_pointer())
 
 
-def _splat(builder: Any, byte: Any) -> Any:
-    vector = ir.VectorType(_I8, 64)
-    first = builder.insert_element(vector(ir.Undefined), builder.trunc(byte, _I8), _I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_I32, 64)([0] * 64))
+def _splat(builder: Any, vector: Any, value: Any) -> Any:
+    item = builder.trunc(value, vector.element)
+    first = builder.insert_element(vector(ir.Undefined), item, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, BLOCK)([0] * BLOCK))
 
 
 @intrinsic
 def range_mask(_: Any, data: Any, start: Any, low: Any, high: Any) -> Any:
-    """Bit i says whether `low <= data[start + i] <= high`, for 64 bytes."""
+    """Bit i says whether `low <= data[start + i] <= high`, for one block."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(_I8, 64)
+        vector = ir.VectorType(ir.IntType(data.dtype.bitwidth), BLOCK)
         block = builder.load(_address(context, builder, data, args[0], args[1], vector), align=1)
-        above_low = builder.sub(block, _splat(builder, args[2]))
-        width = _splat(builder, builder.sub(args[3], args[2]))
+        above_low = builder.sub(block, _splat(builder, vector, args[2]))
+        width = _splat(builder, vector, builder.sub(args[3], args[2]))
         return builder.bitcast(builder.icmp_unsigned("<=", above_low, width), _I64)
 
     return types.uint64(data, types.int64, types.int64, types.int64), generate

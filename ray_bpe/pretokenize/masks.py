@@ -7,17 +7,21 @@ scalar scanner takes over there.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ray_bpe.jit import step
-from ray_bpe.jit.intrinsics import leading_zeros, range_mask, trailing_zeros, unsigned
+from ray_bpe.jit.intrinsics import (
+    BLOCK,
+    NONE,
+    ONE,
+    Mask,
+    leading_zeros,
+    range_mask,
+    trailing_zeros,
+    unsigned,
+)
 from ray_bpe.pretokenize.classes import LETTER, LOWER, MARK, NUMBER, SPACE, UPPER, code_point_at
 from ray_bpe.pretokenize.patterns import GPT2_FAMILY, O200K_FAMILY, Dialect
 from ray_bpe.pretokenize.scalar import APOSTROPHE, BLANK, CR, LF, SLASH, Piece
 
-BLOCK = 64
-Mask = np.uint64
-NONE, ONE = np.uint64(0), np.uint64(1)
 _TAB, _VERTICAL_TAB = b"\t\v"
 
 

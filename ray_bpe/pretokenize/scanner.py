@@ -3,8 +3,16 @@
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import count_ones, leading_zeros, trailing_zeros, unsigned
-from ray_bpe.pretokenize.masks import BLOCK, ONE, Mask, block_starts
+from ray_bpe.jit.intrinsics import (
+    BLOCK,
+    ONE,
+    Mask,
+    count_ones,
+    leading_zeros,
+    trailing_zeros,
+    unsigned,
+)
+from ray_bpe.pretokenize.masks import block_starts
 from ray_bpe.pretokenize.patterns import Dialect
 from ray_bpe.pretokenize.scalar import Piece, pretoken_end
 from ray_bpe.pretokenize.specials import TEXT, Pieces

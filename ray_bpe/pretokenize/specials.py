@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import range_mask, same_bytes, trailing_zeros
-from ray_bpe.pretokenize.masks import BLOCK, NONE, ONE, Mask
+from ray_bpe.jit.intrinsics import BLOCK, NONE, ONE, Mask, range_mask, same_bytes, trailing_zeros
 from ray_bpe.strings import Strings
 
 TEXT, SPECIAL = range(2)

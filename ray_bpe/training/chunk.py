@@ -1,29 +1,39 @@
-"""A run of a shard's words that fits the CPU's cache, and the three passes over it.
-
-The passes have no branch that depends on the data: each writes its output every time, and moves
-on only if it wants to keep it.
-"""
+"""A run of a shard's words that fits the CPU's cache: cutting it into fragments, and back."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import copy_bytes, leading_zeros, prefetch, unsigned
-from ray_bpe.pair_table import mix, pair_key
-from ray_bpe.strings import Strings
+from ray_bpe.jit.intrinsics import (
+    BLOCK,
+    NONE,
+    ONE,
+    Mask,
+    copy_bytes,
+    count_ones,
+    leading_zeros,
+    load_word,
+    prefetch,
+    range_mask,
+    trailing_zeros,
+    unsigned,
+)
+from ray_bpe.pair_table import END, mix
+from ray_bpe.strings import Counts, Strings
 from ray_bpe.tally import Tally
-from ray_bpe.words import END, SYMBOL_BYTES, MergeTable, Words
+from ray_bpe.words import SYMBOL_BYTES, Alphabet, MergeTable, Words
 
-_FILTER_BITS_PER_PAIR = 32
+_FILTER_BITS_PER_PAIR = 64
 _PREFETCH_DISTANCE = 8
+_PADDING = np.full(BLOCK + 1, END, np.int32)
 
 
 class HotFilter:
-    """A Bloom filter of the hot pairs. A false hit only makes a fragment longer."""
+    """One bit for each hot pair, by hash. A false hit only makes a fragment longer."""
 
     def __init__(self, keys: Int64s) -> None:
-        words = max(1024, len(keys) * _FILTER_BITS_PER_PAIR // 64)
+        words = max(2048, len(keys) * _FILTER_BITS_PER_PAIR // 64)
         self.bits = np.zeros(1 << (words - 1).bit_length(), np.int64)
         _fill_filter(self.bits, keys)
 
@@ -31,32 +41,26 @@ class HotFilter:
 class Sites(NamedTuple):
     """Where a chunk's fragments occur."""
 
-    starts: Int32s
+    starts: Int32s  # in bytes
     fragments: Int32s  # entries of the shard's tally of fragments
 
 
 class Chunk(NamedTuple):
-    symbols: Int32s  # END follows each word
+    symbols: Int32s  # END follows each word, and padding follows the last, so passes may read ahead
     counts: Int64s  # by word
 
-    def pairs(self) -> tuple[Int64s, Int64s]:
-        """The key of each adjacent pair, and the count of its word."""
-        keys, weights = np.empty((2, len(self.symbols)), np.int64)
-        count = _list_pairs(*self, keys, weights)
-        return keys[:count], weights[:count]
+    @staticmethod
+    def of(inventory: Counts, alphabet: Alphabet) -> "Chunk":
+        symbols = alphabet.spell(inventory.strings, ended=True).symbols
+        return Chunk(np.concatenate([symbols, _PADDING]), inventory.counts)
 
     def cut(self, hot: HotFilter, fragments: Tally) -> Sites:
         """Cut at every boundary that is not hot, and tally the pieces of two or more symbols."""
-        edges, weights = np.empty((2, len(self.symbols)), np.int64)
-        count = _find_edges(*self, hot.bits, edges, weights)
-        starts, lasts = edges[0:count:2], edges[1:count:2]
-        entries = fragments.enter(
-            self.symbols.view(np.uint8),
-            starts * SYMBOL_BYTES,
-            (lasts + 1) * SYMBOL_BYTES,
-            weights[0:count:2].copy(),
-        )
-        return Sites(starts.astype(np.int32), entries)
+        starts, ends, weights = np.empty((3, len(self.symbols) // 2), np.int64)
+        count = _find_fragments(*self, hot.bits, starts, ends, weights)
+        data = self.symbols.view(np.uint8)
+        entries = fragments.enter(data, starts[:count], ends[:count], weights[:count])
+        return Sites(starts[:count].astype(np.int32), entries)
 
     def rewritten(self, sites: Sites, before: Strings, after: Strings) -> "Chunk":
         """With each fragment replaced by what the merges made of it."""
@@ -71,48 +75,60 @@ class Chunk(NamedTuple):
         return Chunk(merges.apply(Words(self.symbols, offsets)).symbols.copy(), self.counts)
 
 
-@kernel
-def _list_pairs(symbols: Int32s, counts: Int64s, keys: MutInt64s, weights: MutInt64s) -> int:
-    count = word = 0
-    for i in range(len(symbols) - 1):
-        left, right = symbols[i], symbols[i + 1]
-        keys[unsigned(count)] = pair_key(left, right)
-        weights[unsigned(count)] = counts[unsigned(word)]
-        count += (left != END) & (right != END)
-        word += left == END
-    return count
-
-
 @step
-def _filter_place(bits: Int64s, key: int) -> tuple[np.uint64, int]:
-    """One word of the filter, and two bits in it."""
-    mixed = mix(key)
-    return mixed >> 1 >> leading_zeros(len(bits)), 1 << (mixed >> 28 & 63) | 1 << (mixed >> 34 & 63)  # type: ignore[return-value]
+def _filter_bit(bits: Int64s, key: int) -> np.uint64:
+    bit: np.uint64 = mix(key) >> (leading_zeros(len(bits)) - 5)
+    return bit
 
 
 @kernel
 def _fill_filter(bits: MutInt64s, keys: Int64s) -> None:
     for key in keys:
-        word, mask = _filter_place(bits, key)
-        bits[word] |= mask
+        bit = int(_filter_bit(bits, key))
+        bits[bit >> 6] |= 1 << (bit & 63)
+
+
+@step
+def _hot_boundaries(symbols: Int32s, start: int, bits: Int64s) -> Mask:
+    """Bit i says whether the boundary after symbol `start + i` is hot, and within a word."""
+    hot = NONE
+    for i in range(BLOCK):
+        bit = _filter_bit(bits, load_word(symbols, start + BLOCK - 1 - i))
+        hot += hot + (unsigned(bits[bit >> 6]) >> (bit & unsigned(63)) & ONE)
+    ends: Mask = range_mask(symbols, start, END, END) | range_mask(symbols, start + 1, END, END)
+    return hot & ~ends
 
 
 @kernel
-def _find_edges(
-    symbols: Int32s, counts: Int64s, bits: Int64s, edges: MutInt64s, weights: MutInt64s
+def _find_fragments(
+    symbols: Int32s,
+    counts: Int64s,
+    bits: Int64s,
+    starts: MutInt64s,
+    ends: MutInt64s,
+    weights: MutInt64s,
 ) -> int:
-    """Edges alternate: the first symbol of a fragment, then its last."""
-    count = word = 0
-    inside = False
-    for i in range(len(symbols) - 1):
-        left, right = symbols[i], symbols[i + 1]
-        place, mask = _filter_place(bits, pair_key(left, right))
-        hot = (bits[place] & mask == mask) & (left != END) & (right != END)
-        edges[unsigned(count)], weights[unsigned(count)] = i, counts[unsigned(word)]
-        count += hot != inside
-        inside = hot
-        word += left == END
-    return count
+    """Each run of hot boundaries is a fragment. Its start and end are written in bytes."""
+    begun = ended = words_before = 0
+    carry = NONE
+    for block in range((len(symbols) - 1) // BLOCK):
+        origin = block * BLOCK
+        hot, word_ends = (
+            _hot_boundaries(symbols, origin, bits),
+            range_mask(symbols, origin, END, END),
+        )
+        follows_hot = hot << 1 | carry
+        firsts, lasts = hot & ~follows_hot, follows_hot & ~hot
+        while firsts:
+            word = words_before + count_ones(word_ends & (firsts ^ (firsts - ONE)))
+            starts[unsigned(begun)] = (origin + trailing_zeros(firsts)) * SYMBOL_BYTES
+            weights[unsigned(begun)] = counts[unsigned(word)]
+            begun, firsts = begun + 1, firsts & (firsts - ONE)
+        while lasts:
+            ends[unsigned(ended)] = (origin + trailing_zeros(lasts) + 1) * SYMBOL_BYTES
+            ended, lasts = ended + 1, lasts & (lasts - ONE)
+        carry, words_before = hot >> (BLOCK - 1), words_before + count_ones(word_ends)
+    return ended
 
 
 @kernel
@@ -130,7 +146,7 @@ def _rewrite(
         if i + _PREFETCH_DISTANCE < len(starts):
             prefetch(old_offsets, fragments[i + _PREFETCH_DISTANCE])
             prefetch(offsets, fragments[i + _PREFETCH_DISTANCE])
-        start, this, following = starts[i] * SYMBOL_BYTES, fragments[i], fragments[i] + 1
+        start, this, following = starts[i], fragments[i], fragments[i] + 1
         written = copy_bytes(output, written, symbols, read, start - read)
         first = offsets[unsigned(this)]
         written = copy_bytes(output, written, merged, first, offsets[unsigned(following)] - first)

@@ -138,9 +138,11 @@ class Coordinator:
             if len(barred_pairs):
                 report = report.where(~np.isin(report.keys, barred_pairs))
             threshold = max(report.threshold(size), request.rules.floor)
-            # Below the threshold would be correct. Below half of it, the bounds are also tight.
-            if 2 * report.left_out < threshold:
-                return report.keys[report.at_most >= threshold], threshold
+            hot = report.keys[report.at_most >= threshold]
+            # Loose bounds are correct too, but make many pairs hot that are not.
+            is_tight = 2 * report.left_out < threshold or len(hot) <= 2 * size
+            if report.left_out < threshold and is_tight:
+                return hot, threshold
             report_size *= 2
 
     def _bare_pairs(self, request: Request, hot: Int64s, stats: RoundStats) -> tuple[Words, Int64s]:

@@ -12,7 +12,7 @@ TIE_RULES = {
     "first_seen": FIRST_SEEN,
 }
 
-# A pair's count when it was queued, its tie key, and its number. The tie key is the pair's key,
+# A pair's count when it was queued, its tie key, and its number. The tie key is (left, right),
 # except under FIRST_SEEN, where it is the position of its first occurrence.
 Entry = tuple[int, int, int]
 

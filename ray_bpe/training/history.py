@@ -31,7 +31,10 @@ class History:
 
     def eligible(self, keys: Int64s) -> NDArray[np.bool_]:
         lefts, rights = split_keys(keys)
-        return self.lengths[lefts] + self.lengths[rights] <= self.max_token_length
+        # END lies past the table, and so is barred.
+        lengths = np.append(self.lengths, _BARRED)
+        total = lengths.take(lefts, mode="clip") + lengths.take(rights, mode="clip")
+        return total <= self.max_token_length
 
     def extended(self, merges: Merges, lengths: Int64s) -> "History":
         return replace(

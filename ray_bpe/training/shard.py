@@ -107,15 +107,14 @@ class Shard:
         offsets = self._inventory.strings.offsets
         edges = np.searchsorted(offsets, np.arange(offsets[0], offsets[-1], _CHUNK_BYTES))
         for first, end in pairwise(sorted({*edges.tolist(), len(offsets) - 1})):
-            strings, counts = self._inventory.between(first, end)
-            yield Chunk(history.alphabet.spell(strings, ended=True).symbols, counts)
+            yield Chunk.of(self._inventory.between(first, end), history.alphabet)
 
     def _keep_and_count(self, chunks: Iterator[Chunk]) -> None:
         """A round changes about half of all pairs, so counting afresh beats updating."""
-        self._pairs = PairTable(self._pairs.size * 3 // 2)
+        self._pairs = PairTable(self._pairs.size * 2)
         kept = []
         for chunk in chunks:
-            self._pairs.add(*chunk.pairs())
+            self._pairs.count_adjacent(*chunk)
             kept.append(chunk)
         self._chunks = kept
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, kernel, step
 from ray_bpe.jit.intrinsics import copy_bytes, prefetch, signed, unsigned
-from ray_bpe.pair_table import pair_key
+from ray_bpe.pair_table import END, pair_key
 from ray_bpe.strings import Strings, with_room
 from ray_bpe.tally import Tally
 from ray_bpe.training.heap import FIRST_SEEN, LARGEST_CONTENT, TIE_RULES, Heap, pop, push
 from ray_bpe.training.history import Request
-from ray_bpe.words import END, SYMBOL_BYTES, Merges, Words
+from ray_bpe.words import SYMBOL_BYTES, Merges, Words
 
 # A symbol in a linked list. `pair` is the pair that it starts, and `weight` its word's count.
 _NODE = np.dtype(
@@ -124,7 +124,7 @@ def _load(
 @step
 def _enqueue(window: _Window, heap: Heap, number: int) -> None:
     pair = window.pairs[unsigned(number)]
-    tie = pair_key(pair.left, pair.right)
+    tie = signed(pair.left) << 32 | pair.right
     if heap.tie_rule == FIRST_SEEN:
         while window.nodes[window.postings[pair.first]].pair != number:
             pair.first += 1
