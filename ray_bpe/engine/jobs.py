@@ -45,7 +45,9 @@ class Job:
         # Ray would prefer either of these to the address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        # Ray's modules set their own levels, and narrate each upload.
+        for handler in logging.getLogger("ray").handlers:
+            handler.setLevel(logging.WARNING)
         with self._explained("no Ray job server answers", "start one, or check --address"):
             self._client = _Client(address)
 
