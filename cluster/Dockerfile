@@ -1,0 +1,20 @@
+# Ray with ray-bpe and its S3 driver, for the head and the workers. From the repository's root:
+#   docker build --file cluster/Dockerfile --tag REGISTRY/ray-bpe:0.1.0 .
+ARG RAY_VERSION=2.61.0
+FROM rayproject/ray:${RAY_VERSION}-py311-cpu
+
+ARG RAY_VERSION
+# Any of s3, gcs and azure, separated by commas.
+ARG EXTRAS=s3
+
+WORKDIR /home/ray/ray-bpe
+COPY --chown=ray pyproject.toml README.md LICENSE ./
+COPY --chown=ray ray_bpe ray_bpe
+
+# Naming Ray's version keeps pip from replacing the image's own. The short run leaves compiled
+# kernels in the image, which spares each new node with this kind of CPU from compiling them.
+RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" ".[${EXTRAS}]" \
+    && ray-bpe train LICENSE --vocab-size 400 --output /tmp/warm-up --no-checkpoint \
+    && rm -r /tmp/warm-up
+
+WORKDIR /home/ray

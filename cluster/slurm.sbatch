@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Train on a Slurm allocation. Install into an environment that all nodes share, from the checkout:
+#
+#   python -m venv /shared/ray-bpe && . /shared/ray-bpe/bin/activate && pip install '.[s3]'
+#   sbatch cluster/slurm.sbatch --config /shared/settings.yaml
+#
+# The arguments go to `ray-bpe train`. A job that is requeued resumes from its checkpoint.
+#
+#SBATCH --job-name=ray-bpe
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --no-kill
+set -euo pipefail
+
+# srun hands these to every node in the environment, where no other user can read them.
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+
+# This script, and so the driver, runs on the first node. Slurm ends the steps when it exits.
+head=$SLURMD_NODENAME
+address=$head:6379
+step=(srun --overlap --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE")
+
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" ray start --head --port=6379 --block &
+
+deadline=$((SECONDS + 300))
+until timeout 30 ray health-check --address="$address" &>/dev/null; do
+    if ((SECONDS > deadline)); then
+        echo "Error: the Ray head did not start on $head: see its messages above" >&2
+        exit 1
+    fi
+    sleep 2
+done
+
+# Nodes join the run as they come up, and it goes on without one that is lost.
+others=$((SLURM_JOB_NUM_NODES - 1))
+if ((others > 0)); then
+    "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$head" \
+        --no-kill --kill-on-bad-exit=0 --wait=0 ray start --address="$address" --block &
+fi
+
+ray-bpe train --address "$address" --workers "$((SLURM_JOB_NUM_NODES * SLURM_CPUS_ON_NODE))" "$@"
