@@ -5,7 +5,7 @@ import re
 
 import naive
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 
 from ray_bpe import Tokenizer, train_bpe
 from ray_bpe.errors import FormatError
