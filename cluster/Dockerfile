@@ -13,6 +13,8 @@ COPY --chown=ray ray_bpe ray_bpe
 
 # Naming Ray's version keeps pip from replacing the image's own. The short run leaves compiled
 # kernels in the image, which spares each new node with this kind of CPU from compiling them.
+# pip is given the checkout, which has no version to pin.
+# hadolint ignore=DL3013
 RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" ".[${EXTRAS}]" \
     && ray-bpe train LICENSE --vocab-size 400 --output /tmp/warm-up --no-checkpoint \
     && rm -r /tmp/warm-up
