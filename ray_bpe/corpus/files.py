@@ -91,7 +91,7 @@ def _expand(root: Location) -> dict[str, Any]:
     for path, info in sorted(matches.items()):
         if any(_MARKER.fullmatch(part) for part in set(path.split("/")) - named):
             continue
-        if info["type"] != "directory":
+        if not _is_folder(root.at(path), info):
             found[path] = info
         elif not (walked and path.startswith(walked[-1])):
             walked.append(f"{path.rstrip('/')}/")
@@ -106,11 +106,15 @@ def _walk(folder: Location) -> dict[str, Any]:
         parts = path[len(folder.path) :].split("/")
         if path.endswith("/") or any(map(_MARKER.fullmatch, parts)):
             continue
-        if info.get("islink") and folder.at(path).is_folder():
+        if _is_folder(folder.at(path), info):
             found |= _walk(folder.at(path))
         else:
             found[path] = info
     return found
+
+
+def _is_folder(location: Location, info: Mapping[str, Any]) -> bool:
+    return location.is_folder() if info.get("islink") else bool(info["type"] == "directory")
 
 
 def _describe(location: Location, info: Mapping[str, Any], format: Format | None) -> File:

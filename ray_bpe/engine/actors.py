@@ -83,7 +83,7 @@ class RayActor:
 
 
 class RayGroup:
-    def __init__(self, handles: Sequence[Any], fan_in: int = FAN_IN) -> None:
+    def __init__(self, handles: Sequence[Any], fan_in: int) -> None:
         self._handles, self._fan_in = handles, fan_in
 
     def reduce(
@@ -119,7 +119,7 @@ class RayEngine:
         return self._start(_COORDINATOR.options(scheduling_strategy=here), kind, ())
 
     def group(self, workers: Sequence[Actor]) -> RayGroup:
-        return RayGroup([cast(RayActor, worker).handle for worker in workers])
+        return RayGroup([cast(RayActor, worker).handle for worker in workers], FAN_IN)
 
     def export(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():

@@ -98,9 +98,9 @@ class ShardWorker(Worker):
         spills = len(part.spills)
         for pretokens in self._reader.pretokens(split, part.totals):
             stop_if_killed()
+            part.counter.add(pretokens)
             if self._memory and part.counter.tally.nbytes * _GROWTH_HEADROOM > self._memory:
                 self._spill(part)
-            part.counter.add(pretokens)
         part.splits.append(index)
         is_due = target.folder and time.monotonic() - part.began >= self._interval
         return finished + self.flush() if is_due or len(part.spills) > spills else finished

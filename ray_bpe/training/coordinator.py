@@ -135,9 +135,9 @@ class Coordinator:
                 functools.partial(sum_reports, size=report_size),
             )
             stats.received_bytes += _size_of(report[:3])
-            if len(barred_pairs):
-                report = report.where(~np.isin(report.keys, barred_pairs))
-            threshold = max(report.threshold(size), request.rules.floor)
+            # A barred pair cannot win, but stays hot: a later pair at its boundary may.
+            candidates = report.where(~np.isin(report.keys, barred_pairs))
+            threshold = max(candidates.threshold(size), request.rules.floor)
             hot = report.keys[report.at_most >= threshold]
             # Loose bounds are correct too, but make many pairs hot that are not.
             is_tight = 2 * report.left_out < threshold or len(hot) <= 2 * size
