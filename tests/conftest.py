@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
+import ray_bpe
+
 import loopback
-from helpers import END
+from helpers import END, running_cluster, tokenizer_files
 
 loopback.apply()
 
@@ -28,3 +30,18 @@ def corpus(real_documents, tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
     path.write_text(END.join(real_documents), "utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def clean_files(corpus, tmp_path_factory):
+    """The files of an undisturbed run on `corpus`, at 500 tokens."""
+    output = tmp_path_factory.mktemp("clean") / "out"
+    ray_bpe.train(corpus, vocab_size=500, output=output, workers=1, no_checkpoint=True)
+    return tokenizer_files(output)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A Ray head with three CPUs, whose workers can import the modules of this folder."""
+    with running_cluster(num_cpus=3) as cluster:
+        yield cluster

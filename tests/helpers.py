@@ -1,11 +1,15 @@
+import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 CLI = [sys.executable, "-m", "ray_bpe"]
 END = "<|endoftext|>"
+SMALL_NODE = {"object_store_memory": 200 << 20}
 
 
 def run_cli(*args, code=0, timeout=300, **options):
@@ -33,3 +37,16 @@ def spelled(tokenizer):
     """Merges as the naive trainer gives them."""
     tokens = {i: token for token, i in tokenizer.vocab.items()}
     return [(tokens[left], tokens[right], count) for left, right, _, count in tokenizer.merges]
+
+
+@contextlib.contextmanager
+def running_cluster(**head):
+    """Only the processes that this starts are ended."""
+    from ray.cluster_utils import Cluster
+
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")):
+        cluster = Cluster(True, head_node_args={"include_dashboard": False, **SMALL_NODE, **head})
+        try:
+            yield cluster
+        finally:
+            cluster.shutdown()

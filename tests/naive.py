@@ -27,7 +27,15 @@ def replace(word, pair):
     return merged
 
 
-def train(inventory, wanted, tie_break="smallest_pair_id", alphabet=range(256), cap=None, floor=1):
+def train(
+    inventory,
+    wanted,
+    tie_break="smallest_pair_id",
+    alphabet=range(256),
+    cap=None,
+    floor=1,
+    taken=(),
+):
     """Merges as (left bytes, right bytes, count), for a mapping from bytes to counts."""
     ids = {bytes([byte]): i for i, byte in enumerate(alphabet)}
     words = [([bytes([byte]) for byte in word], n) for word, n in inventory.items()]
@@ -36,7 +44,7 @@ def train(inventory, wanted, tie_break="smallest_pair_id", alphabet=range(256), 
         counts = Counter()
         for word, n in words:
             for left, right in pairwise(word):
-                if cap is None or len(left + right) <= cap:
+                if (cap is None or len(left + right) <= cap) and left + right not in taken:
                     counts[left, right] += n
         top = max(counts.values(), default=0)
         if top < floor:

@@ -1,0 +1,51 @@
+"""The local disk as `flaky://`, where requests fail at random, before or after taking effect."""
+
+import functools
+import random
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+
+def url(path):
+    return f"flaky://{path}"
+
+
+def _sometimes_failing(method):
+    @functools.wraps(method)
+    def request(self, *args, **kwargs):
+        self.maybe_fail()
+        result = method(self, *args, **kwargs)
+        self.maybe_fail()
+        return result
+
+    return request
+
+
+class FlakyFileSystem(LocalFileSystem):
+    protocol = "flaky"
+    cachable = False
+
+    def __init__(self, odds=0.0, seed=0, password="", **kwargs):
+        super().__init__(**kwargs)
+        self._odds, self._random, self._password = odds, random.Random(seed), password
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("flaky://"))
+
+    def unstrip_protocol(self, name):
+        return url(name)
+
+    def maybe_fail(self):
+        if self._random.random() < self._odds:
+            raise ConnectionResetError(f"injected, with the password {self._password}")
+
+    info = _sometimes_failing(LocalFileSystem.info)
+    cat_file = _sometimes_failing(LocalFileSystem.cat_file)
+    pipe_file = _sometimes_failing(LocalFileSystem.pipe_file)
+    mv = _sometimes_failing(LocalFileSystem.mv)
+    _open = _sometimes_failing(LocalFileSystem._open)
+
+
+fsspec.register_implementation("flaky", FlakyFileSystem, clobber=True)
