@@ -1,0 +1,97 @@
+"""Time ray_bpe beside other trainers, as whole processes, in turn, on the same corpora.
+
+    python benchmarks/compare.py text.txt code.txt --ray
+
+A corpus is one UTF-8 file with <|endoftext|> between documents. It installs nothing: the peers and
+GNU time must be there. It fails if our merges differ from those of a peer that should equal them.
+"""
+
+import argparse
+import contextlib
+import pickle
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import harness
+import peers
+
+import ray_bpe
+from ray_bpe.formats.spelling import unspell
+
+THREADS, RAY = "ray_bpe, threads", "ray_bpe, running Ray"
+
+
+def learned(output):
+    return list(ray_bpe.load(output).vocab)[256:-1]
+
+
+def compare(corpus, arguments, scratch):
+    """Returns the timed runs by trainer, and a line about each check."""
+    size, runs, checks = arguments.vocab_size, defaultdict(list), []
+    for repeat in range(arguments.repeats):
+        runs[THREADS].append(harness.train(corpus, scratch / "raw", size=size))
+        for peer in arguments.peers + (arguments.once if repeat == 0 else []):
+            command = [sys.executable, peers.__file__, peer, corpus, size, scratch / peer]
+            if None not in runs[peer]:
+                runs[peer].append(harness.measure(command, arguments.timeout))
+        # An idle Ray takes some CPU, so it runs for our turn only.
+        with harness.ray_address(2) if arguments.ray else contextlib.nullcontext() as address:
+            if address:
+                runs[RAY].append(
+                    harness.train(corpus, scratch / "ray", "--address", address, size=size)
+                )
+                checks.append(
+                    ("Ray and threads", learned(scratch / "ray") == learned(scratch / "raw"))
+                )
+    harness.train(corpus, scratch / "byte_level", "--initial-alphabet", "byte_level", size=size)
+    for peer, alphabet in peers.ALPHABETS.items():
+        if peer in runs and None not in runs[peer]:
+            theirs = pickle.loads((scratch / peer).read_bytes())
+            theirs = [unspell(token) if isinstance(token, str) else token for token in theirs]
+            checks.append((f"ours and {peer}", learned(scratch / alphabet) == theirs))
+    return runs, dict(sorted(checks, reverse=True))
+
+
+def report(corpus, runs, timeout, facts):
+    ours, rows = harness.median(runs[THREADS]).seconds, []
+    for name, measured in runs.items():
+        if None in measured:
+            rows.append([name, f"over {timeout}", "", f"over {timeout / ours:.1f}", ""])
+            continue
+        seconds, megabytes = harness.median(measured)
+        each = ", ".join(f"{run.seconds:.1f}" for run in measured)
+        memory = "" if name == RAY else f"{megabytes:,.0f}"
+        rows.append([name, f"{seconds:.1f}", each, f"{seconds / ours:.1f}", memory])
+    title = f"{corpus.name}, {corpus.stat().st_size / 1e6:,.0f} MB"
+    harness.print_table([title, "Median s", "Runs", "× ours", "Peak MB"], rows)
+    print(f"\nOur last run: {facts['rounds']} rounds; seconds by phase: {facts['seconds']}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpora", nargs="+", type=Path)
+    parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=["gigabpe", "gigatoken"])
+    parser.add_argument("--once", nargs="*", choices=peers.PEERS, default=[], help="slow peers")
+    parser.add_argument("--ray", action="store_true", help="also on a running Ray, 2 workers")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--vocab-size", type=int, default=50_000)
+    parser.add_argument("--timeout", type=int, default=900, help="seconds for a peer")
+    arguments = parser.parse_args()
+    harness.print_machine()
+    ray_bpe.train(__file__, vocab_size=400)  # compiles the kernels, if they are not cached
+    verified = True
+    for corpus in arguments.corpora:
+        with tempfile.TemporaryDirectory() as folder:
+            runs, checks = compare(corpus, arguments, Path(folder))
+            report(corpus, runs, arguments.timeout, harness.run_facts(Path(folder, "raw")))
+        for who, same in checks.items():
+            print(f"Merges of {who}: {'equal' if same else 'DIFFERENT'}", flush=True)
+        verified &= all(checks.values()) and any(who.startswith("ours") for who in checks)
+    if not verified:
+        sys.exit("Our merges were not shown to equal a peer's on every corpus.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""Figures other than whole runs against peers.
+
+    python benchmarks/details.py text.txt code.txt [--only counting formats sizes encoding startup]
+
+Each ratio compares measurements that were taken in turn, in this one run.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import harness
+import peers
+import pyarrow as pa
+import pyarrow.parquet as pq
+import regex
+
+import ray_bpe
+from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.splits import Reading, Segment, Split
+from ray_bpe.engine.workers import ShardWorker, Target
+from ray_bpe.pretokenize.patterns import PRESETS
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+
+
+def seconds_of(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - started
+
+
+def in_turn(contestants, repeats):
+    """The median of each function's results."""
+    results = [[run() for run in contestants.values()] for _ in range(repeats)]
+    return dict(zip(contestants, map(statistics.median, zip(*results, strict=True)), strict=True))
+
+
+def first_documents(corpus, size):
+    documents, total = [], 0
+    for document in peers.documents(corpus):
+        documents.append(document)
+        if (total := total + len(document.encode())) >= size:
+            break
+    return documents, total
+
+
+def counting(corpus, scratch, repeats):
+    """One core reads, validates, splits and counts the whole file. `regex` gets its first 20 MB."""
+    (file,) = list_files([str(corpus)], {})
+    split = Split((Segment(file, 0, file.size),), Reading())
+    documents, size = first_documents(corpus, 20e6)
+
+    def ours(name):
+        worker = ShardWorker(Pretokenizer(PRESETS[name].regex, [peers.END]), None, 0)
+        return file.size / 1e6 / seconds_of(worker.count, Target(0, "", None), 0, split)
+
+    def baseline():
+        pattern, words = regex.compile(PRESETS["gpt2"].regex), Counter()
+        return (
+            size / 1e6 / seconds_of(lambda: [words.update(pattern.findall(d)) for d in documents])
+        )
+
+    presets = {name: lambda name=name: ours(name) for name in ("gpt2", "cl100k", "o200k")}
+    rates = in_turn({"regex, gpt2": baseline, **presets}, repeats)
+    rows = [
+        [name, f"{rate:.1f}", f"{rate / rates['regex, gpt2']:.1f}", f"{rate / rates['gpt2']:.0%}"]
+        for name, rate in rates.items()
+    ]
+    harness.print_table([f"Counting {corpus.name}", "MB/s", "× regex", "Of gpt2"], rows)
+
+
+def formats(corpus, scratch, repeats):
+    paths = {"text": corpus, "jsonl": scratch / "a.jsonl", "parquet": scratch / "a.parquet"}
+    documents, schema = peers.documents(corpus), pa.schema({"text": pa.string()})
+    with paths["jsonl"].open("w") as lines, pq.ParquetWriter(paths["parquet"], schema) as table:
+        while group := list(itertools.islice(documents, 1000)):
+            lines.writelines(json.dumps({"text": d}, ensure_ascii=False) + "\n" for d in group)
+            table.write_table(pa.table({"text": group}))
+    os.sync()
+    runs = {name: lambda n=name: harness.train(paths[n], scratch / n).seconds for name in paths}
+    seconds = in_turn(runs, repeats)
+    assert len({(scratch / name / "model.json").read_bytes() for name in paths}) == 1
+    rows = [[name, f"{s:.1f}", f"{s / seconds['text']:.2f}"] for name, s in seconds.items()]
+    harness.print_table([f"{corpus.name} as", "Seconds", "× text"], rows)
+
+
+def sizes(corpus, scratch, repeats):
+    def run(size):
+        return harness.train(corpus, scratch / str(size), size=size).seconds
+
+    seconds = in_turn({size: lambda size=size: run(size) for size in (50_000, 256_000)}, repeats)
+    rows = [
+        [
+            f"{size:,}",
+            f"{s:.1f}",
+            f"{s / seconds[50_000]:.2f}",
+            harness.run_facts(scratch / str(size))["rounds"],
+        ]
+        for size, s in seconds.items()
+    ]
+    harness.print_table([f"Tokens from {corpus.name}", "Seconds", "× 50,000", "Rounds"], rows)
+
+
+def encoding(corpus, scratch, repeats):
+    """The first 20 MB, a document a call, by a new encoder whose tokenizer was trained without."""
+    import gigatoken
+    import tiktoken
+
+    documents, size = first_documents(corpus, 20e6)
+    rest = itertools.islice(peers.documents(corpus), len(documents), 6 * len(documents))
+    (scratch / "rest.txt").write_text(peers.END.join(rest))
+    harness.train(scratch / "rest.txt", scratch / "model")
+    model = ray_bpe.load(scratch / "model")
+    ranks = {token: i for token, i in model.vocab.items() if token != peers.END.encode()}
+    encoders = {
+        "tiktoken": lambda: (
+            (
+                tiktoken.Encoding(
+                    "ours", pat_str=model.pattern, mergeable_ranks=ranks, special_tokens={}
+                )
+            ).encode_ordinary
+        ),
+        "ray_bpe": lambda: ray_bpe.load(scratch / "model").encode,
+        "gigatoken": lambda: (
+            lambda text, t=gigatoken.Tokenizer(str(scratch / "model/tokenizer.json")): t.encode(
+                text
+            ).tolist()  # noqa: B008
+        ),
+    }
+    digests = set()
+
+    def rate(make):
+        encode = make()
+        encode("warm up")
+        seconds = sum(seconds_of(encode, document) for document in documents)
+        digests.add(hash(tuple(i for document in documents[:200] for i in encode(document))))
+        return size / 1e6 / seconds
+
+    rates = in_turn(
+        {name: lambda make=make: rate(make) for name, make in encoders.items()}, repeats
+    )
+    assert len(digests) == 1, "the encoders disagree"
+    rows = [[name, f"{r:.1f}", f"{r / rates['tiktoken']:.1f}"] for name, r in rates.items()]
+    harness.print_table([f"Encoding {corpus.name}", "MB/s", "× tiktoken"], rows)
+
+
+def startup(corpus, scratch, repeats):
+    (tiny := scratch / "tiny.txt").write_text(first_documents(corpus, 20_000)[0][0])
+
+    def run(**environment):
+        return harness.train(tiny, scratch / "out", size=500, env=os.environ | environment).seconds
+
+    cases = {
+        "--help": lambda: harness.measure([*harness.CLI, "--help"]).seconds,
+        "A tiny corpus": run,
+        "The same, compiling": lambda: run(XDG_CACHE_HOME=tempfile.mkdtemp(dir=scratch)),
+    }
+    rows = [[name, f"{seconds:.2f}"] for name, seconds in in_turn(cases, repeats).items()]
+    harness.print_table(["Whole process", "Seconds"], rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (counting, formats, sizes, encoding, startup)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpora", nargs="+", type=Path)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    harness.print_machine()
+    ray_bpe.train(__file__, vocab_size=400)  # compiles the kernels, if they are not cached
+    for name in arguments.only:
+        for corpus in arguments.corpora[: 1 if name == "startup" else None]:
+            with tempfile.TemporaryDirectory() as scratch:
+                parts[name](corpus, Path(scratch), arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()

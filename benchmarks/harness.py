@@ -1,0 +1,73 @@
+"""What the benchmarks share: timing a whole process, a Ray on loopback, and Markdown tables."""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import loopback
+from helpers import CLI, running_cluster
+
+loopback.apply()
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float  # peak resident memory
+
+
+def measure(command, timeout=None, **options):
+    """None if the process is not done in time."""
+    limit = ["timeout", str(timeout)] if timeout else []
+    with tempfile.NamedTemporaryFile("r") as peak:
+        # GNU time forks from a small process. A child of ours would start with our own peak.
+        wrapped = ["time", "-f", "%M", "-o", peak.name, *limit, *map(str, command)]
+        started = time.perf_counter()
+        result = subprocess.run(wrapped, capture_output=True, text=True, **options)
+        seconds = time.perf_counter() - started
+        if timeout and result.returncode == 124:
+            return None
+        if result.returncode:
+            sys.exit(f"{command} failed:\n{result.stderr}")
+        return Measured(seconds, int(peak.read()) * 1024 / 1e6)
+
+
+def median(runs):
+    return Measured(*map(statistics.median, zip(*runs, strict=True)))
+
+
+def train(corpus, output, *flags, size=50_000, **options):
+    """A whole `ray-bpe train` from nothing, with its checkpoint."""
+    for folder in (output, f"{output}.checkpoint"):
+        shutil.rmtree(folder, ignore_errors=True)
+    return measure([*CLI, "train", corpus, "--vocab-size", size, "-o", output, *flags], **options)
+
+
+def run_facts(output):
+    return json.loads((Path(output) / "run.json").read_text())
+
+
+@contextlib.contextmanager
+def ray_address(cpus):
+    with running_cluster(num_cpus=cpus, object_store_memory=2 << 30) as cluster:
+        yield cluster.address
+
+
+def print_table(header, rows):
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def print_machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
+    print(f"{model}, {len(os.sched_getaffinity(0))} cores, Python {sys.version.split()[0]}")
