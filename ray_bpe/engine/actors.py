@@ -6,6 +6,7 @@ creates every actor, so all of them end with it, and replaces those that die.
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, cast
@@ -22,6 +23,7 @@ from ray_bpe.logs import log_to_stderr
 from ray_bpe.training.coordinator import Reply
 from ray_bpe.training.tree import FAN_IN, sum_in_tree
 
+_GAUGE_SECONDS = 1.0
 _LOSSES = (
     exceptions.RayActorError,
     exceptions.OutOfMemoryError,
@@ -97,13 +99,40 @@ class RayGroup:
         return cast(Reply, ray.get(root))
 
 
+class _Gauges:
+    """Ray drops a gauge that is not set again and again, so a thread repeats the last values."""
+
+    def __init__(self) -> None:
+        self._tags = {"job": ray.get_runtime_context().get_job_id()}
+        self._values: dict[str, float] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, name="ray_bpe", daemon=True)
+        self._thread.start()
+
+    def update(self, metrics: Mapping[str, float]) -> None:
+        self._values = {**self._values, **metrics}  # a new dict, as the thread reads the old one
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _repeat(self) -> None:
+        gauges: dict[str, Gauge] = {}
+        while not self._closed.wait(_GAUGE_SECONDS):
+            for name, value in self._values.items():
+                if name not in gauges:
+                    gauges[name] = Gauge(f"bpe_{name}", f"ray_bpe: {name}", tag_keys=("job",))
+                gauges[name].set(value, self._tags)
+
+
 class RayEngine:
     name = "ray"
 
     def __init__(self, address: str) -> None:
         self._stack = contextlib.ExitStack()
         self._environment = self._stack.enter_context(connected(address))
-        self._gauges: dict[str, Gauge] = {}
+        self._gauges = _Gauges()
+        self._stack.callback(self._gauges.close)
 
     def slots(self, memory: int | None) -> int:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -122,10 +151,7 @@ class RayEngine:
         return RayGroup([cast(RayActor, worker).handle for worker in workers], FAN_IN)
 
     def export(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            if name not in self._gauges:
-                self._gauges[name] = Gauge(f"bpe_{name}", f"ray_bpe: {name}", tag_keys=("job",))
-            self._gauges[name].set(value, {"job": ray.get_runtime_context().get_job_id()})
+        self._gauges.update(metrics)
 
     def close(self) -> None:
         self._stack.close()
