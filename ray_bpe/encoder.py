@@ -46,17 +46,17 @@ class Encoder:
         return ids, offsets_of(sizes)[first_pretokens] // SYMBOL_BYTES
 
     def _look_up(self, pretokens: Strings) -> Int32s:
-        # An interrupt between the two steps below leaves pretokens without ids: `_known` tells.
-        if self._cache.nbytes + self._ids.nbytes > _MAX_CACHE_BYTES:
+        if self._is_full:
             self._reset_cache()
         entries = self._cache.enter(pretokens.data, pretokens.offsets[:-1], pretokens.offsets[1:])
         if len(self._cache) > self._known:
             new = self._cache.strings().between(self._known, len(self._cache))
             self._remember(self._merges.apply(self._alphabet.spell(new)))
+            self._is_full = self._cache.nbytes + self._ids.nbytes > _MAX_CACHE_BYTES
         return entries
 
     def _reset_cache(self) -> None:
-        self._cache = Tally(self._single_tokens)
+        self._cache, self._is_full = Tally(self._single_tokens), False
         self._ids, self._id_offsets, self._known = np.empty(0, np.uint8), np.zeros(1, np.int64), 0
         ids = np.array(list(self._single_tokens.values()), np.int32)
         self._remember(Words(ids, np.arange(len(ids) + 1)))

@@ -33,9 +33,9 @@ class PairTable:
         self.size = 0
 
     @staticmethod
-    def of(keys: Int64s, values: Int64s) -> "PairTable":
-        """From distinct keys, with room for as many again."""
-        table = PairTable(2 * len(keys))
+    def of(keys: Int64s, values: Int64s, expected: int = 0) -> "PairTable":
+        """From distinct keys, with room for at least `expected`."""
+        table = PairTable(max(len(keys), expected))
         table.size = len(keys)
         _fill(table.slots, keys, values)
         return table
@@ -54,7 +54,7 @@ class PairTable:
             self.size = capacity - room
             if word == len(counts):
                 return
-            self.slots = PairTable.of(*self.items()).slots
+            self.slots = PairTable.of(*self.items(), 3 * self.size // 2).slots
 
     def get(self, keys: Int64s) -> Int64s:
         values = np.empty(len(keys), np.int64)

@@ -26,13 +26,13 @@ class Strings(NamedTuple):
 
     @staticmethod
     def of_texts(texts: Iterable[str]) -> "Strings":
-        try:
-            return Strings.of(map(str.encode, texts))
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text has a lone surrogate at index {error.start}, which UTF-8 cannot hold: "
-                "remove or replace it"
-            ) from None
+        return Strings.of(map(_utf8, texts))
+
+    @staticmethod
+    def of_text(text: str) -> "Strings":
+        """`of_texts([text])`, without the cost of joining."""
+        data = np.frombuffer(_utf8(text), np.uint8)
+        return Strings(data, np.array([0, len(data)]))
 
     @property
     def size(self) -> int:
@@ -77,6 +77,16 @@ class Counts(NamedTuple):
             return self
         data = self.strings.concatenate(np.flatnonzero(keep).astype(np.int32))
         return Counts(Strings(data, offsets_of(self.strings.lengths()[keep])), self.counts[keep])
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return str.encode(text)
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text has a lone surrogate at index {error.start}, which UTF-8 cannot hold: "
+            "remove or replace it"
+        ) from None
 
 
 def offsets_of(lengths: Int64s) -> Int64s:

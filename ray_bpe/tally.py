@@ -107,7 +107,7 @@ class Tally:
         arena = with_room(arena, used, used + key_length + 4096)
         if len(self) + 1 == len(offsets):
             count = len(slots) // _SLOT_WORDS
-            count = max(1024, count * (4 if count < 1 << 18 else 2))
+            count = max(1024, count * (4 if count < 1 << 22 else 2))
             slots = _empty_slots(count)
             _rehash(self._table.slots, slots)
             offsets = np.empty(int(count * _MAX_LOAD), np.int64)

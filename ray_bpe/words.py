@@ -17,6 +17,7 @@ from ray_bpe.strings import Strings
 
 SYMBOL_BYTES = 4
 _NO_MERGE = 2**63 - 1
+_LONGEST_WITHOUT_TREE = 64  # up to here, reading all leaves beats keeping their parents
 
 Merges = NDArray[np.int64]  # one row a merge, by rank: left, right, result, count
 NO_MERGES = np.empty((0, 4), np.int64)
@@ -64,7 +65,7 @@ class MergeTable:
         self._results = merges[:, 2].astype(np.int32)
 
     def apply(self, words: Words) -> Words:
-        longest = int((words.offsets[1:] - words.offsets[:-1]).max(initial=0))
+        longest = len(words.symbols)  # pages that no word reaches are never touched
         word = _Word(
             np.empty(longest, np.int32),
             np.empty(longest + 1, np.int32),
@@ -123,38 +124,52 @@ def _leaf(ranks: Int64s, word: _Word, length: int, position: int) -> int:
 
 
 @step
-def _set_leaf(tree: MutInt64s, node: int, value: int) -> None:
-    while node:
-        tree[unsigned(node)] = value
+def _set_leaf(tree: MutInt64s, length: int, position: int, value: int) -> None:
+    node = length + position
+    tree[unsigned(node)] = value
+    while length > _LONGEST_WITHOUT_TREE and node > 1:
         value = min(value, tree[unsigned(node ^ 1)])
         node >>= 1
+        tree[unsigned(node)] = value
+
+
+@step
+def _least_leaf(tree: MutInt64s, length: int) -> int:
+    if length > _LONGEST_WITHOUT_TREE:
+        return int(tree[1])
+    least, node = _NO_MERGE, length
+    while node < 2 * length:
+        least, node = min(least, tree[unsigned(node)]), node + 1
+    return least
 
 
 @step
 def _load(ranks: Int64s, word: _Word, symbols: Int32s, start: int, length: int) -> None:
     for i in range(length):
         word.symbols[i], word.before[i], word.after[i] = symbols[unsigned(start + i)], i - 1, i + 1
-    word.tree[1] = _NO_MERGE
     for i in range(length):
         word.tree[unsigned(length + i)] = _leaf(ranks, word, length, i)
     node = length - 1
-    while node > 0:
+    while length > _LONGEST_WITHOUT_TREE and node > 0:
         word.tree[node] = min(word.tree[2 * node], word.tree[2 * node + 1])
         node -= 1
 
 
 @step
 def _merge_fully(ranks: Int64s, results: Int32s, word: _Word, length: int) -> None:
-    while word.tree[1] != _NO_MERGE:
-        position = word.tree[1] & 0xFFFFFFFF
+    while True:
+        least = _least_leaf(word.tree, length)
+        if least == _NO_MERGE:
+            return
+        position = least & 0xFFFFFFFF
         absorbed, before = signed(word.after[position]), signed(word.before[position])
-        word.symbols[position] = results[word.tree[1] >> 32]
+        word.symbols[position] = results[least >> 32]
         word.after[position] = word.after[unsigned(absorbed)]
         word.before[unsigned(word.after[position])] = position
-        _set_leaf(word.tree, length + absorbed, signed(_NO_MERGE))
-        _set_leaf(word.tree, length + position, _leaf(ranks, word, length, position))
+        _set_leaf(word.tree, length, absorbed, signed(_NO_MERGE))
+        _set_leaf(word.tree, length, position, _leaf(ranks, word, length, position))
         if before >= 0:
-            _set_leaf(word.tree, length + before, _leaf(ranks, word, length, before))
+            _set_leaf(word.tree, length, before, _leaf(ranks, word, length, before))
 
 
 @kernel

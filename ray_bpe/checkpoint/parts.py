@@ -112,6 +112,9 @@ def _write(location: Location, counts: Counts, record: bytes) -> None:
         write_page_checksum=True,
     )
     location.write(memoryview(sink.getvalue()))
+    del sink
+    # Arrow would keep these pages for itself, and the merge phase needs them.
+    pa.default_memory_pool().release_unused()
 
 
 def _checked(columns: Sequence[Any], rows: int) -> Counts:

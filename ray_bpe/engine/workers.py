@@ -31,8 +31,8 @@ from ray_bpe.training.coordinator import Coordinator, Round, ShardGroup
 from ray_bpe.training.history import Request
 from ray_bpe.training.shard import Shard
 
-# A table that doubles holds its old and new slots at once.
-_GROWTH_HEADROOM = 3
+# A table that grows fourfold holds its old and new slots at once.
+_GROWTH_HEADROOM = 5
 
 
 class DoesNotFitError(ClusterError):
