@@ -118,20 +118,19 @@ def encoding(corpus, scratch, repeats):
     harness.train(scratch / "rest.txt", scratch / "model")
     model = ray_bpe.load(scratch / "model")
     ranks = {token: i for token, i in model.vocab.items() if token != peers.END.encode()}
+
+    def new_tiktoken():
+        options = {"pat_str": model.pattern, "mergeable_ranks": ranks, "special_tokens": {}}
+        return tiktoken.Encoding("ours", **options).encode_ordinary
+
+    def new_gigatoken():
+        tokenizer = gigatoken.Tokenizer(str(scratch / "model/tokenizer.json"))
+        return lambda text: tokenizer.encode(text).tolist()
+
     encoders = {
-        "tiktoken": lambda: (
-            (
-                tiktoken.Encoding(
-                    "ours", pat_str=model.pattern, mergeable_ranks=ranks, special_tokens={}
-                )
-            ).encode_ordinary
-        ),
+        "tiktoken": new_tiktoken,
         "ray_bpe": lambda: ray_bpe.load(scratch / "model").encode,
-        "gigatoken": lambda: (
-            lambda text, t=gigatoken.Tokenizer(str(scratch / "model/tokenizer.json")): t.encode(
-                text
-            ).tolist()  # noqa: B008
-        ),
+        "gigatoken": new_gigatoken,
     }
     digests = set()
 

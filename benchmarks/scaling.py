@@ -7,7 +7,6 @@ python benchmarks/scaling.py traffic text.txt
 
 import argparse
 import contextlib
-import json
 import pickle
 import tempfile
 import threading
@@ -19,12 +18,14 @@ import harness
 import psutil
 
 import ray_bpe
+from ray_bpe.checkpoint.parts import read_part
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.splits import Reading, Split, segments_of
 from ray_bpe.engine.workers import ShardWorker, Slice, Target, merge_memory
 from ray_bpe.model import END_OF_TEXT, Model
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.storage import Location
 from ray_bpe.training.coordinator import Coordinator
 from ray_bpe.training.history import Rules
 from ray_bpe.training.learner import Learner
@@ -64,10 +65,10 @@ def run_on_ray(corpus, workers):
         with peaks_of_actors() as peaks:
             whole = harness.train(corpus, output, "--address", address, "--workers", workers)
         facts, model = harness.run_facts(output), (output / "model.json").read_bytes()
-        (source,) = json.loads(Path(f"{output}.checkpoint/_counts.json").read_text())["sources"]
+        parts = [read_part(Location.of(p)) for p in Path(scratch).rglob("part-*.parquet")]
     assert facts["workers"] == workers
     rounds = facts["round_details"]
-    rows, size = (sum(file[i] for file in source["files"]) // workers for i in (1, 2))
+    rows, size = sum(p.rows for p in parts) // workers, sum(p.bytes for p in parts) // workers
     seconds = [whole.seconds, facts["seconds"]["counting"], facts["seconds"]["merging"]]
     memory = [peaks["ShardActor"], peaks["CoordinatorActor"], whole.megabytes]
     return [

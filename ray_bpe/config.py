@@ -118,6 +118,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
                     "use a longer one"
                 )
         _check_encoding(self.encoding)
+        if self.min_frequency > 1 and any(s.share or (s.weight or 0) % 1 for s in self.sources):
+            raise ValueError(
+                "min_frequency applies to multiplied counts, and with shares or fractional weights "
+                "the multipliers have no natural scale: use whole weights"
+            )
 
     @property
     def given_regex(self) -> str | None:
@@ -148,6 +153,9 @@ def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     overridden = {_RIVALS.get(key) for key in given}
     stored = read_yaml(file) if file is not None else {}
     merged = {key: value for key, value in stored.items() if key not in overridden} | given
+    for key in given.keys() & stored.keys():
+        if isinstance(given[key], dict) and isinstance(stored[key], dict):
+            merged[key] = stored[key] | given[key]
     try:
         return msgspec.convert(_normalized(merged, Config), Config, strict=False)
     except msgspec.ValidationError as error:
@@ -167,6 +175,8 @@ def read_yaml(file: str | os.PathLike[str]) -> dict[str, Any]:
             _check_distinct(f"in {location}, the key", keys)
             return super().construct_mapping(node, deep)
 
+    # No setting is a date, but a folder may be named like one.
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
     location = Location.of(file)
     try:
         settings = yaml.load(location.read(), Loader)
@@ -226,7 +236,8 @@ def _normalized(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict
 
 def _parse_vocab_sizes(text: str) -> list[str]:
     sizes = [size.strip() for size in text.split(",")]
-    if any(len(size) == 3 for size in sizes[1:]) and len(sizes[0].lstrip("0")) < 3:
+    groups = [size for size in sizes[1:] if len(size) == 3]
+    if groups and (len(sizes[0]) < 3 or any(group < "256" for group in groups)):
         raise ConfigError(f"vocab_size: commas separate sizes, so write {text} without them")
     return sizes
 

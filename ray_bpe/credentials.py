@@ -9,7 +9,8 @@ from ray_bpe.errors import ConfigError
 
 _SECRET_KEY = re.compile(r"key|secret|token|passw|credential|connection_string|auth|header", re.I)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_USER_INFO = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@")
+# A password may hold "/" and "@". A bare user name is a token over HTTP, but not in Azure.
+_USER_INFO = re.compile(r"(?<=://)[^/@\s:\[]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
 # Values of gcsfs's `token` that name a way to log in.
 _LOGIN_METHODS = ("anon", "cloud", "google_default", "cache", "browser")

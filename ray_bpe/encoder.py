@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from ray_bpe.jit import Int32s, Int64s
+from ray_bpe.jit import Bytes, Int32s, Int64s
 from ray_bpe.model import Model
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.strings import Strings, offsets_of, with_room
@@ -56,8 +56,11 @@ class Encoder:
         return entries
 
     def _reset_cache(self) -> None:
-        self._cache, self._is_full = Tally(self._single_tokens), False
-        self._ids, self._id_offsets, self._known = np.empty(0, np.uint8), np.zeros(1, np.int64), 0
+        self._cache = Tally(self._single_tokens)
+        self._is_full: bool = False
+        self._ids: Bytes = np.empty(0, np.uint8)  # of each entry, as the bytes of 32-bit integers
+        self._id_offsets = np.zeros(1, np.int64)
+        self._known: int = 0  # the entries that have ids
         ids = np.array(list(self._single_tokens.values()), np.int32)
         self._remember(Words(ids, np.arange(len(ids) + 1)))
 

@@ -1,9 +1,11 @@
 """Files at any fsspec URL: atomic writes, and retries for errors that pass."""
 
+import contextlib
 import errno
 import io
 import logging
 import os
+import posixpath
 import random
 import re
 import time
@@ -44,13 +46,14 @@ class Location:
             return url
         url, options = os.fspath(url), expand_variables(options or {})
         try:
-            return Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
+            found = Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
         except ImportError as error:
             extra = EXTRAS.get(url.partition("://")[0])
             remedy = f"install ray-bpe with its [{extra}] extra" if extra else str(error)
             raise ConfigError(f"{redact(url)} needs a storage driver: {remedy}") from None
         except (ValueError, TypeError, OSError) as error:
             raise ConfigError(redact(f"cannot use {url}: {error}", options)) from None
+        return found.at(posixpath.normpath(found.path)) if found.is_local else found
 
     def __str__(self) -> str:
         return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
@@ -107,9 +110,9 @@ class Location:
             self.retrying("write", lambda: self._write_and_rename(data))
 
     def delete(self) -> None:
-        """Remove a file, or a folder with all that it holds, if it is there."""
-        if self.exists():
-            self.retrying("delete", lambda: self.fs.rm(self.path, recursive=True))
+        """Remove a file, if it is there. (`rm` would take its name for a glob.)"""
+        with contextlib.suppress(MissingFileError):
+            self.retrying("delete", lambda: self.fs.rm_file(self.path))
 
     def retrying(self, verb: str, request: Callable[[], T]) -> T:
         delays = iter(BACKOFF_SECONDS)

@@ -1,5 +1,6 @@
 """Many byte strings in two arrays, laid out as Arrow lays them out."""
 
+import operator
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
 from ray_bpe.jit.intrinsics import copy_bytes, unsigned
 
 Scalar = TypeVar("Scalar", bound=np.generic)
+_EXACT_IN_A_DOUBLE = 1 << 53
 
 
 class Strings(NamedTuple):
@@ -71,6 +73,14 @@ class Counts(NamedTuple):
 
     def between(self, first: int, end: int) -> "Counts":
         return Counts(self.strings.between(first, end), self.counts[first:end])
+
+    def weighted_bytes(self) -> int:
+        """The size of the text that it stands for: exact, however large."""
+        lengths = self.strings.lengths()
+        total = np.multiply(lengths, self.counts, dtype=np.float64).sum()
+        if total < _EXACT_IN_A_DOUBLE:
+            return int(total)
+        return int(sum(map(operator.mul, lengths.tolist(), self.counts.tolist())))
 
     def where(self, keep: NDArray[np.bool_]) -> "Counts":
         if keep.all():

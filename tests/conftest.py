@@ -1,3 +1,4 @@
+import os
 import random
 from pathlib import Path
 
@@ -13,8 +14,11 @@ loopback.apply()
 
 @pytest.fixture
 def rng(request):
-    """Seeded by the test's name, so that each test has its own repeatable cases."""
-    return random.Random(request.node.name)
+    """Seeded by the test's name, so that each test has its own repeatable cases.
+
+    Set RAY_BPE_SEED for other cases.
+    """
+    return random.Random(request.node.name + os.environ.get("RAY_BPE_SEED", ""))
 
 
 @pytest.fixture(scope="session")

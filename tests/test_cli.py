@@ -12,6 +12,7 @@ import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.cli.runs import train
 from ray_bpe.config import Config, make_config
+from ray_bpe.credentials import redact
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
 
@@ -104,7 +105,7 @@ def test_every_key_is_a_flag_and_is_documented():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_override_the_file(encoding, tmp_path):
-    text = "# é\r\ninputs: a.txt\r\nvocab_size: 32_000\r\nregex: x\r\nsplit_size: 2 MiB\r\nworkers:\r\n"
+    text = "# é\r\ninputs: a.txt\r\nvocab_size: 32_000\r\nregex: x\r\nsplit_size: 2 MiB\r\nseed:"
     (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
     config = make_config(tmp_path / "c.yaml", pattern="o200k", vocab_size="300,400")
     assert config == Config(
@@ -120,6 +121,7 @@ def test_flags_override_the_file(encoding, tmp_path):
         (b"special: [x]", "did you mean 'special_tokens'"),
         (b"sources: [{name: a, wieght: 1}]", "did you mean 'weight'"),
         (b"vocab_size: 32,000", "commas separate sizes"),
+        (b"vocab_size: 256,000", "commas separate sizes"),
         (b"workers: 1\nworkers: 2", "'workers' is given twice"),
         (b"workers: 0", "workers: "),
         (b"workers: true", "workers: "),
@@ -148,3 +150,18 @@ def test_secrets_are_not_stored(corpus, tmp_path):
     ray_bpe.train(corpus, vocab_size=300, output=tmp_path / "o", input_storage_options=options)
     assert run_facts(tmp_path / "o")["settings"]["input_storage_options"] == {"secret": "***"}
     assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize("secret", ["u:ab/cd", "u:p@ss", "TOKEN"])
+def test_credentials_in_urls_are_hidden(secret):
+    assert (
+        redact(f"read https://{secret}@host/a?sig=1 failed") == "read https://***@host/a?*** failed"
+    )
+    for harmless in ("abfs://box@account/a", "http://host:80/a@b"):
+        assert redact(harmless) == harmless
+
+
+def test_storage_flags_add_to_the_files_options(tmp_path):
+    (tmp_path / "c.yaml").write_text("output: 2026-13-01\ninput_storage_options: {a: 1, b: 1}")
+    config = make_config(tmp_path / "c.yaml", input_storage_options={"b": 2})
+    assert (config.output, config.input_storage_options) == ("2026-13-01", {"a": 1, "b": 2})

@@ -3,13 +3,14 @@
 import io
 import re
 
-import naive
 import pytest
-from helpers import ROOT
 
 from ray_bpe import Tokenizer, train_bpe
 from ray_bpe.errors import FormatError
 from ray_bpe.pretokenize.patterns import regex_of
+
+import naive
+from helpers import ROOT
 
 END = "<|endoftext|>"
 EXAMPLE = f"Hello world!{END}This is BPE training."

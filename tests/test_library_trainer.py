@@ -1,15 +1,15 @@
 """`BpeTrainer`: worked examples, and what it does differently from ffbpe."""
 
-import os
 import pickle
 
-import naive
 import pytest
 
 from ray_bpe import BpeModel, BpeTrainer, PreTokenizer
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.library import trainer as trainer_module
 from ray_bpe.training.coordinator import Coordinator
+
+import naive
 
 
 def trainer_of(words, specials=(), **options):
@@ -205,7 +205,7 @@ def test_the_window_bounds_what_is_resident_and_its_statistics_are_measured(real
 @pytest.mark.parametrize(("threshold", "expected"), [(None, 1), (4, 1), (3, 5)])
 def test_threads_start_at_the_threshold(threshold, expected, monkeypatch):
     counts, shards = [], trainer_module.LocalShards
-    monkeypatch.setattr(os, "cpu_count", lambda: 5)
+    monkeypatch.setattr("ray_bpe.library.trainer.usable_cpus", lambda: 5)
     monkeypatch.setattr(
         trainer_module, "LocalShards", lambda words, n: counts.append(n) or shards(words, n)
     )

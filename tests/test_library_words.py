@@ -3,12 +3,13 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import naive
 import pytest
 
 from ray_bpe import PreTokenizer
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.pretokenize.patterns import regex_of
+
+import naive
 
 
 def new_counter():

@@ -310,3 +310,22 @@ def test_limits_are_refused_by_name(save, monkeypatch):
         read(save("b.txt", b"a" * 6000))
     with pytest.raises(RayBpeError, match=r"vocab_size.*16777216"):
         ray_bpe.train(path, vocab_size=10**9)
+
+
+def test_a_damaged_row_group_costs_only_itself(save):
+    path = save("a.parquet", {"text": [letter * 500 for letter in "aabbccdd"]})
+    start = pq.read_metadata(path).row_group(1).column(0).dictionary_page_offset
+    path.write_bytes((data := path.read_bytes())[:start] + b"\xff" * 9 + data[start + 9 :])
+    for size in (50, 10**6):
+        words, totals = read(path, size, on_invalid="skip")
+        assert (words, totals.skipped_records) == (count(*(c * 500 for c in "aaccdd")), 2)
+
+
+def test_a_text_field_for_plain_text_is_a_mistake(save):
+    with pytest.raises(RayBpeError, match="--format"):
+        ray_bpe.train(save("part-00000", b'{"body": "a"}'), vocab_size=300, text_field="body")
+
+
+def test_a_file_name_that_is_not_utf8(save):
+    with pytest.raises(RayBpeError, match="rename"):
+        ray_bpe.train(save("caf\udce9.txt", b"a").parent, vocab_size=300)

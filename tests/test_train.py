@@ -195,3 +195,16 @@ def test_run_json_holds_the_facts(corpus, real_documents, tmp_path):
     assert facts["rounds"] == len(facts["round_details"]) > 0
     assert {"counting", "merging", "publishing"} <= set(facts["seconds"])
     assert facts["versions"]["ray_bpe"] == ray_bpe.__version__
+
+
+def test_inputs_within_the_output_folder_are_input(text_file, tmp_path):
+    text_file("abab")
+    for sizes in ("258,259", "260,261"):
+        ray_bpe.train(f"{tmp_path}/../{tmp_path.name}", vocab_size=sizes, output=tmp_path)
+    assert run_facts(tmp_path / "261")["bytes"] == 4
+
+
+def test_an_output_named_like_a_glob_deletes_nothing_else(text_file):
+    for output in ("memory://globs/tok1", "memory://globs/tok?", "memory://globs/tok?"):
+        found = ray_bpe.train(text_file("abab"), vocab_size=258, output=output, overwrite=True)
+    assert ray_bpe.load("memory://globs/tok1").merges == found.merges

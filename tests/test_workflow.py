@@ -94,7 +94,8 @@ def test_a_users_own_table(tmp_path):
     ("content", "cause"),
     [
         ("word,count\nab,-1\n", "negative"),
-        ("word,count\nab,1.5\n", "whole numbers"),
+        ("word,count\nab,1.5\n", "line 2 .*whole number"),
+        ('word,count\n",7\nand,3\n', "line 3"),
         ("word;count\nab;1\n", "separator"),
         ("ab,3\ncd,1\n", "header"),
         ("word,count\n", "no words"),
@@ -242,3 +243,21 @@ def test_an_extension_never_repeats_a_token_that_no_merge_makes(tmp_path):
         tmp_path / "t.txt", vocab_size=260, from_tokenizer=tmp_path / "tokenizer.json"
     )
     assert spelled(found) == [(b"b", b"c", 2), (b"a", b"bc", 2)]
+
+
+def test_stored_counts_stand_in_only_for_what_was_counted(two, tmp_path):
+    (a, b), counts = two
+    count(inputs=a["paths"], output=tmp_path / "plain")
+    same = ray_bpe.train(a["paths"], counts=tmp_path / "plain", vocab_size=267)
+    assert spelled(same) == naive.train(counts["a"], 10)
+    more = ray_bpe.train(b["paths"], counts=tmp_path / "plain", vocab_size=267)
+    assert spelled(more) == naive.train(counts["a"] + counts["b"], 10)
+    count(sources=[a], output=tmp_path / "named")
+    with pytest.raises(RayBpeError, match="were made with paths"):
+        ray_bpe.train(sources=[b | {"name": "a"}], counts=tmp_path / "named", vocab_size=300)
+
+
+def test_min_frequency_needs_whole_weights(two):
+    sources = [source | {"share": 0.5} for source in two[0]]
+    with pytest.raises(RayBpeError, match="use whole weights"):
+        ray_bpe.train(sources=sources, vocab_size=300, min_frequency=2)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from ray_bpe import stored
 from ray_bpe.arrow import int64_array, int64s_of, is_utf8, string_array, strings_of
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.errors import FormatError, MissingFileError, RayBpeError
+from ray_bpe.errors import FormatError, RayBpeError
 from ray_bpe.storage import Location
 from ray_bpe.strings import Counts
 
@@ -131,10 +131,11 @@ def _checked(columns: Sequence[Any], rows: int) -> Counts:
 def _opened(location: Location) -> Iterator[Any]:
     """A Parquet file. Whatever is wrong with its content is a `DamagedPartError`."""
     try:
-        with location.open((location.info() or {}).get("size", 0)) as stream:
+        size = location.retrying("read", lambda: location.fs.size(location.path))
+        with location.open(size) as stream:
             yield pq.ParquetFile(stream, page_checksum_verification=True)
     except (OSError, ValueError, pa.ArrowException) as error:
-        if isinstance(error, RayBpeError) and type(error) not in (FormatError, MissingFileError):
+        if isinstance(error, RayBpeError) and type(error) is not FormatError:
             raise
-        message = f"{location} is missing or damaged ({error})"
+        message = f"{location} is damaged ({error})"
         raise DamagedPartError(message, location.name) from None

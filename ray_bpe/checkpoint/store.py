@@ -1,7 +1,7 @@
 """The folder of a checkpoint, or of `ray-bpe count`.
 
     _status.json                        the run's phase and progress
-    _counts.json                        written last: the parts that make up each source
+    _counts.json                        `count` writes it last: the parts of each source
     counts/NAME-FINGERPRINT/_source.json
     counts/NAME-FINGERPRINT/*.parquet
     merges/FINGERPRINT.json
@@ -12,6 +12,7 @@ mistyped setting destroys nothing. Tools that read a folder of Parquet pass over
 
 import hashlib
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 SOURCE_FILE, INDEX_FILE = "_source.json", "_counts.json"
+_SOURCE_FOLDER = r"[^/]+-[0-9a-f]{16}"
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -71,6 +73,7 @@ class SourceRecord(msgspec.Struct, frozen=True):
 class CountedSource(msgspec.Struct, frozen=True):
     name: str
     fingerprint: str
+    paths: list[str]  # as they were given
     settings: dict[str, Any]
     totals: Totals
     folder: str  # relative to the index
@@ -90,6 +93,12 @@ class Store:
     def __init__(self, root: Location) -> None:
         self.root = root
 
+    @property
+    def own_files(self) -> str:
+        """A regular expression for the URLs that a store holds."""
+        names = rf"_\w+\.json|counts/{_SOURCE_FOLDER}/[^/]+|merges/\w+\.json"
+        return f"{re.escape(str(self.root / ''))}(?:{names})"
+
     def folder_of(self, record: SourceRecord) -> Location:
         return self.root / "counts" / f"{record.name}-{record.fingerprint}"
 
@@ -108,7 +117,7 @@ class Store:
             changes = min((record.changes_from(old) for old in others), key=len)
             more = f", and {len(changes) - 3} more changes" if len(changes) > 3 else ""
             log.warning(
-                "The counts of %r in %s are not reused: %s%s. Counting afresh.",
+                "The counts of %r in %s are not reused: %s%s.",
                 *(record.name, self.root, "; ".join(changes[:3]), more),
             )
         return None
@@ -145,15 +154,14 @@ class Store:
 
     def keep_only(self, sources: list[CountedSource]) -> None:
         """Delete other count files, so that the folder's Parquet files sum to the counts."""
-        wanted = {source.folder: {file.name for file in source.files} for source in sources}
+        wanted = {
+            source.folder: {SOURCE_FILE, *(f.name for f in source.files)} for source in sources
+        }
         for folder in (self.root / "counts").children():
-            names = wanted.get(f"counts/{folder.name}")
-            if names is not None:
+            if re.fullmatch(_SOURCE_FOLDER, folder.name):
                 for file in folder.children():
-                    if file.name.endswith(".parquet") and file.name not in names:
+                    if file.name not in wanted.get(f"counts/{folder.name}", ()):
                         file.delete()
-            elif folder.is_folder() and (folder / SOURCE_FILE).exists():
-                folder.delete()
 
     def merges(self, fingerprint: str) -> Merges:
         location = self.root / "merges" / f"{fingerprint}.json"
@@ -190,4 +198,6 @@ def _sound_part(location: Location) -> Part | None:
     except DamagedPartError as error:
         log.warning("%s: its splits are counted again.", error)
         location.delete()
-        return None
+    except MissingFileError:
+        pass
+    return None

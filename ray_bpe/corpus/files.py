@@ -35,6 +35,7 @@ _MARKER = re.compile(
     r"\..*|.*\.crc|_SUCCESS|_(common_)?metadata|_temporary|_delta_log|_(started|committed)_.*"
     r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "updated", "created")
 
 
@@ -50,15 +51,17 @@ def list_files(
     urls: Sequence[str],
     options: Mapping[str, Any],
     format: Format | None = None,
-    own_folders: Sequence[Location] = (),
+    own_files: str | None = None,
 ) -> list[File]:
-    """In order of name. What the run itself writes, in `own_folders`, is not input."""
-    own = tuple(f"{folder}/" for folder in own_folders)
+    """In order of name. `own_files` matches what runs write, which no folder or glob takes in."""
     files = []
     for url in urls:
         root = Location.of(url, options)
         found = [(root.at(path), info) for path, info in _expand(root).items()]
-        found = [(location, info) for location, info in found if not str(location).startswith(own)]
+        if own_files:
+            found = [
+                (at, i) for at, i in found if at == root or not re.fullmatch(own_files, str(at))
+            ]
         if not found:
             raise InputError(f"no file matches {root}: check the path")
         files += [_describe(location, info, format) for location, info in found]
@@ -122,6 +125,8 @@ def _describe(location: Location, info: Mapping[str, Any], format: Format | None
         info = location.info() or info
     if info["type"] != "file" or info.get("size") is None:
         raise InputError(f"{location} is not a regular file of known size: copy its text to one")
+    if _UNDECODED.search(location.path):
+        raise InputError(f"the name of {location} is not UTF-8: rename the file")
     suffixes = ["", "", *location.name.lower().partition("?")[0].split(".")[1:]]
     compression = _COMPRESSIONS.get(suffixes[-1])
     suffix = suffixes[-2 if compression else -1]

@@ -1,5 +1,6 @@
 """Parquet: each value of the text column is a document."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +21,11 @@ _MOST_ROWS_A_BATCH = 4096
 
 
 def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator[Batch]:
+    """Damage costs the rest of its row group and no more, wherever the segments end."""
     file = segment.file
-    table = None
-    try:
-        with file.location.open(file.size) as stream:
+    with file.location.open(file.size) as stream:
+        table = None
+        with _tolerating_damage(segment, reading, totals):
             # With a buffer, pages are streamed; without, a whole column chunk is read at once.
             table = pq.ParquetFile(
                 stream,
@@ -31,37 +33,51 @@ def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            for first_row, column in _columns(table, segment, reading.text_field):
-                yield Batch(_documents(column, first_row, segment, reading, totals))
+        if table is None:
+            totals.damaged_files += segment.start == 0
+            return
+        path = _column_path(table.schema_arrow, segment, reading.text_field)
+        for index, row, end in _row_groups(table.metadata, segment):
+            with _tolerating_damage(segment, reading, totals):
+                for column in _batches(table, index, path):
+                    yield Batch(_documents(column, row, segment, reading, totals))
+                    row += len(column)
+            totals.skipped_records += end - row
+
+
+@contextlib.contextmanager
+def _tolerating_damage(segment: Segment, reading: Reading, totals: Totals) -> Iterator[None]:
+    try:
+        yield
     except RayBpeError:
         raise
     except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
         totals.tolerate(
             reading.on_invalid,
-            f"{file.location} is truncated, damaged or not Parquet ({error})",
+            f"{segment.file.location} is truncated, damaged or not Parquet ({str(error).strip()})",
             "fetch it again, or pass --on-invalid skip to use what can be read",
         )
-        # Every segment of a file meets a damaged footer.
-        totals.damaged_files += table is not None or segment.start == 0
 
 
-def _columns(table: Any, segment: Segment, text_field: str) -> Iterator[tuple[int, Any]]:
-    """Batches of the text column from the row groups that start in the segment."""
-    path = _column_path(table.schema_arrow, segment, text_field)
+def _row_groups(metadata: Any, segment: Segment) -> Iterator[tuple[int, int, int]]:
+    """The index and the rows of each row group that starts in the segment."""
     row = 0
-    for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        if not (group.num_rows and segment.start <= group.column(0).data_page_offset < segment.end):
-            row += group.num_rows
-            continue
-        rows = 2 * BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        rows = min(max(rows, 1), _MOST_ROWS_A_BATCH)
-        for batch in table.iter_batches(rows, [index], [text_field], use_threads=False):
-            column = batch.column(path[0])
-            for name in path[1:]:
-                column = column.flatten()[column.type.get_field_index(name)]
-            yield row, column
-            row += len(column)
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_rows and segment.start <= group.column(0).data_page_offset < segment.end:
+            yield index, row, row + group.num_rows
+        row += group.num_rows
+
+
+def _batches(table: Any, index: int, path: list[str]) -> Iterator[Any]:
+    group = table.metadata.row_group(index)
+    rows = 2 * BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1)
+    rows = min(max(rows, 1), _MOST_ROWS_A_BATCH)
+    for batch in table.iter_batches(rows, [index], [".".join(path)], use_threads=False):
+        column = batch.column(path[0])
+        for name in path[1:]:
+            column = column.flatten()[column.type.get_field_index(name)]
+        yield column
 
 
 def _column_path(schema: Any, segment: Segment, text_field: str) -> list[str]:

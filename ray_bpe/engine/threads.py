@@ -1,6 +1,5 @@
 """Workers as threads of this process. Kernels release the GIL, so they run side by side."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from ray_bpe.engine.base import Actor, WorkerLostError
 from ray_bpe.training.coordinator import Reply
+from ray_bpe.training.local import usable_cpus
 
 _current = threading.local()
 
@@ -67,8 +67,7 @@ class ThreadEngine:
         self._actors: list[Actor] = []
 
     def slots(self, memory: int | None) -> int:
-        affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+        return usable_cpus()
 
     def start_worker(self, kind: type, args: Sequence[Any], memory: int | None) -> Actor:
         self._actors.append(ThreadActor(kind(*args)))

@@ -60,7 +60,7 @@ class Slice(NamedTuple):
     first: int
     end: int
     multiplier: int
-    is_table: bool = False  # a user's own table
+    table_encoding: str | None = None  # set for a user's own table
 
 
 @dataclass
@@ -174,10 +174,10 @@ class ShardWorker(Worker):
     def _read(self, piece: Slice) -> Iterator[Counts]:
         if piece.file.name in self._held or piece.folder is None:
             batches = iter([self._held[piece.file.name].between(piece.first, piece.end)])
-        elif piece.is_table:
+        elif piece.table_encoding:
             from ray_bpe.checkpoint.tables import read_table
 
-            table = read_table(piece.folder / piece.file.name)
+            table = read_table(piece.folder / piece.file.name, piece.table_encoding)
             batches = iter([table.between(piece.first, piece.end)])
         else:
             location = piece.folder / piece.file.name

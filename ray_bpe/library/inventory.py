@@ -1,7 +1,6 @@
 """Word counts in memory, kept fit for the engine."""
 
 import array
-import operator
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ray_bpe.arrow import string_array, strings_of
 from ray_bpe.errors import InputError
 from ray_bpe.limits import MAX_WEIGHTED_BYTES
 from ray_bpe.strings import Counts, Strings
 from ray_bpe.tally import Tally
 
 WordCounts = Mapping[str, int] | Iterable[tuple[str, int]]
-_EXACT_IN_A_DOUBLE = 1 << 53
 
 
 class Inventory:
@@ -62,7 +61,7 @@ class Inventory:
         words = words.where(keep & ~_is_among(words.strings, self._specials))
         with self._lock:
             empty = self._weighted_bytes == 0
-            self._reserve(_weighted_bytes(words))
+            self._reserve(words.weighted_bytes())
             if empty and distinct:
                 self._untallied = words
             else:
@@ -108,26 +107,15 @@ def _strings_of(texts: list[str]) -> Strings:
         if not issubclass(kind, str):
             raise TypeError(f"a word is {kind.__name__}: give each as str")
     try:
-        _, offsets, data = pa.array(texts, pa.large_string()).buffers()
+        return strings_of(pa.array(texts, pa.large_string()))
     except UnicodeEncodeError as error:
         raise InputError(
             f"the word {error.object!r} has a lone surrogate, which UTF-8 cannot hold: remove it"
         ) from None
-    return Strings(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1))
 
 
 def _is_among(words: Strings, specials: list[bytes]) -> NDArray[np.bool_]:
-    buffers = [None, pa.py_buffer(words.offsets), pa.py_buffer(words.data)]
-    column = pa.Array.from_buffers(pa.large_binary(), words.size, buffers)
-    return np.asarray(pc.is_in(column, pa.array(specials, pa.large_binary())))
-
-
-def _weighted_bytes(words: Counts) -> int:
-    lengths = words.strings.lengths()
-    total = np.multiply(lengths, words.counts, dtype=np.float64).sum()
-    if total < _EXACT_IN_A_DOUBLE:
-        return int(total)
-    return int(sum(map(operator.mul, lengths.tolist(), words.counts.tolist())))
+    return np.asarray(pc.is_in(string_array(words), string_array(Strings.of(specials))))
 
 
 def _too_large() -> InputError:

@@ -1,7 +1,6 @@
 """ffbpe's trainer interface, over a `Learner` and shards in this process."""
 
 import operator
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
@@ -16,7 +15,7 @@ from ray_bpe.strings import Strings
 from ray_bpe.training.coordinator import Coordinator, RoundStats
 from ray_bpe.training.history import Request, Rules
 from ray_bpe.training.learner import Learner
-from ray_bpe.training.local import LocalShards
+from ray_bpe.training.local import LocalShards, usable_cpus
 from ray_bpe.words import Merges
 
 _PARALLEL_FROM_WORDS = 1 << 16
@@ -206,7 +205,7 @@ class BpeTrainer:
         if self._learner is None:
             counts, stats = self._inventory.counts(), self._stats
             parallel = counts.strings.size >= self._parallel_from
-            coordinator = Coordinator(LocalShards(counts, (os.cpu_count() or 1) if parallel else 1))
+            coordinator = Coordinator(LocalShards(counts, usable_cpus() if parallel else 1))
 
             def next_merges(request: Request) -> Merges:
                 merges, measured = coordinator.round(request)

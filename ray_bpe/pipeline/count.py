@@ -25,7 +25,7 @@ def run_count(config: Config) -> None:
     config = config.for_counting()
     store = Store(Location.of(config.output or "", config.output_storage_options))
     pretokenizer = Recipe.of(config).pretokenizer
-    corpora, _ = find_sources(config, pretokenizer, [store.root])
+    corpora, _ = find_sources(config, pretokenizer, store.own_files)
     wanted = {(corpus.record.name, corpus.record.fingerprint) for corpus in corpora}
     old = {(source.name, source.fingerprint) for source in store.index() or []}
     if not (old <= wanted or config.overwrite):

@@ -18,7 +18,7 @@ from ray_bpe.errors import InputError
 from ray_bpe.logs import plural
 from ray_bpe.pipeline.pool import Pool
 from ray_bpe.pipeline.progress import Progress
-from ray_bpe.pipeline.sources import Corpus, Stored
+from ray_bpe.pipeline.sources import Corpus
 
 log = logging.getLogger(__name__)
 Task = tuple[int, int]  # a corpus, and one of its splits
@@ -34,7 +34,7 @@ class Counting:
         self._unsaved: defaultdict[Actor, set[Task]] = defaultdict(set)
         self._bytes_done = 0
 
-    def run(self) -> list[Stored]:
+    def run(self) -> None:
         """Resume, count what is missing, and report on each source."""
         for corpus in self._corpora:
             self._prepare(corpus)
@@ -46,10 +46,11 @@ class Counting:
         total = sum(split.stored_bytes for split in splits)
         self._progress.begin("counting", total, total - self._size(missing))
         self._count(missing, total - self._size(missing))
-        sources = [corpus.stored() for corpus in self._corpora]
-        for source in sources:
-            check_totals(source.counted.name, source.counted.totals)
-        return sources
+        for corpus in self._corpora:
+            totals, cap = corpus.stored().counted.totals, corpus.source.max_bytes
+            if cap and totals.bytes == 0:
+                totals.first_problem = totals.first_problem or f"none fits in max_bytes {cap}"
+            check_totals(corpus.source.name, totals)
 
     def recount(self) -> None:
         """Count the splits of forgotten parts again, in the midst of a later phase."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ray_bpe.errors import StorageError
 from ray_bpe.logs import size_text
 from ray_bpe.pipeline.status import Status, write_status
 from ray_bpe.storage import Location
@@ -86,4 +87,7 @@ class Progress:
         self._reported = time.monotonic()
         self._export()
         if self.status_folder:
-            write_status(self.status_folder, self._status)
+            try:
+                write_status(self.status_folder, self._status)
+            except StorageError as error:
+                log.warning("The status is not up to date: %s.", error)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,12 @@ from ray_bpe.pipeline.status import RUN_FILE, VERSION, RunRecord, now, read_run
 from ray_bpe.storage import Location
 
 log = logging.getLogger(__name__)
+
+
+def own_files(output: Location) -> str:
+    """A regular expression for the URLs that runs publish there, at any size."""
+    names = "|".join(map(re.escape, [*FILE_NAMES, RUN_FILE]))
+    return rf"{re.escape(str(output / ''))}(?:\d+/)?(?:{names})"
 
 
 def check_writable(folder: Location) -> None:

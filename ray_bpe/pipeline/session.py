@@ -8,7 +8,7 @@ from typing import Any
 from ray_bpe.config import Config
 from ray_bpe.corpus.splits import make_splits, segments_of
 from ray_bpe.engine import describe_engine, start_engine
-from ray_bpe.errors import InputError, MissingFileError, RayBpeError, StorageError
+from ray_bpe.errors import InputError, MissingFileError, StorageError
 from ray_bpe.logs import plural, size_text
 from ray_bpe.pipeline.pool import Pool
 from ray_bpe.pipeline.progress import Progress
@@ -53,8 +53,7 @@ def running(
     except BaseException as error:
         failed = isinstance(error, Exception)
         if not isinstance(error, StorageError) or isinstance(error, MissingFileError):
-            with contextlib.suppress(RayBpeError):
-                progress.begin("failed" if failed else "stopped", message=str(error) or None)
+            progress.begin("failed" if failed else "stopped", message=str(error) or None)
         if isinstance(error, MissingFileError) and error.location and error.location.exists():
             raise InputError(
                 f"{error.location} is only on the driver's disk, and workers on other nodes "

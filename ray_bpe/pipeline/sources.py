@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
     counted: CountedSource
     folder: Location | None
-    is_table: bool = False
+    table_encoding: str | None = None  # set for a user's own table
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Corpus:
     files: list[File]
     reading: Reading
     record: SourceRecord
+    paths: list[str]
     folder: Location | None = None
     splits: list[Split] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
@@ -77,32 +78,39 @@ class Corpus:
         files = [file for part in self.parts for file in part.files]
         folder = f"counts/{self.folder.name}" if self.folder else ""
         counted = CountedSource(
-            record.name, record.fingerprint, record.settings, totals, folder, files
+            record.name, record.fingerprint, self.paths, record.settings, totals, folder, files
         )
         return Stored(counted, self.folder)
 
 
 def find_sources(
-    config: Config, pretokenizer: Pretokenizer, own_folders: Sequence[Location]
+    config: Config, pretokenizer: Pretokenizer, own_files: str | None
 ) -> tuple[list[Corpus], list[Stored]]:
     """A source whose name is among the stored counts is not read again. Weight 0 leaves it out."""
     if not (config.all_sources() or config.counts):
         raise ConfigError("there is no input: name some files, or set inputs in the config file")
     found = [s for url in config.counts for s in _stored_at(url, config, pretokenizer)]
+    if len({source.counted.fingerprint for source in found}) < len(found):
+        log.warning("Some counts are given more than once, and count each time.")
     names = {source.counted.name for source in found}
     corpora = []
     for source in config.all_sources():
-        if source.name in names and config.sources:
-            _check_same_reading(source, config, pretokenizer, found)
+        # Plain inputs are more data beside the counts, unless they are what was counted.
+        if source.name in names and (
+            config.sources or _paths(source, config) in (s.counted.paths for s in found)
+        ):
+            _check_same_source(source, config, pretokenizer, found)
+            log.info("Using the stored counts of %r.", source.name)
         elif not source.paths:
             hint = f"; {did_you_mean(source.name, sorted(names))}" if names else ": add paths"
             raise ConfigError(f"the source {source.name!r} has no paths and no stored counts{hint}")
         elif source.weight != 0:
-            corpora.append(_corpus(source, config, pretokenizer, own_folders))
+            corpora.append(_corpus(source, config, pretokenizer, own_files))
     unused = {source.name for source in config.sources if source.weight == 0}
     found = [source for source in found if source.counted.name not in unused]
     if not (corpora or found):
         raise ConfigError("every source has weight 0: give one a weight")
+    _check_fields_apply(corpora, config)
     return corpora, found
 
 
@@ -111,25 +119,40 @@ def reading_of(source: Source, config: Config) -> Reading:
     return Reading(source.text_field or config.text_field, encoding, config.on_invalid)
 
 
-def files_of(source: Source, config: Config, own_folders: Sequence[Location] = ()) -> list[File]:
+def files_of(source: Source, config: Config, own_files: str | None = None) -> list[File]:
     options, format = config.input_storage_options, source.format or config.format
-    files = list_files(source.paths, options, format, own_folders)
+    files = list_files(source.paths, options, format, own_files)
     if not any(file.size for file in files):
         raise InputError(f"the corpus is empty: {files[0].location} has no text; check the inputs")
     return files
 
 
 def _corpus(
-    source: Source, config: Config, pretokenizer: Pretokenizer, own_folders: Sequence[Location]
+    source: Source, config: Config, pretokenizer: Pretokenizer, own_files: str | None
 ) -> Corpus:
-    files = files_of(source, config, own_folders)
+    files = files_of(source, config, own_files)
     record = SourceRecord(
         source.name,
         _settings(source, config, pretokenizer),
         [(str(file.location), file.size, file.stamp) for file in files],
         config.split_size or default_split_size(files),
     )
-    return Corpus(source, files, reading_of(source, config), record)
+    return Corpus(source, files, reading_of(source, config), record, _paths(source, config))
+
+
+def _paths(source: Source, config: Config) -> list[str]:
+    return sorted(str(Location.of(path, config.input_storage_options)) for path in source.paths)
+
+
+def _check_fields_apply(corpora: Sequence[Corpus], config: Config) -> None:
+    """A text field for files that are all read as plain text means that they are not."""
+    plain = [c for c in corpora if all(file.format == "text" for file in c.files)]
+    for corpus in plain:
+        if corpus.source.text_field or (config.text_field != "text" and len(plain) == len(corpora)):
+            raise ConfigError(
+                f"a text field is set, but {corpus.files[0].location} is read as plain text, which "
+                "has no fields: pass --format jsonl or parquet, or drop the field"
+            )
 
 
 def _splitting(pretokenizer: Pretokenizer) -> dict[str, Any]:
@@ -156,7 +179,7 @@ def _stored_at(url: str, config: Config, pretokenizer: Pretokenizer) -> list[Sto
     if info is None:
         raise InputError(f"there are no counts at {location}: check --counts")
     if info["type"] != "directory":
-        return [_table(location, stamp_of(info))]
+        return [_table(location, stamp_of(info), config.encoding)]
     index = Store(location).index()
     if index is None:
         raise InputError(f"{location} holds no finished counts: run `ray-bpe count` to its end")
@@ -172,29 +195,31 @@ def _stored_at(url: str, config: Config, pretokenizer: Pretokenizer) -> list[Sto
     return [Stored(source, location / source.folder) for source in index]
 
 
-def _table(location: Location, stamp: str) -> Stored:
-    from ray_bpe.checkpoint.tables import read_table, weighted_bytes
+def _table(location: Location, stamp: str, encoding: str) -> Stored:
+    from ray_bpe.checkpoint.tables import read_table
 
-    counts = read_table(location)
+    counts = read_table(location, encoding)
     counted = CountedSource(
         name=location.name.rpartition(".")[0],
-        fingerprint=stored.fingerprint(str(location), stamp, counts.strings.total_bytes),
+        fingerprint=stored.fingerprint(str(location), stamp, encoding, counts.weighted_bytes()),
+        paths=[str(location)],
         settings={},
-        totals=Totals(bytes=weighted_bytes(counts)),
+        totals=Totals(bytes=counts.weighted_bytes()),
         folder="",
         files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
     )
-    return Stored(counted, location.at(location.path.rpartition("/")[0]), is_table=True)
+    return Stored(counted, location.at(location.path.rpartition("/")[0]), encoding)
 
 
-def _check_same_reading(
+def _check_same_source(
     source: Source, config: Config, pretokenizer: Pretokenizer, found: list[Stored]
 ) -> None:
     """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
     asked = msgspec.structs.asdict(source)
     keys = [key for key in ("max_bytes", "text_field", "format", "encoding") if asked[key]]
-    keys += ["max_bytes", "seed"] if source.paths else []
-    wanted = _settings(source, config, pretokenizer)
+    wanted = _settings(source, config, pretokenizer) | {"paths": _paths(source, config)}
+    if source.paths:
+        keys = ["paths", "format", *Reading._fields, "max_bytes", "seed"]
     for counted, _, _ in found:
         if counted.name == source.name:
             _refuse_other(counted, wanted, keys, f"the stored counts of {source.name!r}")
@@ -203,9 +228,10 @@ def _check_same_reading(
 def _refuse_other(
     counted: CountedSource, wanted: dict[str, Any], keys: Sequence[str], subject: str
 ) -> None:
+    made_with = counted.settings | {"paths": counted.paths}
     for key in keys:
-        if counted.settings.get(key) != wanted[key]:
+        if made_with.get(key) != wanted[key]:
             raise ConfigError(
-                f"{subject} were made with {key} {counted.settings.get(key)!r}, not "
+                f"{subject} were made with {key} {made_with.get(key)!r}, not "
                 f"{wanted[key]!r}: use the same setting, or count again"
             )

@@ -17,7 +17,7 @@ from ray_bpe.pipeline.counting import Counting
 from ray_bpe.pipeline.merging import Cluster, Rounds
 from ray_bpe.pipeline.pool import Pool
 from ray_bpe.pipeline.progress import Progress
-from ray_bpe.pipeline.publishing import check_writable, holds_result, publish
+from ray_bpe.pipeline.publishing import check_writable, holds_result, own_files, publish
 from ray_bpe.pipeline.recipe import Recipe
 from ray_bpe.pipeline.session import announce, running, useful_workers
 from ray_bpe.pipeline.sources import Stored, find_sources
@@ -49,8 +49,9 @@ class _Run:
             for size in self._sizes
             if output
         }
-        own = [*self._folders.values(), *([checkpoint] if checkpoint else [])]
-        self._corpora, self._stored = find_sources(config, self._recipe.pretokenizer, own)
+        own = [own_files(output)] if output else []
+        own += [self._store.own_files] if self._store else []
+        self._corpora, self._stored = find_sources(config, self._recipe.pretokenizer, "|".join(own))
         inputs = [(corpus.record.name, corpus.record.fingerprint) for corpus in self._corpora]
         inputs += [(source.counted.name, source.counted.fingerprint) for source in self._stored]
         mix.check_shares(config.sources, [name for name, _ in inputs])
@@ -76,8 +77,14 @@ class _Run:
 
     def _is_done(self, size: int) -> bool:
         folder = self._folders.get(size)
-        if folder is None or not holds_result(folder, self._fingerprint_of(size)):
-            return False
+        try:
+            if folder is None or not holds_result(folder, self._fingerprint_of(size)):
+                return False
+        except ConfigError:
+            if self._store:
+                for corpus in self._corpora:
+                    self._store.resume(corpus.record)  # names the inputs that changed, if any
+            raise
         log.info("%s already holds the result of these inputs and settings.", folder)
         return True
 
@@ -87,9 +94,7 @@ class _Run:
     def _train(self, pool: Pool, sizes: list[int]) -> Iterator[tuple[int, Model]]:
         counting = Counting(self._corpora, self._store, pool, self._progress)
         cluster = Cluster(pool, counting, self._recipe, self._slices)
-        counted = counting.run()
-        if self._store and counted:
-            self._store.write_index([source.counted for source in counted])
+        counting.run()
         self._mix()
         rounds = Rounds(cluster, self._store, self._fingerprint, self._progress)
 
@@ -148,8 +153,8 @@ class _Run:
 
     def _slices(self) -> list[Slice]:
         return [
-            Slice(folder, file, 0, file.rows, self._multipliers[counted.name], is_table)
-            for counted, folder, is_table in self._sources()
+            Slice(folder, file, 0, file.rows, self._multipliers[counted.name], table_encoding)
+            for counted, folder, table_encoding in self._sources()
             for file in counted.files
             if file.rows
         ]

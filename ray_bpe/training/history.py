@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ray_bpe.jit import Int64s
 from ray_bpe.model import TieBreak
@@ -29,12 +28,13 @@ class History:
     lengths: Int64s  # by symbol, in bytes; a barred symbol is longer than any cap
     max_token_length: int = NO_LENGTH_CAP
 
-    def eligible(self, keys: Int64s) -> NDArray[np.bool_]:
+    def eligible(self, keys: Int64s) -> Int64s:
+        """The indices of the pairs that may be merged."""
         lefts, rights = split_keys(keys)
         # END lies past the table, and so is barred.
         lengths = np.append(self.lengths, _BARRED)
         total = lengths.take(lefts, mode="clip") + lengths.take(rights, mode="clip")
-        return total <= self.max_token_length
+        return np.flatnonzero(total <= self.max_token_length)
 
     def extended(self, merges: Merges, lengths: Int64s) -> "History":
         return replace(

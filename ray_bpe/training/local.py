@@ -1,5 +1,6 @@
 """Shards in this process, for inventories that are already in memory."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -10,6 +11,11 @@ import numpy as np
 from ray_bpe.strings import Counts
 from ray_bpe.training.coordinator import Reply
 from ray_bpe.training.shard import Shard
+
+
+def usable_cpus() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 class LocalShards:
