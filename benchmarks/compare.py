@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--timeout", type=int, default=900, help="seconds for a peer")
     arguments = parser.parse_args()
     harness.print_machine()
-    ray_bpe.train(__file__, vocab_size=400)  # compiles the kernels, if they are not cached
+    harness.compile_kernels()
     verified = True
     for corpus in arguments.corpora:
         with tempfile.TemporaryDirectory() as folder:

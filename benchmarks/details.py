@@ -172,7 +172,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     harness.print_machine()
-    ray_bpe.train(__file__, vocab_size=400)  # compiles the kernels, if they are not cached
+    harness.compile_kernels()
     for name in arguments.only:
         for corpus in arguments.corpora[: 1 if name == "startup" else None]:
             with tempfile.TemporaryDirectory() as scratch:

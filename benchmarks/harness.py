@@ -1,7 +1,6 @@
 """What the benchmarks share: timing a whole process, a Ray on loopback, and Markdown tables."""
 
 import contextlib
-import json
 import os
 import shutil
 import statistics
@@ -12,9 +11,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import loopback
-from helpers import CLI, running_cluster
+from helpers import CLI, run_facts, running_cluster  # noqa: F401
 
 loopback.apply()
 
@@ -51,13 +52,20 @@ def train(corpus, output, *flags, size=50_000, **options):
     return measure([*CLI, "train", corpus, "--vocab-size", size, "-o", output, *flags], **options)
 
 
-def run_facts(output):
-    return json.loads((Path(output) / "run.json").read_text())
+def compile_kernels():
+    """A run large enough to need all of them, so that no timed run compiles."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (corpus := Path(scratch, "corpus.txt")).write_text(Path(__file__).read_text() * 1000)
+        train(corpus, Path(scratch, "out"), "--workers", 1, size=400)
 
 
 @contextlib.contextmanager
 def ray_address(cpus):
     with running_cluster(num_cpus=cpus, object_store_memory=2 << 30) as cluster:
+        # A Ray that has just started is still loading its agents: wait until it is idle.
+        for _ in range(30):
+            if psutil.cpu_percent(interval=1) < 15:
+                break
         yield cluster.address
 
 

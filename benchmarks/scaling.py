@@ -147,5 +147,5 @@ if __name__ == "__main__":
     parser.add_argument("--gigabytes", type=float, default=13)
     arguments = parser.parse_args()
     harness.print_machine()
-    ray_bpe.train(__file__, vocab_size=400)  # compiles the kernels, if they are not cached
+    harness.compile_kernels()
     parts[arguments.part](arguments)

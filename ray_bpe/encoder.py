@@ -26,6 +26,7 @@ class Encoder:
         self._single_tokens = ordinary if model.whole_words else {}
         self._single_tokens |= {special.encode(): i for special, i in specials.items()}
         self._lock = threading.Lock()
+        self._is_full = False
         self._reset_cache()
 
     def encode(self, documents: Strings) -> Int32s:
@@ -57,7 +58,7 @@ class Encoder:
 
     def _reset_cache(self) -> None:
         self._cache = Tally(self._single_tokens)
-        self._is_full: bool = False
+        self._is_full = False
         self._ids: Bytes = np.empty(0, np.uint8)  # of each entry, as the bytes of 32-bit integers
         self._id_offsets = np.zeros(1, np.int64)
         self._known: int = 0  # the entries that have ids
