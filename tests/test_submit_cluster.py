@@ -22,7 +22,6 @@ from submit_servers import Gate, RayCluster, fetch, kill_trees, wait_for
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
 
-pytestmark = pytest.mark.xdist_group("submit")
 
 KEYS = {
     "READER_KEY": "the-reader",
