@@ -18,7 +18,7 @@ def _fill(block, seed):
     np.random.seed(seed)
     end = 0
     while end < len(block) - 64:
-        rank = np.int64(min((1 - np.random.random()) ** (-1 / (_EXPONENT - 1)), 1e17))
+        rank = np.int64((1 - np.random.random()) ** (-1 / (_EXPONENT - 1)) % 1e15)
         block[end] = ord(" ")
         end += 1
         letters, rank = rank, rank * 4096

@@ -18,10 +18,9 @@ import pytest
 import s3fs
 import yaml
 from moto.server import ThreadedMotoServer
-from submit_servers import Gate, RayCluster, fetch, kill_trees, wait_for
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
-
+from submit_servers import Gate, RayCluster, fetch, kill_trees, wait_for
 
 KEYS = {
     "READER_KEY": "the-reader",
