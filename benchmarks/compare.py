@@ -14,6 +14,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import chart
 import harness
 import peers
 
@@ -78,17 +79,22 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--vocab-size", type=int, default=50_000)
     parser.add_argument("--timeout", type=int, default=900, help="seconds for a peer")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
     harness.print_machine()
     harness.compile_kernels()
-    verified = True
+    verified, bars = True, {}
     for corpus in arguments.corpora:
         with tempfile.TemporaryDirectory() as folder:
             runs, checks = compare(corpus, arguments, Path(folder))
             report(corpus, runs, arguments.timeout, harness.run_facts(Path(folder, "raw")))
+        title = f"{corpus.name}, {corpus.stat().st_size / 1e6:,.0f} MB: whole process"
+        bars[title] = {name: harness.median(r).seconds for name, r in runs.items() if None not in r}
         for who, same in checks.items():
             print(f"Merges of {who}: {'equal' if same else 'DIFFERENT'}", flush=True)
         verified &= all(checks.values()) and any(who.startswith("ours") for who in checks)
+    if arguments.chart:
+        arguments.chart.write_text(chart.render(bars))
     if not verified:
         sys.exit("Our merges were not shown to equal a peer's on every corpus.")
 

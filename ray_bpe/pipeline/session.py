@@ -32,8 +32,8 @@ def useful_workers(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> 
         log.info("Reading %s (%s), %s.", plural(len(files), "file"), formats, size)
     useful = sum(file.rows for s in stored for file in s.counted.files) // _STORED_ROWS_A_WORKER
     for corpus in corpora:
-        reading, size_ = corpus.reading, corpus.record.split_size
-        useful += len(make_splits(segments_of(corpus.files, reading, size_), reading, size_))
+        reading, step = corpus.reading, corpus.record.split_size
+        useful += len(make_splits(segments_of(corpus.files, reading, step), reading, step))
     return useful
 
 
@@ -52,7 +52,8 @@ def running(
                 progress.export = lambda metrics: None
     except BaseException as error:
         failed = isinstance(error, Exception)
-        if not isinstance(error, StorageError) or isinstance(error, MissingFileError):
+        # Storage that has just failed would only delay the message.
+        if type(error) is not StorageError:
             progress.begin("failed" if failed else "stopped", message=str(error) or None)
         if isinstance(error, MissingFileError) and error.location and error.location.exists():
             raise InputError(
