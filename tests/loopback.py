@@ -25,6 +25,7 @@ def apply():
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled://",
+        RAY_worker_niceness="0",  # or other tests starve the workers of CPU
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         AWS_EC2_METADATA_DISABLED="true",
