@@ -7,7 +7,7 @@
 #   ray down cluster/launcher-aws.yaml
 cluster_name: ray-bpe
 auth_mode: token  # `ray up` gives the nodes this machine's token, and makes one if there is none
-max_workers: 8
+max_workers: 16
 upscaling_speed: 8.0
 idle_timeout_minutes: 5
 
@@ -35,7 +35,7 @@ available_node_types:
   spot:
     # The settings' `workers` decides how many nodes start: one for each 16 workers.
     min_workers: 0
-    max_workers: 8
+    max_workers: 16
     resources: {}
     node_config:
       InstanceType: r6i.4xlarge

@@ -54,7 +54,7 @@ spec:
       - groupName: spot
         replicas: 0
         minReplicas: 0
-        maxReplicas: 8
+        maxReplicas: 16
         rayStartParams: {}
         template:
           spec:

@@ -1,0 +1,40 @@
+"""Where one run on threads spends its time: python benchmarks/kernels.py CORPUS."""
+
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import harness
+
+import ray_bpe
+from ray_bpe import jit
+
+calls = defaultdict(list)  # CPU seconds, by kernel
+
+
+def timed(dispatcher, signature, compile_once=jit.compile_once):
+    kernel = compile_once(dispatcher, signature)
+    name = f"{dispatcher.py_func.__module__.rpartition('.')[2]}.{dispatcher.__name__}"
+
+    def call(*args):
+        started = time.thread_time()
+        result = kernel(*args)
+        calls[name].append(time.thread_time() - started)
+        return result
+
+    return call
+
+
+if __name__ == "__main__":
+    harness.compile_kernels()
+    jit.compile_once = timed
+    with tempfile.TemporaryDirectory() as scratch:
+        ray_bpe.train(sys.argv[1], vocab_size=50_000, output=Path(scratch, "out"))
+        phases = harness.run_facts(Path(scratch, "out"))["seconds"]
+    harness.print_table(["Phase", "Seconds"], phases.items())
+    seconds = {name: sum(each) for name, each in calls.items()}
+    seconds["outside kernels"] = time.process_time() - sum(seconds.values())
+    rows = [[name, f"{seconds[name]:.2f}"] for name in sorted(seconds, key=seconds.get)[::-1]]
+    harness.print_table(["Kernel", "CPU seconds"], rows)
