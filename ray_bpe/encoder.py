@@ -5,11 +5,12 @@ import threading
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s
+from ray_bpe.merge_table import MergeTable
 from ray_bpe.model import Model
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.strings import Strings, offsets_of, with_room
 from ray_bpe.tally import Tally
-from ray_bpe.words import SYMBOL_BYTES, Alphabet, MergeTable, Words
+from ray_bpe.words import SYMBOL_BYTES, Alphabet, Words
 
 _MAX_CACHE_BYTES = 256 << 20
 

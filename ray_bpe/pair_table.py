@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 
 from ray_bpe.jit import Int32s, Int64s, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import leading_zeros, load_word, prefetch, signed, unsigned
+from ray_bpe.jit.intrinsics import (
+    either_is_zero,
+    leading_zeros,
+    load_word,
+    prefetch,
+    signed,
+    unsigned,
+)
 
 # In training this symbol follows each word, so that a pass over many words is one flat loop.
 END = 2**31 - 1
@@ -97,9 +104,18 @@ def _find(slots: Int64s, key: int) -> int:
 
 @step
 def value_of(slots: Int64s, key: int) -> int:
-    """0 for a key that is absent."""
-    value: int = slots[unsigned(_find(slots, key) + 1)]
-    return value
+    """0 for a key that is absent. That is hard to predict, so one branch serves both outcomes."""
+    slot = _home(slots, key)
+    while True:
+        value: int = slots[unsigned(slot + 1)]
+        if either_is_zero(slots[unsigned(slot)] ^ key, value):
+            return value
+        slot = (slot + 2) & (len(slots) - 1)
+
+
+@step
+def expect_lookup(slots: Int64s, key: int) -> None:
+    prefetch(slots, _home(slots, key))
 
 
 @kernel
@@ -117,7 +133,7 @@ def _count_adjacent(
     misses_cache = len(slots) > _WORDS_IN_CACHE
     while word < len(counts):
         if misses_cache:
-            prefetch(slots, _home(slots, load_word(symbols, position + _PREFETCH_DISTANCE)))
+            expect_lookup(slots, load_word(symbols, position + _PREFETCH_DISTANCE))
         key = load_word(symbols, position)
         slot = unsigned(_find(slots, key))
         if slots[slot + unsigned(1)] == 0:

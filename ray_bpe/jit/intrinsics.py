@@ -28,6 +28,7 @@ NONE, ONE = np.uint64(0), np.uint64(1)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _COPY_WIDTH = 32
+LEAST_WIDTH = 16
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, to: Any) -> Any:
@@ -43,7 +44,7 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 def _splat(builder: Any, vector: Any, value: Any) -> Any:
     item = builder.trunc(value, vector.element)
     first = builder.insert_element(vector(ir.Undefined), item, _I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_I32, BLOCK)([0] * BLOCK))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, vector.count)(None))
 
 
 @intrinsic
@@ -58,6 +59,23 @@ def range_mask(_: Any, data: Any, start: Any, low: Any, high: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("<=", above_low, width), _I64)
 
     return types.uint64(data, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def least(_: Any, data: Any, start: Any, count: Any) -> Any:
+    """The least of `count` integers, up to LEAST_WIDTH. It reads that many in any case."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(_I64, LEAST_WIDTH)
+        block = builder.load(_address(context, builder, data, args[0], args[1], vector), align=1)
+        lanes, greatest = vector(list(range(LEAST_WIDTH))), vector([2**63 - 1] * LEAST_WIDTH)
+        wanted = builder.icmp_signed("<", lanes, _splat(builder, vector, args[2]))
+        name = f"llvm.vector.reduce.smin.v{LEAST_WIDTH}i64"
+        prototype = ir.FunctionType(_I64, [vector])
+        function = cgutils.get_or_insert_function(builder.module, prototype, name)
+        return builder.call(function, [builder.select(wanted, block, greatest)])
+
+    return types.int64(data, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -105,6 +123,12 @@ def _bit_count(emit: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 trailing_zeros = _bit_count(lambda builder, mask: builder.cttz(mask, cgutils.false_bit))
 leading_zeros = _bit_count(lambda builder, mask: builder.ctlz(mask, cgutils.false_bit))
 count_ones = _bit_count(lambda builder, mask: builder.ctpop(mask))
+
+
+@step
+def either_is_zero(first: int, second: int) -> bool:
+    """In one test. LLVM would turn any plainer spelling into two branches."""
+    return bool(leading_zeros(unsigned(first)) | leading_zeros(unsigned(second)) >= BLOCK)
 
 
 @step

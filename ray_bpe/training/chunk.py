@@ -19,10 +19,11 @@ from ray_bpe.jit.intrinsics import (
     trailing_zeros,
     unsigned,
 )
+from ray_bpe.merge_table import MergeTable
 from ray_bpe.pair_table import END, mix
 from ray_bpe.strings import Counts, Strings
 from ray_bpe.tally import Tally
-from ray_bpe.words import SYMBOL_BYTES, Alphabet, MergeTable, Words
+from ray_bpe.words import SYMBOL_BYTES, Alphabet, Words
 
 _FILTER_BITS_PER_PAIR = 64
 _PREFETCH_DISTANCE = 8

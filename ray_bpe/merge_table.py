@@ -1,0 +1,178 @@
+"""Applies merges to words: of the pairs in a word, the lowest rank, and the leftmost of those.
+
+Each merge must wait for the ranks of the two pairs that the last one made, which are seldom in the
+CPU's cache. So a group of words takes turns, one merge each, and their waits overlap.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, kernel, step
+from ray_bpe.jit.intrinsics import LEAST_WIDTH, ONE, least, signed, trailing_zeros, unsigned
+from ray_bpe.pair_table import END, PairTable, expect_lookup, pair_key, pair_keys, value_of
+from ray_bpe.words import Merges, Words
+
+_GROUP_WORDS = 32
+_NO_MERGE = 2**63 - 1
+_LONGEST_WITHOUT_TREE = 96  # up to here, reading all leaves beats keeping their parents
+
+
+class _Group(NamedTuple):
+    """Words as one linked list, with END on both sides of each.
+
+    A word's pairs are the leaves of a tournament tree, so n symbols merge in n log n time. The
+    tree of nodes `first` to `end` starts at 2 × first. A leaf is (rank, node), and a parent is the
+    lesser child.
+    """
+
+    symbols: MutInt32s
+    before: MutInt32s
+    after: MutInt32s
+    trees: MutInt64s
+    firsts: MutInt64s  # by word: the END before it
+    latest: MutInt64s  # by word: the node that its last merge made
+
+
+class MergeTable:
+    def __init__(self, merges: Merges) -> None:
+        keys = pair_keys(merges[:, 0], merges[:, 1])
+        # In order of rank, so that the commonest pairs are found at the first probe.
+        ranks = np.sort(np.unique(keys, return_index=True)[1])
+        self._ranks = PairTable.of(keys[ranks], ranks + 1, 2 * len(ranks))
+        self._results = merges[:, 2].astype(np.int32)
+
+    def apply(self, words: Words) -> Words:
+        nodes = len(words.symbols) + _GROUP_WORDS + 1  # pages that no group reaches stay untouched
+        group = _Group(
+            symbols=np.empty(nodes, np.int32),
+            before=np.empty(nodes, np.int32),
+            after=np.empty(nodes, np.int32),
+            trees=np.empty(2 * nodes + LEAST_WIDTH, np.int64),
+            firsts=np.empty(_GROUP_WORDS + 1, np.int64),
+            latest=np.empty(_GROUP_WORDS, np.int64),
+        )
+        symbols, offsets = np.empty_like(words.symbols), np.empty_like(words.offsets)
+        _apply(self._ranks.slots, self._results, *words, group, symbols, offsets)
+        return Words(symbols[: offsets[-1]], offsets)
+
+
+@step
+def _pair_at(group: _Group, node: int) -> int:
+    right = group.after[unsigned(node)]
+    return pair_key(group.symbols[unsigned(node)], group.symbols[unsigned(right)])
+
+
+@step
+def _leaf(ranks: Int64s, group: _Group, node: int) -> int:
+    """No branch: a pair without a rank comes out as _NO_MERGE by its own bits."""
+    rank = value_of(ranks, _pair_at(group, node)) - 1
+    return (rank << 32 | node | rank >> 63) & _NO_MERGE
+
+
+@step
+def _set_leaf(group: _Group, word: int, node: int, value: int) -> None:
+    trees, first = group.trees, group.firsts[unsigned(word)]
+    size = group.firsts[unsigned(word + 1)] - first
+    place = size + node - first
+    trees[unsigned(2 * first + place)] = value
+    while size > _LONGEST_WITHOUT_TREE and place > 1:
+        value = min(value, trees[unsigned(2 * first + (place ^ 1))])
+        place >>= 1
+        trees[unsigned(2 * first + place)] = value
+
+
+@step
+def _least_leaf(group: _Group, word: int) -> int:
+    first, end = group.firsts[unsigned(word)], group.firsts[unsigned(word + 1)]
+    if end - first > _LONGEST_WITHOUT_TREE:
+        return int(group.trees[2 * first + 1])
+    found, leaf = _NO_MERGE, first + end
+    while leaf < 2 * end:
+        found, leaf = min(found, least(group.trees, leaf, 2 * end - leaf)), leaf + LEAST_WIDTH
+    return found
+
+
+@step
+def _link(group: _Group, symbols: Int32s, bounds: Int64s) -> None:
+    node = group.firsts[0] = 0
+    group.symbols[0] = END
+    for word in range(1, len(bounds)):
+        for i in range(bounds[word - 1], bounds[word]):
+            node += 1
+            group.symbols[unsigned(node)] = symbols[unsigned(i)]
+        node += 1
+        group.symbols[node], group.firsts[word] = END, node
+    for i in range(node + 1):
+        group.before[i], group.after[i] = i - 1, i + 1
+
+
+@step
+def _plant_tree(ranks: Int64s, group: _Group, word: int) -> None:
+    trees, first, end = group.trees, group.firsts[word], group.firsts[word + 1]
+    for node in range(first, end):
+        trees[unsigned(end + node)] = _leaf(ranks, group, node)
+    place = end - first - 1
+    while end - first > _LONGEST_WITHOUT_TREE and place > 0:
+        child = 2 * (first + place)
+        trees[2 * first + place] = min(trees[child], trees[child + 1])
+        place -= 1
+
+
+@step
+def _merge_once(ranks: Int64s, results: Int32s, group: _Group, word: int) -> bool:
+    """False if no pair has a rank. Otherwise the two new pairs are left to be ranked."""
+    best = _least_leaf(group, word)
+    if best == _NO_MERGE:
+        return False
+    node = group.latest[unsigned(word)] = best & 0xFFFFFFFF
+    absorbed = signed(group.after[unsigned(node)])
+    following = group.after[unsigned(absorbed)]
+    group.symbols[unsigned(node)] = results[unsigned(best >> 32)]
+    group.after[unsigned(node)], group.before[unsigned(following)] = following, node
+    _set_leaf(group, word, absorbed, signed(_NO_MERGE))
+    expect_lookup(ranks, _pair_at(group, node))
+    expect_lookup(ranks, _pair_at(group, signed(group.before[unsigned(node)])))
+    return True
+
+
+@step
+def _merge_fully(ranks: Int64s, results: Int32s, group: _Group, words: int) -> None:
+    unfinished = (ONE << words) - ONE
+    while unfinished:
+        waiting = unfinished
+        while waiting:
+            word, waiting = trailing_zeros(waiting), waiting & (waiting - ONE)
+            if not _merge_once(ranks, results, group, word):
+                unfinished ^= ONE << word
+        waiting = unfinished
+        while waiting:
+            word, waiting = trailing_zeros(waiting), waiting & (waiting - ONE)
+            made = group.latest[unsigned(word)]
+            for node in (made, signed(group.before[unsigned(made)])):
+                _set_leaf(group, word, node, _leaf(ranks, group, node))
+
+
+@kernel
+def _apply(
+    ranks: Int64s,
+    results: Int32s,
+    symbols: Int32s,
+    bounds: Int64s,
+    group: _Group,
+    merged: MutInt32s,
+    offsets: MutInt64s,
+) -> None:
+    count = offsets[0] = 0
+    for done in range(0, len(bounds) - 1, _GROUP_WORDS):
+        words = min(_GROUP_WORDS, len(bounds) - 1 - done)
+        _link(group, symbols, bounds[done : done + words + 1])
+        for word in range(words):
+            _plant_tree(ranks, group, word)
+        _merge_fully(ranks, results, group, words)
+        for word in range(words):
+            node = group.after[group.firsts[word]]
+            while node < group.firsts[word + 1]:
+                merged[unsigned(count)] = group.symbols[unsigned(node)]
+                count, node = count + 1, group.after[unsigned(node)]
+            offsets[done + word + 1] = count
