@@ -1,7 +1,7 @@
 """A hash table that counts byte strings: pretokens, fragments, and the encoder's cache.
 
 Counting is bound by cache misses. So a key of up to 15 bytes sits in its 32-byte slot beside its
-count, and keys go in by batches: hash them all and prefetch their slots, then insert.
+count, and keys wait in a short queue while their slots are prefetched.
 """
 
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ _LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(16)], np.uint64).
 _HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 for n in range(16)], np.int64)
 _MIX_LOW, _MIX_HIGH = -0x61C8864680B583EB, 0x2545F4914F6CDD1D
 
-_BATCH = 128
+_QUEUE = 32
 _MAX_LOAD = 0.625
 _ONE_EACH = np.empty(0, np.int64)
 _NO_ENTRIES = np.empty(0, np.int32)
@@ -41,7 +41,7 @@ class _Table(NamedTuple):
     arena: MutBytes  # the distinct keys, in order of first appearance
     offsets: MutInt64s  # entry i is arena[offsets[i]:offsets[i + 1]]; its length caps the load
     size: MutInt64s  # one item: the number of entries
-    batch: MutInt64s  # scratch: LOW, HIGH and the home slot of each key of a batch
+    queue: MutInt64s  # scratch: LOW, HIGH and the home slot of each waiting key
 
 
 class Tally:
@@ -56,7 +56,7 @@ class Tally:
             arena=np.empty(0, np.uint8),
             offsets=np.zeros(1, np.int64),
             size=np.zeros(1, np.int64),
-            batch=np.empty(3 * _BATCH, np.int64),
+            queue=np.empty(3 * _QUEUE, np.int64),
         )
         self.add(Strings.of(ignored))
         self._ignored = len(self)
@@ -102,7 +102,7 @@ class Tally:
             self._make_room(int(ends[done] - starts[done]))
 
     def _make_room(self, key_length: int) -> None:
-        slots, arena, offsets, size, batch = self._table
+        slots, arena, offsets, size, queue = self._table
         used = int(offsets[len(self)])
         arena = with_room(arena, used, used + key_length + 4096)
         if len(self) + 1 == len(offsets):
@@ -112,7 +112,7 @@ class Tally:
             _rehash(self._table.slots, slots)
             offsets = np.empty(int(count * _MAX_LOAD), np.int64)
             offsets[: len(self) + 1] = self._table.offsets
-        self._table = _Table(slots, arena, offsets, size, batch)
+        self._table = _Table(slots, arena, offsets, size, queue)
 
 
 def _empty_slots(count: int) -> MutInt64s:
@@ -189,6 +189,28 @@ def _append(table: _Table, data: Bytes, start: int, end: int) -> int:
     return entry
 
 
+@step
+def _enqueue(table: _Table, index: int, data: Bytes, start: int, end: int) -> None:
+    low, high = _key(data, start, end)
+    home, place = _home(table.slots, low, high), 3 * (index & (_QUEUE - 1))
+    prefetch(table.slots, home)
+    table.queue[place], table.queue[place + 1], table.queue[place + 2] = low, high, home
+
+
+@step
+def _claim(table: _Table, index: int, data: Bytes, start: int, end: int) -> int:
+    """The slot of a queued key, which it takes if it is new. -1 if the table must grow first."""
+    slots, place = table.slots, 3 * (index & (_QUEUE - 1))
+    low, high, home = table.queue[place], table.queue[place + 1], table.queue[place + 2]
+    slot = _find(table, home, low, high, data, start)
+    if slots[unsigned(slot + _HIGH)] == 0:
+        entry = _append(table, data, start, end)
+        if entry < 0:
+            return -1
+        slots[slot + _LOW], slots[slot + _HIGH], slots[slot + _ENTRY] = low, high, entry
+    return slot
+
+
 @kernel
 def _add(
     table: _Table,
@@ -200,28 +222,18 @@ def _add(
     first: int,
 ) -> int:
     """Add keys from `first` on, and return the index of the first that did not fit."""
-    slots, batch = table.slots, table.batch
-    while first < len(starts):
-        size = min(_BATCH, len(starts) - first)
-        for i in range(size):
-            low, high = _key(data, starts[unsigned(first + i)], ends[unsigned(first + i)])
-            slot = _home(slots, low, high)
-            prefetch(slots, slot)
-            batch[i], batch[_BATCH + i], batch[2 * _BATCH + i] = low, high, slot
-        for i in range(size):
-            index = unsigned(first + i)
-            low, high = batch[i], batch[_BATCH + i]
-            slot = _find(table, batch[2 * _BATCH + i], low, high, data, starts[index])
-            if slots[unsigned(slot + _HIGH)] == 0:
-                entry = _append(table, data, starts[index], ends[index])
-                if entry < 0:
-                    return first + i
-                slots[slot + _LOW], slots[slot + _HIGH], slots[slot + _ENTRY] = low, high, entry
-            slots[unsigned(slot + _COUNT)] += weights[index] if len(weights) else 1
+    for index in range(first - _QUEUE, len(starts)):
+        if index >= first:
+            slot = _claim(table, index, data, starts[unsigned(index)], ends[unsigned(index)])
+            if slot < 0:
+                return index
+            table.slots[unsigned(slot + _COUNT)] += weights[unsigned(index)] if len(weights) else 1
             if len(entries):
-                entries[index] = slots[unsigned(slot + _ENTRY)]
-        first += size
-    return first
+                entries[unsigned(index)] = table.slots[unsigned(slot + _ENTRY)]
+        ahead = index + _QUEUE
+        if ahead < len(starts):
+            _enqueue(table, ahead, data, starts[unsigned(ahead)], ends[unsigned(ahead)])
+    return len(starts)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """JSON Lines: one object a line, whose text field is a document."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ class _LineCuts:
 def read_jsonl(segment: Segment, reading: Reading, totals: Totals) -> Iterator[Batch]:
     lines_before = 0
     for block in read_blocks(segment, reading, _LineCuts(), totals):
-        lines = block.data.tobytes().splitlines(keepends=True)
+        lines = _lines(block.data.tobytes())
         texts, offset = [], block.offset
         for number, line in enumerate(lines, lines_before + 1):
             try:
@@ -46,6 +47,11 @@ def read_jsonl(segment: Segment, reading: Reading, totals: Totals) -> Iterator[B
             offset += len(line)
         lines_before += len(lines)
         yield Batch(Strings.of(texts))
+
+
+def _lines(data: bytes) -> list[bytes]:
+    """`splitlines`, which is less than half as fast where it has only line feeds to find."""
+    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 
 def _field(record: Any, path: str) -> Any:

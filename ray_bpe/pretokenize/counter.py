@@ -1,7 +1,7 @@
-"""Counts pretokens. The few thousand commonest are most of any text, and take a short cut.
+"""Counts pretokens. The commonest short ones are most of any text, and take a short cut.
 
 They sit in a small direct-mapped table of one-word keys, where a hit costs a third of the
-instructions and no cache miss. All others go on to the tally.
+instructions and stays in the cache. All others go on to the tally.
 """
 
 from collections.abc import Iterable
@@ -9,16 +9,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel, step
-from ray_bpe.jit.intrinsics import load_word, signed, unsigned
+from ray_bpe.jit.intrinsics import load_word, prefetch, signed, unsigned
 from ray_bpe.pair_table import mix
 from ray_bpe.strings import Counts, Strings
 from ray_bpe.tally import Tally
 
 # A slot is a key (up to seven bytes, under their length) and the hits that the tally lacks.
-_SLOT_BITS = 14
+_SLOT_BITS = 16
 _NO_KEY = -1
 _TOO_LONG = 8
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(_TOO_LONG)] + [0], np.int64)
+_BATCH = 256
 _FIRST_ELECTION = 100_000  # in pretokens
 
 
@@ -38,7 +39,7 @@ class PretokenCounter:
             _elect(*strings, counts, self._common, np.zeros(1 << _SLOT_BITS, np.int64))
         self._seen += pretokens.size
         starts, ends = np.empty((2, pretokens.size), np.int64)
-        others = _count_common(*pretokens, self._common, starts, ends)
+        others = _count_common(*pretokens, self._common, np.empty(_BATCH, np.int64), starts, ends)
         self.tally.add_ranges(pretokens.data, starts[:others], ends[:others])
 
     def counts(self) -> Counts:
@@ -53,26 +54,62 @@ class PretokenCounter:
 
 
 @step
-def _key_and_slot(data: Bytes, start: int, end: int) -> tuple[int, int]:
+def _key(data: Bytes, start: int, end: int) -> int:
     length = min(end - start, _TOO_LONG)
-    key = load_word(data, start) & _MASKS[unsigned(length)] | length << 56
-    return key, 2 * signed(mix(key) >> (64 - _SLOT_BITS))
+    key: int = load_word(data, start) & _MASKS[unsigned(length)] | length << 56
+    return key
+
+
+@step
+def _slot(key: int) -> int:
+    slot: int = 2 * signed(mix(key) >> (64 - _SLOT_BITS))
+    return slot
+
+
+@step
+def _make_keys(data: Bytes, offsets: Int64s, common: Int64s, batch: MutInt64s) -> None:
+    """Pretokens too near the end of the data to load get a key that no slot holds."""
+    loadable = len(offsets) - 1
+    while loadable and offsets[loadable - 1] + 8 > len(data):
+        loadable -= 1
+        batch[loadable] = _TOO_LONG << 56
+    for i in range(loadable):
+        key = batch[unsigned(i)] = _key(data, offsets[unsigned(i)], offsets[unsigned(i + 1)])
+        prefetch(common, _slot(key))
+
+
+@step
+def _count_hits(common: MutInt64s, batch: MutInt64s, size: int) -> int:
+    """Replace the keys with the indices of the misses. Those are unpredictable, so no branch."""
+    misses = 0
+    for i in range(size):
+        key = batch[unsigned(i)]
+        is_hit = common[unsigned(_slot(key))] == key
+        common[unsigned(_slot(key) + 1)] += is_hit
+        batch[unsigned(misses)] = i
+        misses += not is_hit
+    return misses
 
 
 @kernel
 def _count_common(
-    data: Bytes, offsets: Int64s, common: MutInt64s, starts: MutInt64s, ends: MutInt64s
+    data: Bytes,
+    offsets: Int64s,
+    common: MutInt64s,
+    batch: MutInt64s,
+    starts: MutInt64s,
+    ends: MutInt64s,
 ) -> int:
     """Write the ranges of all other pretokens, and return their number."""
-    others, start, last_loadable = 0, offsets[0], len(data) - 8
-    for end in offsets[1:]:
-        key, slot = _key_and_slot(data, start, end) if start <= last_loadable else (0, 0)
-        if common[unsigned(slot)] == key:
-            common[unsigned(slot + 1)] += 1
-        else:
-            starts[unsigned(others)], ends[unsigned(others)] = start, end
+    others = 0
+    for first in range(0, len(offsets) - 1, _BATCH):
+        bounds = offsets[first : first + _BATCH + 1]
+        _make_keys(data, bounds, common, batch)
+        for miss in range(_count_hits(common, batch, len(bounds) - 1)):
+            i = batch[unsigned(miss)]
+            starts[unsigned(others)] = bounds[unsigned(i)]
+            ends[unsigned(others)] = bounds[unsigned(i + 1)]
             others += 1
-        start = end
     return others
 
 
@@ -84,6 +121,7 @@ def _elect(
     for i in range(len(counts)):
         start, end = offsets[i], offsets[i + 1]
         if 0 < end - start < _TOO_LONG and start + 8 <= len(data):
-            key, slot = _key_and_slot(data, start, end)
+            key = _key(data, start, end)
+            slot = _slot(key)
             if counts[i] > best[slot // 2]:
                 common[slot], best[slot // 2] = key, counts[i]
