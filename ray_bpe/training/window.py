@@ -77,7 +77,7 @@ def _allocate(size: int, wanted: int, request: Request, threshold: int) -> tuple
         fresh=np.empty(size, np.int32),
         pair_before=np.zeros(symbols, np.int32),
         pair_after=np.zeros(symbols, np.int32),
-        lengths=np.resize(request.history.lengths, symbols),
+        lengths=np.pad(request.history.lengths, (0, wanted)),
         used=np.array([_NO_PAIR + 1, 0, 0], np.int64),
         threshold=threshold,
         max_token_length=request.history.max_token_length,
@@ -89,7 +89,7 @@ def _allocate(size: int, wanted: int, request: Request, threshold: int) -> tuple
         size=np.zeros(1, np.int64),
         tie_rule=tie_rule,
         spellings=spellings.data.copy(),
-        spelling_offsets=np.resize(spellings.offsets, symbols + 1),
+        spelling_offsets=np.pad(spellings.offsets, (0, symbols - spellings.size)),
     )
     return window, heap
 
