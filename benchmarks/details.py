@@ -1,6 +1,6 @@
 """Figures other than whole runs against peers.
 
-    python benchmarks/details.py text.txt code.txt [--only counting formats sizes encoding startup]
+    python benchmarks/details.py text.txt code.txt [--only PART...]
 
 Each ratio compares measurements that were taken in turn, in this one run.
 """
@@ -14,19 +14,23 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import harness
 import peers
 import pyarrow as pa
 import pyarrow.parquet as pq
 import regex
+from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
 import ray_bpe
+from ray_bpe import streams
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.splits import Reading, Segment, Split
 from ray_bpe.engine.workers import ShardWorker, Target
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.storage import Location
 
 
 def seconds_of(function, *args):
@@ -73,6 +77,44 @@ def counting(corpus, scratch, repeats):
         for name, rate in rates.items()
     ]
     harness.print_table([f"Counting {corpus.name}", "MB/s", "× regex", "Of gpt2"], rows)
+
+
+class DistantFile(LocalFileOpener):
+    """Stands in for object storage: 30 ms to open, then 30 ms and 80 MB/s for each request."""
+
+    def __init__(self, *args, **options):
+        time.sleep(0.03)
+        super().__init__(*args, **options)
+
+    def readinto(self, buffer):
+        time.sleep(0.03 + len(buffer) / 80e6)
+        return self.f.readinto(buffer)
+
+
+class DistantDisk(LocalFileSystem):
+    protocol = "distant"
+
+    def _open(self, path, mode="rb", **_):
+        return DistantFile(path, mode, fs=self)
+
+
+def remote(corpus, scratch, repeats):
+    """One worker counts one 256 MB split, with and without requests made side by side."""
+    (file,) = list_files([str(corpus)], {})
+    file, size = (
+        file._replace(location=Location(DistantDisk(), str(corpus))),
+        min(file.size, 1 << 28),
+    )
+    split = Split((Segment(file, 0, size),), Reading())
+
+    def rate(requests):
+        worker = ShardWorker(Pretokenizer(PRESETS["gpt2"].regex, [peers.END]), None, 0)
+        with mock.patch.object(streams, "REQUESTS_AHEAD", requests):
+            return size / 1e6 / seconds_of(worker.count, Target(0, "", None), 0, split)
+
+    rates = in_turn({n: lambda n=n: rate(n) for n in (1, streams.REQUESTS_AHEAD)}, repeats)
+    rows = [[n, f"{r:.0f}", f"{r / rates[1]:.1f}"] for n, r in rates.items()]
+    harness.print_table([f"Requests at a time for {corpus.name}, simulated", "MB/s", "× one"], rows)
 
 
 def formats(corpus, scratch, repeats):
@@ -165,7 +207,7 @@ def startup(corpus, scratch, repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (counting, formats, sizes, encoding, startup)}
+    parts = {part.__name__: part for part in (counting, remote, formats, sizes, encoding, startup)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import io
 import logging
 import os
 import posixpath
@@ -17,13 +16,13 @@ import fsspec
 
 from ray_bpe.credentials import expand_variables, redact
 from ray_bpe.errors import ConfigError, MissingFileError, StorageError
+from ray_bpe.streams import Stream
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
 BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
-_REMOTE_READ_BYTES = 16 << 20
 # A put to these is whole or absent. Elsewhere we write aside and rename.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
@@ -95,12 +94,8 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
 
-    def open(
-        self, size: int, *, read_ahead: bool = False, end: int | None = None
-    ) -> io.BufferedReader:
-        """A seekable stream over a file of known size, up to `end`. Each read is retried."""
-        buffer = _REMOTE_READ_BYTES if read_ahead and not self.is_local else io.DEFAULT_BUFFER_SIZE
-        return io.BufferedReader(_RangeReader(self, size, end or size), buffer)
+    def open(self, size: int, end: int | None = None) -> Stream:
+        return Stream(self, size, end or size)
 
     def write(self, data: bytes | memoryview) -> None:
         """Readers see the old content or the new, never a part."""
@@ -163,47 +158,3 @@ def _may_pass(error: Exception) -> bool:
     return status in (429, 500, 502, 503, 504) or any(
         _PASSING_ERROR_NAME.search(kind.__name__) for kind in type(error).__mro__
     )
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, location: Location, size: int, end: int) -> None:
-        self._location, self._size, self._end, self._position = location, size, end, 0
-        self._file: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._end)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = memoryview(buffer).cast("B")[: max(0, self._end - self._position)]
-        if not wanted:
-            return 0
-        count = self._location.retrying("read", lambda: self._read(wanted))
-        if count == 0 or getattr(self._file, "size", self._size) != self._size:
-            raise StorageError(
-                f"{self._location} is not the size that it was listed with: let it finish "
-                "changing, then run again"
-            )
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        super().close()
-
-    def _read(self, buffer: memoryview) -> int:
-        # A file that fails is dropped, so that the next try connects anew.
-        file, self._file = self._file, None
-        if file is None:
-            file = self._location.fs.open(self._location.path, "rb", cache_type="none")
-        file.seek(self._position)
-        count = int(file.readinto(buffer))
-        self._file = file
-        return count

@@ -54,7 +54,8 @@ def place(segment: Segment, reading: Reading, offset: int) -> str:
 def read_blocks(segment: Segment, reading: Reading, cuts: Cuts, totals: Totals) -> Iterator[Block]:
     file = segment.file
     if file.compression or not reading.is_utf8:
-        with file.location.open(file.size, read_ahead=True) as stream:
+        with file.location.open(file.size) as stream:
+            stream.expect([range(file.size)])
             chunks = _decompressed(stream, segment, reading, totals)
             if not reading.is_utf8:
                 chunks = _as_utf8(chunks, segment, reading.encoding)
@@ -66,7 +67,8 @@ def read_blocks(segment: Segment, reading: Reading, cuts: Cuts, totals: Totals) 
             _first_cut(stream, segment, segment.end, file.size, cuts) if start < segment.end else 0
         )
     if start < end:
-        with file.location.open(file.size, read_ahead=True, end=end) as stream:
+        with file.location.open(file.size, end) as stream:
+            stream.expect([range(start, end)])
             stream.seek(start)
             yield from _cut_into_blocks(stream.readinto, start, segment, cuts)
 

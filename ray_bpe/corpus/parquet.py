@@ -37,7 +37,9 @@ def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator
             totals.damaged_files += segment.start == 0
             return
         path = _column_path(table.schema_arrow, segment, reading.text_field)
-        for index, row, end in _row_groups(table.metadata, segment):
+        groups = list(_row_groups(table.metadata, segment))
+        stream.expect(_stored_ranges(table, [index for index, _, _ in groups], ".".join(path)))
+        for index, row, end in groups:
             with _tolerating_damage(segment, reading, totals):
                 for column in _batches(table, index, path):
                     yield Batch(_documents(column, row, segment, reading, totals))
@@ -67,6 +69,16 @@ def _row_groups(metadata: Any, segment: Segment) -> Iterator[tuple[int, int, int
         if group.num_rows and segment.start <= group.column(0).data_page_offset < segment.end:
             yield index, row, row + group.num_rows
         row += group.num_rows
+
+
+def _stored_ranges(table: Any, groups: list[int], name: str) -> Iterator[range]:
+    """Where the file keeps one column of these row groups."""
+    for number in range(table.metadata.num_columns):
+        if table.schema.column(number).path == name:
+            for index in groups:
+                chunk = table.metadata.row_group(index).column(number)
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                yield range(start, start + chunk.total_compressed_size)
 
 
 def _batches(table: Any, index: int, path: list[str]) -> Iterator[Any]:
