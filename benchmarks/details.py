@@ -101,10 +101,8 @@ class DistantDisk(LocalFileSystem):
 def remote(corpus, scratch, repeats):
     """One worker counts one 256 MB split, with and without requests made side by side."""
     (file,) = list_files([str(corpus)], {})
-    file, size = (
-        file._replace(location=Location(DistantDisk(), str(corpus))),
-        min(file.size, 1 << 28),
-    )
+    file = file._replace(location=Location(DistantDisk(), str(corpus)))
+    size = min(file.size, 1 << 28)
     split = Split((Segment(file, 0, size),), Reading())
 
     def rate(requests):

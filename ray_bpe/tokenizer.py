@@ -69,8 +69,7 @@ class Tokenizer:
     def encode(self, text: str, *, specials_as_text: bool = False) -> list[int]:
         """Special tokens become their ids. For text that you do not trust, pass the option."""
         encoder = self._plain_encoder if specials_as_text else self._encoder
-        ids: list[int] = encoder.encode(Strings.of_text(text)).tolist()
-        return ids
+        return encoder.encode(Strings.of_text(text)).data.tolist()
 
     def encode_batch(
         self, texts: Iterable[str], *, specials_as_text: bool = False
