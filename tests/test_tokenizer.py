@@ -40,6 +40,22 @@ def test_encoding_applies_merges_by_rank(tokenizer, real_documents):
     ]
 
 
+def test_words_of_every_length_merge_by_rank_side_by_side(rng):
+    """Short and long words find their best pair differently, and share groups of 32."""
+    rules, symbols = {}, list(b"abc")
+    while len(rules) < 60:
+        pair = rng.choice(symbols[:12]), rng.choice(symbols[:12])
+        if pair not in rules:
+            symbols.append(rules.setdefault(pair, 256 + len(rules)))
+    words = ["".join(rng.choices("abc", k=length)) for length in rng.sample(range(230), 230)]
+    expected = [list(word.encode()) for word in words]
+    for (left, right), result in rules.items():
+        spelled_pair = chr(left) + chr(right)
+        words_as_text = ("".join(map(chr, ids)) for ids in expected)
+        expected = [list(map(ord, w.replace(spelled_pair, chr(result)))) for w in words_as_text]
+    assert ray_bpe.Tokenizer.from_merges(rules, pattern=None).encode_batch(words) == expected
+
+
 def test_specials_become_ids_unless_asked_for_as_text(tokenizer):
     assert tokenizer.encode(f"a{END}") == [97, 599]
     plain = tokenizer.encode(f"a{END}", specials_as_text=True)
