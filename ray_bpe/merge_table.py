@@ -13,17 +13,16 @@ from ray_bpe.jit.intrinsics import LEAST_WIDTH, ONE, least, signed, trailing_zer
 from ray_bpe.pair_table import END, PairTable, expect_lookup, pair_key, pair_keys, value_of
 from ray_bpe.words import Merges, Words
 
-_GROUP_WORDS = 32
+_GROUP_WORDS = 32  # fewer than the bits of a mask
 _NO_MERGE = 2**63 - 1
-_LONGEST_WITHOUT_TREE = 96  # up to here, reading all leaves beats keeping their parents
+_MOST_FLAT_LEAVES = 96  # up to here, reading all leaves beats keeping their parents
 
 
 class _Group(NamedTuple):
     """Words as one linked list, with END on both sides of each.
 
-    A word's pairs are the leaves of a tournament tree, so n symbols merge in n log n time. The
-    tree of nodes `first` to `end` starts at 2 × first. A leaf is (rank, node), and a parent is the
-    lesser child.
+    Each node has a leaf: the (rank, node) of the pair that it starts. A long word keeps a
+    tournament over its leaves, each parent the lesser child, so n symbols merge in n log n time.
     """
 
     symbols: MutInt32s
@@ -71,25 +70,32 @@ def _leaf(ranks: Int64s, group: _Group, node: int) -> int:
 
 
 @step
+def _tree_of(group: _Group, word: int) -> tuple[int, int, int]:
+    """Its origin in `trees`, its first node and its size. The leaves are places `size` and up."""
+    first = group.firsts[unsigned(word)]
+    return 2 * first, first, group.firsts[unsigned(word + 1)] - first
+
+
+@step
 def _set_leaf(group: _Group, word: int, node: int, value: int) -> None:
-    trees, first = group.trees, group.firsts[unsigned(word)]
-    size = group.firsts[unsigned(word + 1)] - first
+    origin, first, size = _tree_of(group, word)
     place = size + node - first
-    trees[unsigned(2 * first + place)] = value
-    while size > _LONGEST_WITHOUT_TREE and place > 1:
-        value = min(value, trees[unsigned(2 * first + (place ^ 1))])
+    group.trees[unsigned(origin + place)] = value
+    while size > _MOST_FLAT_LEAVES and place > 1:
+        value = min(value, group.trees[unsigned(origin + (place ^ 1))])
         place >>= 1
-        trees[unsigned(2 * first + place)] = value
+        group.trees[unsigned(origin + place)] = value
 
 
 @step
 def _least_leaf(group: _Group, word: int) -> int:
-    first, end = group.firsts[unsigned(word)], group.firsts[unsigned(word + 1)]
-    if end - first > _LONGEST_WITHOUT_TREE:
-        return int(group.trees[2 * first + 1])
-    found, leaf = _NO_MERGE, first + end
-    while leaf < 2 * end:
-        found, leaf = min(found, least(group.trees, leaf, 2 * end - leaf)), leaf + LEAST_WIDTH
+    origin, _, size = _tree_of(group, word)
+    if size > _MOST_FLAT_LEAVES:
+        return int(group.trees[origin + 1])
+    found, place = _NO_MERGE, size
+    while place < 2 * size:
+        found = min(found, least(group.trees, origin + place, 2 * size - place))
+        place += LEAST_WIDTH
     return found
 
 
@@ -109,13 +115,13 @@ def _link(group: _Group, symbols: Int32s, bounds: Int64s) -> None:
 
 @step
 def _plant_tree(ranks: Int64s, group: _Group, word: int) -> None:
-    trees, first, end = group.trees, group.firsts[word], group.firsts[word + 1]
-    for node in range(first, end):
-        trees[unsigned(end + node)] = _leaf(ranks, group, node)
-    place = end - first - 1
-    while end - first > _LONGEST_WITHOUT_TREE and place > 0:
-        child = 2 * (first + place)
-        trees[2 * first + place] = min(trees[child], trees[child + 1])
+    origin, first, size = _tree_of(group, word)
+    for i in range(size):
+        group.trees[unsigned(origin + size + i)] = _leaf(ranks, group, first + i)
+    place = size - 1
+    while size > _MOST_FLAT_LEAVES and place > 0:
+        child = origin + 2 * place
+        group.trees[origin + place] = min(group.trees[child], group.trees[child + 1])
         place -= 1
 
 

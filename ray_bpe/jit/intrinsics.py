@@ -128,7 +128,7 @@ count_ones = _bit_count(lambda builder, mask: builder.ctpop(mask))
 @step
 def either_is_zero(first: int, second: int) -> bool:
     """In one test. LLVM would turn any plainer spelling into two branches."""
-    return bool(leading_zeros(unsigned(first)) | leading_zeros(unsigned(second)) >= BLOCK)
+    return bool(leading_zeros(unsigned(first)) | leading_zeros(unsigned(second)) >= 64)
 
 
 @step

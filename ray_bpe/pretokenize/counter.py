@@ -45,6 +45,7 @@ class PretokenCounter:
     def counts(self) -> Counts:
         keys, hits = self._common[0::2], self._common[1::2]
         (slots,) = hits.nonzero()
+        # Read as bytes, each key spells its pretoken at the start of its 16-byte slot.
         starts = slots * 16
         self.tally.add_ranges(
             self._common.view(np.uint8), starts, starts + (keys[slots] >> 56), hits[slots]
