@@ -93,6 +93,8 @@ class DistantFile(LocalFileOpener):
 
 class DistantDisk(LocalFileSystem):
     protocol = "distant"
+    async_impl = True  # as object stores are: threads may share it
+    mirror_sync_methods = False
 
     def _open(self, path, mode="rb", **_):
         return DistantFile(path, mode, fs=self)

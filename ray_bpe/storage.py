@@ -7,6 +7,7 @@ import os
 import posixpath
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ _LASTING_ERRORS = (PermissionError, FileExistsError, IsADirectoryError, NotADire
 _LASTING_ERRNOS = {errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EINVAL, errno.ENAMETOOLONG}
 # Storage clients report a broken connection with classes of their own, which are not OSErrors.
 _PASSING_ERROR_NAME = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming")
+_LOCKS: dict[type, contextlib.AbstractContextManager[Any]] = {}  # by kind of file system
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,15 @@ class Location:
         if isinstance(url, Location):
             return url
         url, options = os.fspath(url), expand_variables(options or {})
+        if re.search("[\udc80-\udcff]", url):
+            raise ConfigError(f"the name {redact(url)!r} is not UTF-8: rename it, or use another")
         try:
             found = Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
         except ImportError as error:
             extra = EXTRAS.get(url.partition("://")[0])
             remedy = f"install ray-bpe with its [{extra}] extra" if extra else str(error)
             raise ConfigError(f"{redact(url)} needs a storage driver: {remedy}") from None
-        except (ValueError, TypeError, OSError) as error:
+        except Exception as error:  # each driver has errors of its own, such as BadZipFile
             raise ConfigError(redact(f"cannot use {url}: {error}", options)) from None
         return found.at(posixpath.normpath(found.path)) if found.is_local else found
 
@@ -71,6 +75,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return "file" in self._protocols
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether threads may make requests at once. Files in a tar or on FTP share one handle."""
+        return self.is_local or bool(type(self.fs).async_impl)
 
     def info(self) -> dict[str, Any] | None:
         try:
@@ -113,7 +122,8 @@ class Location:
         delays = iter(BACKOFF_SECONDS)
         while True:
             try:
-                return request()
+                with self._turn():
+                    return request()
             except FileNotFoundError:
                 missing = MissingFileError(
                     f"cannot {verb} {self}: there is no such file or bucket; check the path"
@@ -137,6 +147,11 @@ class Location:
     def _protocols(self) -> set[str]:
         protocol = self.fs.protocol
         return {protocol} if isinstance(protocol, str) else set(protocol)
+
+    def _turn(self) -> contextlib.AbstractContextManager[Any]:
+        if self.is_concurrent:
+            return contextlib.nullcontext()
+        return _LOCKS.setdefault(type(self.fs), threading.RLock())
 
     def _write_and_rename(self, data: bytes | memoryview) -> None:
         folder = self.path.rpartition("/")[0]

@@ -1,9 +1,12 @@
 """A stored file as a seekable stream, whose reads are retried and can be made ahead of need."""
 
+import errno
+import functools
 import io
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -16,52 +19,75 @@ if TYPE_CHECKING:
 REQUESTS_AHEAD = 4
 REQUEST_BYTES = 8 << 20
 
+_Reply = Callable[[], memoryview]  # waits for the bytes of a request
+
 
 class Stream(io.BufferedReader):
     """Over a file of known size, up to `end`."""
 
     def __init__(self, location: "Location", size: int, end: int) -> None:
-        self._reader = _RangeReader(location, size, end)
+        self._reader = _Reader(_Handle(location, size), end)
         super().__init__(self._reader)
 
     def expect(self, ranges: Iterable[range]) -> None:
-        """Say, once, which bytes will be read next, in ascending order. It is only a hint."""
-        if not self._reader.location.is_local:
-            possible = [expected for expected in ranges if expected.start >= 0]
-            self._reader.ahead = _ReadAhead(possible, self._reader.fetch)
+        """Say which bytes will be read next, in ascending order. A wrong hint only costs time."""
+        self._reader.expect(ranges)
 
 
-class _ReadAhead:
-    def __init__(self, ranges: Iterable[range], fetch: Callable[[range], bytes]) -> None:
-        pool = self._pool = ThreadPoolExecutor(REQUESTS_AHEAD, "ray_bpe-read")
-        pieces = (
-            whole[i : i + REQUEST_BYTES]
-            for whole in ranges
-            for i in range(0, len(whole), REQUEST_BYTES)
-        )
-        self._unsent = ((piece, pool.submit(fetch, piece)) for piece in pieces)
-        self._sent = deque(islice(self._unsent, REQUESTS_AHEAD))
+class _Handle:
+    """An open file, for one thread."""
 
-    def bytes_at(self, position: int) -> memoryview:
-        """Empty if that position was not expected. All that lies before it is let go."""
-        while self._sent and self._sent[0][0].stop <= position:
-            self._sent.popleft()[1].cancel()
-            self._sent.extend(islice(self._unsent, 1))
-        if not self._sent or position not in self._sent[0][0]:
-            return memoryview(b"")
-        piece, reply = self._sent[0]
-        return memoryview(reply.result())[position - piece.start :]
+    def __init__(self, location: "Location", size: int) -> None:
+        self.location, self.size = location, size
+        self._file: Any = None
+
+    def read_into(self, position: int, buffer: memoryview) -> int:
+        count = self.location.retrying("read", lambda: self._try_read(position, buffer))
+        if count == 0 or getattr(self._file, "size", self.size) != self.size:
+            raise StorageError(
+                f"{self.location} is not the size that it was listed with: let it finish "
+                "changing, then run again"
+            )
+        return count
+
+    def read(self, piece: range) -> memoryview:
+        buffer = memoryview(bytearray(len(piece)))
+        return buffer[: self.read_into(piece.start, buffer)]
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._file is not None:
+            self._file.close()
+
+    def _try_read(self, position: int, buffer: memoryview) -> int:
+        # A file that fails is dropped, so that the next try connects anew.
+        file, self._file = self._file, None
+        if file is None:
+            file = self.location.fs.open(self.location.path, "rb", cache_type="none")
+        try:
+            file.seek(position)
+            count = int(file.readinto(buffer))
+        except ValueError as error:  # how fsspec says that a server offers no ranges
+            raise OSError(errno.EINVAL, str(error)) from None
+        self._file = file
+        return count
 
 
-class _RangeReader(io.RawIOBase):
-    def __init__(self, location: "Location", size: int, end: int) -> None:
-        self.location = location
-        self.ahead: _ReadAhead | None = None
-        self._size, self._end, self._position = size, end, 0
-        self._file: Any = None
+class _Reader(io.RawIOBase):
+    def __init__(self, handle: _Handle, end: int) -> None:
+        self._handle, self._end, self._position = handle, end, 0
+        self._unrequested: Iterable[range] = ()
+        self._requested: deque[tuple[range, _Reply]] = deque()
+
+    def expect(self, ranges: Iterable[range]) -> None:
+        if not self._handle.location.is_local:
+            # Ranges from a damaged Parquet footer may lie anywhere.
+            within = [range(max(r.start, 0), min(r.stop, self._end)) for r in ranges]
+            self._unrequested = (
+                whole[i : i + REQUEST_BYTES]
+                for whole in within
+                for i in range(0, len(whole), REQUEST_BYTES)
+            )
+            self._request_more()
 
     def readable(self) -> bool:
         return True
@@ -77,39 +103,49 @@ class _RangeReader(io.RawIOBase):
         wanted = memoryview(buffer).cast("B")[: max(0, self._end - self._position)]
         if not wanted:
             return 0
-        if self.ahead and (fetched := self.ahead.bytes_at(self._position)):
+        if fetched := self._expected_bytes():
             count = min(len(wanted), len(fetched))
             wanted[:count] = fetched[:count]
         else:
-            count = self.location.retrying("read", lambda: self._read(wanted))
-            if count == 0 or getattr(self._file, "size", self._size) != self._size:
-                raise StorageError(
-                    f"{self.location} is not the size that it was listed with: let it finish "
-                    "changing, then run again"
-                )
+            count = self._handle.read_into(self._position, wanted)
         self._position += count
         return count
 
-    def fetch(self, piece: range) -> bytes:
-        """On a connection of its own, so any thread may call it."""
-        with _RangeReader(self.location, self._size, self._end) as reader:
-            reader.seek(piece.start)
-            return reader.read(len(piece)) or b""
-
     def close(self) -> None:
-        if self.ahead:
-            self.ahead.close()
-        if self._file is not None:
-            self._file.close()
-        self.ahead = None
+        self._requested.clear()
+        self._handle.close()
         super().close()
 
-    def _read(self, buffer: memoryview) -> int:
-        # A file that fails is dropped, so that the next try connects anew.
-        file, self._file = self._file, None
-        if file is None:
-            file = self.location.fs.open(self.location.path, "rb", cache_type="none")
-        file.seek(self._position)
-        count = int(file.readinto(buffer))
-        self._file = file
-        return count
+    def _expected_bytes(self) -> memoryview:
+        """From the position on, or none. The pieces before it are let go."""
+        while self._requested and self._requested[0][0].stop <= self._position:
+            self._requested.popleft()
+            self._request_more()
+        if not self._requested or self._position not in self._requested[0][0]:
+            return memoryview(b"")
+        piece, reply = self._requested[0]
+        return reply()[self._position - piece.start :]
+
+    def _request_more(self) -> None:
+        handle = self._handle
+        for piece in islice(self._unrequested, REQUESTS_AHEAD - len(self._requested)):
+            if handle.location.is_concurrent:
+                reply = _read_in_background(_Handle(handle.location, handle.size), piece)
+            else:
+                reply = functools.cache(functools.partial(handle.read, piece))
+            self._requested.append((piece, reply))
+
+
+def _read_in_background(handle: _Handle, piece: range) -> _Reply:
+    """On a daemon thread: an executor's would keep a failed run waiting for a stalled server."""
+    future: Future[memoryview] = Future()
+
+    def read() -> None:
+        try:
+            future.set_result(handle.read(piece))
+        except Exception as error:
+            future.set_exception(error)
+        handle.close()
+
+    threading.Thread(target=read, name="ray_bpe", daemon=True).start()
+    return future.result

@@ -1,7 +1,12 @@
 """Remote files are read ahead of need, several ranges at a time, and each byte about once."""
 
+import functools
 import gzip
+import subprocess
+import sys
+import tarfile
 import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pyarrow as pa
@@ -13,13 +18,15 @@ import ray_bpe
 from ray_bpe import RayBpeError, streams
 from ray_bpe.storage import Location
 
-from helpers import END, tokenizer_files
+from helpers import END, ROOT, tokenizer_files
 
 
 class WatchedFileSystem(fsspec.AbstractFileSystem):
     """The local disk as `watched://`, which tells `on_request` of each range that is asked for."""
 
     protocol = "watched"
+    async_impl = True  # as object stores are: threads may share it
+    mirror_sync_methods = False
 
     def info(self, path, **_):
         return fsspec.filesystem("file").info(path)
@@ -62,7 +69,9 @@ def test_expected_ranges_are_requested_side_by_side(tmp_path, monkeypatch, rng):
         assert stream.read() == data
 
 
-def test_a_wrong_hint_changes_no_read(tmp_path, rng):
+@pytest.mark.parametrize("concurrent", [True, False])
+def test_a_wrong_hint_changes_no_read(concurrent, tmp_path, monkeypatch, rng):
+    monkeypatch.setattr(WatchedFileSystem, "async_impl", concurrent)
     data = rng.randbytes(200_000)
     for _ in range(50):
         edges = [rng.randrange(-50_000, 250_000) for _ in range(6)]
@@ -97,3 +106,31 @@ def test_a_remote_corpus_gives_the_same_files_and_only_its_text_is_fetched(
     assert tokenizer_files(tmp_path / "out") == clean_files
     assert sum(map(len, requests)) < 1.25 * min(len(text), path.stat().st_size)
     assert max(map(len, requests)) < 70_000, "text was read with no hint"
+
+
+def test_threads_take_turns_on_a_file_system_with_one_handle(corpus, clean_files, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(corpus, "a.txt")
+    for run in range(5):
+        url, output = f"tar://a.txt::{tmp_path}/a.tar", tmp_path / str(run)
+        ray_bpe.train(url, vocab_size=500, output=output, workers=4, split_size="30kB")
+        assert tokenizer_files(output) == clean_files
+
+
+def test_a_stalled_request_does_not_keep_the_process(corpus):
+    script = (
+        "import threading, test_streams as t\n"
+        "t.WatchedFileSystem.on_request = lambda _: threading.Event().wait()\n"
+        f"t.Location.of('watched://{corpus}').open(9).expect([range(9)])"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", timeout=120)
+    assert result.returncode == 0
+
+
+def test_a_server_without_ranges_is_named_as_the_cause(corpus):
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=corpus.parent)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(RayBpeError, match="range requests"):
+            ray_bpe.train(f"http://127.0.0.1:{server.server_port}/{corpus.name}", vocab_size=300)
+        server.shutdown()
