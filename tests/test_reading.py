@@ -321,6 +321,51 @@ def test_a_damaged_row_group_costs_only_itself(save):
         assert (words, totals.skipped_records) == (count(*(c * 500 for c in "aaccdd")), 2)
 
 
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz"])
+def test_every_member_of_an_archive_is_read_or_reported(suffix, save, rng):
+    texts = [hard_text(rng, 50) * 2000 + END for _ in range(3)]
+    first, second, third = (COMPRESSORS[suffix](text.encode()) for text in texts)
+    padded = first + second + b"\0" * 70_000 + third + b"\0" * 4
+    assert read(save(f"a.txt.{suffix}", padded))[0] == count(*texts)
+    path = save(f"b.txt.{suffix}", first + b"?" + second[1:] + third)
+    with pytest.raises(RayBpeError, match="truncated or damaged"):
+        read(path)
+    words, totals = read(path, on_invalid="skip")
+    assert (words, totals.damaged_files) == (count(texts[0]), 1)
+
+
+@pytest.mark.parametrize("suffix", [*COMPRESSORS, "parquet"])
+def test_an_archive_or_a_table_of_no_bytes_is_damaged(suffix, save):
+    save("empty.txt", b"")
+    folder = save("good.txt", b"ab").parent
+    save(f"failed.{suffix}", b"")
+    with pytest.raises(RayBpeError, match=rf"failed\.{suffix} is truncated"):
+        read(folder)
+    words, totals = read(folder, on_invalid="skip")
+    assert (words, totals.damaged_files) == (count("ab"), 1)
+
+
+def test_a_damaged_footer_never_loses_rows_in_silence(save, rng):
+    path = save("a.parquet", {"id": list(range(6)), "text": list("abcdef")})
+    data, refused = path.read_bytes(), 0
+    footer = range(len(data) - 8 - pq.read_metadata(path).serialized_size, len(data) - 8)
+    for position in footer:
+        damaged = bytearray(data)
+        damaged[position] ^= 1 << rng.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            assert read(path, 700)[1].documents == 6, position
+        except RayBpeError:
+            refused += 1
+    assert 0 < refused < len(footer)
+
+
+def test_two_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(RayBpeError, match="two columns 'text'"):
+        read(tmp_path / "a.parquet")
+
+
 def test_a_text_field_for_plain_text_is_a_mistake(save):
     with pytest.raises(RayBpeError, match="--format"):
         ray_bpe.train(save("part-00000", b'{"body": "a"}'), vocab_size=300, text_field="body")

@@ -1,36 +1,21 @@
 """Read a segment of a text or JSON Lines file in blocks that begin and end at cuts."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pyarrow as pa
 
 from ray_bpe import limits
+from ray_bpe.corpus.decoding import decoded
 from ray_bpe.corpus.splits import Reading, Segment
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int64s
-from ray_bpe.logs import size_text
 
 BLOCK_BYTES = 1 << 20
 _FIRST_SEARCH_BYTES = 256
-# A decompressor loses what it decoded in the call that meets the damage, so calls are short.
-_DECODED_CHUNK_BYTES = 1 << 16
-_DECOMPRESSORS: dict[str, Callable[[Any], Callable[[int], bytes]]] = {
-    "gzip": lambda stream: gzip.GzipFile(fileobj=stream).read1,
-    "bz2": lambda stream: bz2.BZ2File(stream).read1,
-    "xz": lambda stream: lzma.LZMAFile(stream).read1,  # noqa: SIM115
-    "zstd": lambda stream: pa.CompressedInputStream(stream, "zstd").read,
-}
-# Whatever another encoding cannot decode becomes one invalid byte, and is handled as such.
-codecs.register_error("ray_bpe.mark", lambda error: ("\udcff", error.end))
 
 
 class Cuts(Protocol):
@@ -56,9 +41,7 @@ def read_blocks(segment: Segment, reading: Reading, cuts: Cuts, totals: Totals) 
     if file.compression or not reading.is_utf8:
         with file.location.open(file.size) as stream:
             stream.expect([range(file.size)])
-            chunks = _decompressed(stream, segment, reading, totals)
-            if not reading.is_utf8:
-                chunks = _as_utf8(chunks, segment, reading.encoding)
+            chunks = decoded(stream, file, reading, totals)
             yield from _cut_into_blocks(_filler(chunks), 0, segment, cuts)
         return
     with file.location.open(file.size) as stream:
@@ -134,37 +117,6 @@ def _check_length(length: int, segment: Segment, offset: int, cuts: Cuts) -> Non
             f"{segment.file.location} cannot be cut for over {limits.MAX_RECORD_BYTES >> 20} MiB "
             f"from byte {offset}, which is the limit for a record: {cuts.remedy}"
         )
-
-
-def _decompressed(
-    stream: io.BufferedReader, segment: Segment, reading: Reading, totals: Totals
-) -> Iterator[bytes]:
-    compression, done = segment.file.compression, 0
-    read = _DECOMPRESSORS[compression](stream) if compression else stream.read
-    try:
-        while chunk := read(_DECODED_CHUNK_BYTES):
-            done += len(chunk)
-            yield chunk
-    except RayBpeError:
-        raise
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        totals.tolerate(
-            reading.on_invalid,
-            f"{segment.file.location} is truncated or damaged after {size_text(done)} of text "
-            f"(byte {done}; {error})",
-            "fetch it again, or pass --on-invalid skip to use what can be read",
-        )
-        totals.damaged_files += 1
-
-
-def _as_utf8(chunks: Iterator[bytes], segment: Segment, encoding: str) -> Iterator[bytes]:
-    try:
-        for text in codecs.iterdecode(chunks, encoding, "ray_bpe.mark"):
-            yield text.encode(errors="surrogateescape")
-    except UnicodeError as error:
-        raise InputError(
-            f"{segment.file.location} is not {encoding} ({error}): check --encoding"
-        ) from None
 
 
 def _filler(chunks: Iterator[bytes]) -> Callable[[Any], int]:

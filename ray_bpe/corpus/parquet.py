@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator
     """Damage costs the rest of its row group and no more, wherever the segments end."""
     file = segment.file
     with file.location.open(file.size) as stream:
-        table = None
+        groups = None
         with _tolerating_damage(segment, reading, totals):
             # With a buffer, pages are streamed; without, a whole column chunk is read at once.
             table = pq.ParquetFile(
@@ -33,17 +34,19 @@ def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-        if table is None:
+            groups = _row_groups(table.metadata, segment)
+        if groups is None:
             totals.damaged_files += segment.start == 0
             return
         path = _column_path(table.schema_arrow, segment, reading.text_field)
-        groups = list(_row_groups(table.metadata, segment))
         stream.expect(_stored_ranges(table, [index for index, _, _ in groups], ".".join(path)))
         for index, row, end in groups:
             with _tolerating_damage(segment, reading, totals):
                 for column in _batches(table, index, path):
                     yield Batch(_documents(column, row, segment, reading, totals))
                     row += len(column)
+                if row < end:
+                    raise pa.ArrowInvalid(f"rows {row} to {end - 1} are missing")
             totals.skipped_records += end - row
 
 
@@ -51,9 +54,9 @@ def read_parquet(segment: Segment, reading: Reading, totals: Totals) -> Iterator
 def _tolerating_damage(segment: Segment, reading: Reading, totals: Totals) -> Iterator[None]:
     try:
         yield
-    except RayBpeError:
+    except (RayBpeError, MemoryError):
         raise
-    except (OSError, pa.ArrowInvalid, UnicodeDecodeError) as error:
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
         totals.tolerate(
             reading.on_invalid,
             f"{segment.file.location} is truncated, damaged or not Parquet ({str(error).strip()})",
@@ -61,14 +64,19 @@ def _tolerating_damage(segment: Segment, reading: Reading, totals: Totals) -> It
         )
 
 
-def _row_groups(metadata: Any, segment: Segment) -> Iterator[tuple[int, int, int]]:
-    """The index and the rows of each row group that starts in the segment."""
-    row = 0
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if group.num_rows and segment.start <= group.column(0).data_page_offset < segment.end:
-            yield index, row, row + group.num_rows
-        row += group.num_rows
+def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
+    """The index and the rows of the segment's row groups, as if all rows were of one size.
+
+    Stored offsets could be damaged, and then leave a group to no segment.
+    """
+    sizes = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+    if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
+        raise pa.ArrowInvalid("its row groups do not add up to its rows")
+    return [
+        (index, row, end)
+        for index, (row, end) in enumerate(pairwise(accumulate(sizes, initial=0)))
+        if row < end and segment.start <= row * segment.file.size // metadata.num_rows < segment.end
+    ]
 
 
 def _stored_ranges(table: Any, groups: list[int], name: str) -> Iterator[range]:
@@ -101,6 +109,8 @@ def _column_path(schema: Any, segment: Segment, text_field: str) -> list[str]:
             f"{', '.join(map(repr, leaves))}): set --text-field"
         )
     path, kind = leaves[text_field]
+    if schema.names.count(path[0]) > 1:
+        raise InputError(f"{segment.file.location} has two columns {path[0]!r}: rename one")
     if not is_text(kind):
         raise InputError(
             f"the column {text_field!r} of {segment.file.location} holds {kind}, not text: "

@@ -54,7 +54,9 @@ def segments_of(files: Iterable[File], reading: Reading, size: int) -> Iterator[
     for file in files:
         seekable = file.format == "parquet" or (reading.is_utf8 and not file.compression)
         step = size if seekable else max(file.size, 1)
-        for start in range(0, file.size, step):
+        # An archive or a table of no bytes is a failed copy, which its reader must report.
+        has_header = file.compression is not None or file.format == "parquet"
+        for start in range(0, max(file.size, has_header), step):
             yield Segment(file, start, min(start + step, file.size))
 
 
