@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ray_bpe.cli.options import Flag, flags, storage_flag
-from ray_bpe.errors import InputError
+from ray_bpe.errors import InputError, StorageError
 
 if TYPE_CHECKING:
     from ray_bpe.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ def encode(specials_as_text: bool, **arguments: Any) -> None:
     """Print the ids of FILE, or of standard input, separated by spaces."""
     tokenizer, text = _open(**arguments)
     ids = tokenizer.encode(text, specials_as_text=specials_as_text)
-    click.echo(" ".join(map(str, ids)))
+    _print(f"{' '.join(map(str, ids))}\n")
 
 
 @click.command()
@@ -40,7 +40,16 @@ def decode(**arguments: Any) -> None:
     words = text.split()
     if wrong := [word for word in words if not (word.isdecimal() and len(word) < 19)]:
         raise InputError(f"{wrong[0][:40]!r} is not an id: give whole numbers separated by spaces")
-    click.echo(tokenizer.decode(list(map(int, words))).encode(), nl=False)
+    _print(tokenizer.decode(list(map(int, words))))
+
+
+def _print(text: str) -> None:
+    try:
+        click.echo(text.encode(), nl=False)
+    except BrokenPipeError:
+        raise  # the reader has had enough, and Click ends quietly
+    except OSError as error:
+        raise StorageError(f"cannot write the output ({error}): send it elsewhere") from None
 
 
 def _open(

@@ -57,6 +57,8 @@ class Pretokenizer:
 
 
 def compile_pattern(pattern: str) -> "regex.Pattern[str]":
+    if r"\K" in regex.findall(r"\\.", pattern):
+        raise ConfigError(r"with \K, a pattern's matches may never advance: use a lookbehind")
     try:
         return regex.compile(pattern)
     except regex.error as error:
