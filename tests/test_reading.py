@@ -374,3 +374,14 @@ def test_a_text_field_for_plain_text_is_a_mistake(save):
 def test_a_file_name_that_is_not_utf8(save):
     with pytest.raises(RayBpeError, match="rename"):
         ray_bpe.train(save("caf\udce9.txt", b"a").parent, vocab_size=300)
+
+
+def test_row_groups_are_shared_out_by_size_not_by_rows(tmp_path, rng):
+    path, schema = tmp_path / "a.parquet", pa.schema({"text": pa.string()})
+    with pq.ParquetWriter(path, schema) as writer:
+        for rows in [*([rng.randbytes(5000).hex()] for _ in range(10)), ["a"] * 10_000]:
+            writer.write_table(pa.table({"text": rows}))
+    reader = Reader(Pretokenizer(GPT2, []))
+    for segment in segments_of(list_files([str(path)], {}), Reading(), path.stat().st_size // 5):
+        batches = reader.batches(segment, Reading(), Totals())
+        assert sum(batch.documents.total_bytes for batch in batches) <= 40_000

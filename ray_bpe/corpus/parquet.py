@@ -65,17 +65,20 @@ def _tolerating_damage(segment: Segment, reading: Reading, totals: Totals) -> It
 
 
 def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
-    """The index and the rows of the segment's row groups, as if all rows were of one size.
+    """The index and the rows of each of the segment's row groups.
 
-    Stored offsets could be damaged, and then leave a group to no segment.
+    Groups share out the file by their sizes: a stored offset, if damaged, could lie in no segment.
     """
-    sizes = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
-    if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    rows = list(accumulate((group.num_rows for group in groups), initial=0))
+    if rows != sorted(rows) or rows[-1] != metadata.num_rows:
         raise pa.ArrowInvalid("its row groups do not add up to its rows")
+    places = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
     return [
         (index, row, end)
-        for index, (row, end) in enumerate(pairwise(accumulate(sizes, initial=0)))
-        if row < end and segment.start <= row * segment.file.size // metadata.num_rows < segment.end
+        for index, (row, end) in enumerate(pairwise(rows))
+        if row < end
+        and segment.start <= places[index] * segment.file.size // places[-1] < segment.end
     ]
 
 

@@ -81,7 +81,7 @@ def sampling_order(files: Sequence[File], reading: Reading, cap: int, seed: int)
     segments: list[Segment] = []
     for file in files:
         # Every Parquet segment reads the footer, and small ones would mostly hold no row group.
-        step = max(size, 16 << 20) if file.format == "parquet" else size
+        step = max(size, file.size // 256) if file.format == "parquet" else size
         segments += segments_of([file], reading, step)
     # Only `random()` is promised to repeat across Python versions.
     generator = random.Random(seed)
