@@ -161,7 +161,8 @@ def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$.")
         where = f"{place.rstrip('`').replace('vocab_size[0]', 'vocab_size')}: " if place else ""
-        raise ConfigError(where + problem) from None
+        is_misread = re.fullmatch("Expected `str.*got `(bool|int|float)`", problem)
+        raise ConfigError(where + problem + (": put it in quotes" if is_misread else "")) from None
 
 
 def read_yaml(file: str | os.PathLike[str]) -> dict[str, Any]:

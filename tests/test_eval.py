@@ -270,3 +270,8 @@ def test_ray_prints_the_same_json_as_threads(folder, tmp_path):
     assert threads.isascii() and threads.rstrip("\n").isprintable()
     figures = json.loads(threads)["tokenizers"][0]["sources"]["text.txt"]
     assert figures["tokens"] == naive_tokens(ray_bpe.load(folder / "gpt2")).total()
+
+
+def test_a_text_field_for_plain_text_is_a_mistake(folder):
+    command = ["eval", "gpt2", "--input", "text.txt", "--text-field", "body"]
+    assert "--format" in run_cli(*command, cwd=folder, code=2).stderr

@@ -130,6 +130,7 @@ def test_a_stalled_request_does_not_keep_the_process(corpus):
 def test_a_server_without_ranges_is_named_as_the_cause(corpus):
     handler = functools.partial(SimpleHTTPRequestHandler, directory=corpus.parent)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.handle_error = lambda *_: None  # the client hangs up on it
         threading.Thread(target=server.serve_forever, daemon=True).start()
         with pytest.raises(RayBpeError, match="range requests"):
             ray_bpe.train(f"http://127.0.0.1:{server.server_port}/{corpus.name}", vocab_size=300)

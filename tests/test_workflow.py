@@ -261,3 +261,45 @@ def test_min_frequency_needs_whole_weights(two):
     sources = [source | {"share": 0.5} for source in two[0]]
     with pytest.raises(RayBpeError, match="use whole weights"):
         ray_bpe.train(sources=sources, vocab_size=300, min_frequency=2)
+
+
+def test_special_tokens_of_a_tiktoken_file_keep_their_ids(two, tmp_path):
+    (a, b), old = two[0], tmp_path / "old"
+    ray_bpe.train(a["paths"], vocab_size=300, output=old)
+    settings = {"pattern": "gpt2", "special_tokens": [END], "vocab_size": 310}
+    extended = ray_bpe.train(b["paths"], from_tokenizer=old / "tokenizer.tiktoken", **settings)
+    assert (extended.special_tokens, extended.vocab_size) == ({END: 299}, 310)
+
+
+def test_a_cap_samples_row_groups_from_all_over_a_file(tmp_path):
+    rows = [f"{topic} " * 100 for topic in "abcdefghij" for _ in range(100)]
+    pq.write_table(pa.table({"text": rows}), tmp_path / "a.parquet", row_group_size=2)
+    source = {"name": "a", "paths": tmp_path / "a.parquet", "max_bytes": 60_000}
+    count(sources=[source], output=tmp_path / "counts")
+    assert len({word.strip() for word in stored_counts(tmp_path / "counts")} - {b""}) >= 8
+
+
+def test_a_special_token_in_a_table_takes_no_share(tmp_path):
+    (tmp_path / "p.csv").write_text(f"word,count\n{END},1000\nab,10\n")
+    (tmp_path / "q.csv").write_text("word,count\ncd,10\n")
+    sources = [{"name": "p", "share": 0.9}, {"name": "q", "share": 0.1}]
+    tables = [tmp_path / "p.csv", tmp_path / "q.csv"]
+    tokenizer = ray_bpe.train(counts=tables, sources=sources, vocab_size=259)
+    assert spelled(tokenizer) == [(b"a", b"b", 90), (b"c", b"d", 10)]
+
+
+def test_inputs_that_stored_counts_cover_are_named(two, tmp_path, caplog):
+    a, b = tmp_path / "a.txt", tmp_path / "b.txt"
+    count(inputs=a, output=tmp_path / "counts")
+    ray_bpe.train(b, counts=tmp_path / "counts", vocab_size=300)
+    assert "twice" not in caplog.text
+    ray_bpe.train([a, b], counts=tmp_path / "counts", vocab_size=300)
+    assert f"count twice: 1 file, such as {a}" in caplog.text
+
+
+def test_a_folder_of_sizes_is_not_one_tokenizer(corpus, tmp_path, caplog):
+    ray_bpe.train(corpus, vocab_size=[260, 270], output=tmp_path / "sizes")
+    with pytest.raises(RayBpeError, match=r"several sizes: .*260, .*270"):
+        ray_bpe.load(tmp_path / "sizes")
+    ray_bpe.train(corpus, vocab_size=[280, 290], output=tmp_path / "sizes/260")
+    assert "holds an earlier tokenizer" in caplog.text

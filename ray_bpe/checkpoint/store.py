@@ -89,6 +89,12 @@ class _StoredMerges(msgspec.Struct):
     sha256: str
 
 
+def counted_files(folder: Location) -> set[str]:
+    """The URLs of the files whose counts a source's folder holds."""
+    record = _read(folder / SOURCE_FILE, "source", SourceRecord)
+    return {url for url, _, _ in record.files} if record else set()
+
+
 class Store:
     def __init__(self, root: Location) -> None:
         self.root = root

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats import ffbpe, gob, gpt2, huggingface, native, tiktoken
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.locating import checked_format
+from ray_bpe.formats.locating import checked_format, locate
 from ray_bpe.formats.reading import read_model
 from ray_bpe.model import Model
 from ray_bpe.pretokenize.patterns import preset_name
@@ -42,6 +43,8 @@ def convert(
     for file, data in targets.items():
         file.write(data)
     _warn_of_losses(model, format)
+    if dest not in targets:
+        _warn_if_hidden(dest, [*targets, locate(source, source_format).file])
     return list(targets)
 
 
@@ -71,6 +74,12 @@ def _targets(files: dict[str, bytes], dest: Location, format: str) -> dict[Locat
         if dest.exists() or dest.name.endswith((".txt", *_SUFFIXES.values())):
             raise ConfigError(f"{dest} cannot be a file in the {format} format: name a folder")
     return {dest / name: data for name, data in files.items()}
+
+
+def _warn_if_hidden(folder: Location, same_tokenizer: list[Location]) -> None:
+    with suppress(FormatError):
+        if (first := locate(folder, None).file) not in same_tokenizer:
+            log.warning("Loading %s opens %s, which was there before.", folder, first.name)
 
 
 def _warn_of_losses(model: Model, format: str) -> None:

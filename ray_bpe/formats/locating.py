@@ -78,6 +78,8 @@ def _first_in(folder: Location, formats: Sequence[str]) -> Location:
             raise FormatError(f"{folder} holds several tokenizers ({names}): name one file")
         if found:
             return found[0]
+    if sizes := [str(file) for file in files if file.name.isdigit() and file.is_folder()]:
+        raise MissingFileError(f"{folder} holds several sizes: name one of {', '.join(sizes)}")
     wanted = "model.json, tokenizer.json or other" if len(formats) > 1 else formats[0]
     raise MissingFileError(f"{folder} holds no {wanted} tokenizer file: check the path")
 

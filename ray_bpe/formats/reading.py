@@ -12,6 +12,7 @@ from ray_bpe.model import END_OF_TEXT, Model
 from ray_bpe.pretokenize.patterns import PRESETS, preset_name
 from ray_bpe.pretokenize.pretokenizer import compile_pattern
 from ray_bpe.storage import Location
+from ray_bpe.strings import Strings
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def read_model(
         compile_pattern(pattern)
     if isinstance(specials, str) or not all(specials or ()):
         raise ConfigError("the special tokens must be a list of texts, none of them empty")
+    Strings.of_texts(specials or ())  # refuses what UTF-8 cannot hold
     source = locate(location, format)
     model = _parse(source, pattern, specials).with_specials(specials or ())
     with blaming(source):

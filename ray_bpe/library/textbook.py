@@ -29,6 +29,8 @@ def train_bpe(
     Text is split by the pattern `simple`, and of equally frequent pairs the first seen wins.
     A progress bar goes to the stream `progress`, if one is given.
     """
+    if progress is not None and not hasattr(progress, "write"):
+        raise TypeError("progress takes a stream, such as sys.stderr")
     base = Model.untrained(regex_of("simple"))
     wanted = max(0, operator.index(vocab_size) - len(base.tokens) - 1)
     pretokenizer = Pretokenizer(base.pattern, [end_token])

@@ -113,6 +113,8 @@ class BpeTrainer:
 
     def add_word_counter(self, counter: WordCounter) -> None:
         """Replace the inventory, and empty the counter."""
+        if not isinstance(counter, WordCounter):
+            raise TypeError("add_word_counter takes a WordCounter: use add_words for a mapping")
         self._use(Inventory(self._specials, counter._inventory.counts()))
         counter.clear()
 

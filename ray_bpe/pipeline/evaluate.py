@@ -29,7 +29,7 @@ from ray_bpe.model import Model
 from ray_bpe.pipeline.counting import check_totals
 from ray_bpe.pipeline.progress import Progress
 from ray_bpe.pipeline.session import announce, running
-from ray_bpe.pipeline.sources import files_of, reading_of
+from ray_bpe.pipeline.sources import check_fields_apply, files_of, reading_of
 from ray_bpe.storage import Location
 from ray_bpe.strings import Strings
 
@@ -61,10 +61,9 @@ class Evaluation:
 
     def __init__(self, tokenizers: Sequence[str], config: Config) -> None:
         self._config = config
-        self._inputs = {
-            source.name: _Input(files_of(source, config), reading_of(source, config))
-            for source in _sources(config)
-        }
+        listed = [(source, files_of(source, config)) for source in _sources(config)]
+        check_fields_apply(listed, config)
+        self._inputs = {s.name: _Input(files, reading_of(s, config)) for s, files in listed}
         self._names = [redact(url) for url in tokenizers]
         self._models = [_model(url, config) for url in tokenizers]
         # The same for all tokenizers, or one would be charged for text that another never sees.

@@ -86,10 +86,13 @@ def _base_model(config: Config) -> Model:
     if config.from_tokenizer is None:
         pattern = config.given_regex or regex_of("gpt2")
         return Model.untrained(pattern, config.initial_alphabet or "raw", config.unit or "byte")
+    from ray_bpe.formats.locating import locate
     from ray_bpe.formats.reading import read_model
 
     location = Location.of(config.from_tokenizer, config.input_storage_options)
-    base = read_model(location, pattern=config.given_regex)
+    # That format stores no special tokens, so the given ones are its own, and keep their ids.
+    specials = config.special_tokens if locate(location, None).format == "tiktoken" else None
+    base = read_model(location, pattern=config.given_regex, specials=specials)
     if config.initial_alphabet is not None:
         raise ConfigError(f"{location} has its ids already: drop --initial-alphabet")
     if config.unit not in (None, base.unit):

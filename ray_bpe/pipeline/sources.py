@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from ray_bpe import stored
 from ray_bpe.checkpoint.parts import CountFile, Part
-from ray_bpe.checkpoint.store import CountedSource, SourceRecord, Store
+from ray_bpe.checkpoint.store import CountedSource, SourceRecord, Store, counted_files
 from ray_bpe.config import Config, Source, did_you_mean
 from ray_bpe.corpus.files import File, list_files, stamp_of
 from ray_bpe.corpus.splits import (
@@ -24,9 +25,11 @@ from ray_bpe.corpus.splits import (
 )
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import ConfigError, InputError
+from ray_bpe.logs import plural
 from ray_bpe.pretokenize.patterns import preset_name
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.storage import Location
+from ray_bpe.strings import Counts
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +113,8 @@ def find_sources(
     found = [source for source in found if source.counted.name not in unused]
     if not (corpora or found):
         raise ConfigError("every source has weight 0: give one a weight")
-    _check_fields_apply(corpora, config)
+    check_fields_apply([(corpus.source, corpus.files) for corpus in corpora], config)
+    _warn_of_overlap(corpora, found)
     return corpora, found
 
 
@@ -144,13 +148,13 @@ def _paths(source: Source, config: Config) -> list[str]:
     return sorted(str(Location.of(path, config.input_storage_options)) for path in source.paths)
 
 
-def _check_fields_apply(corpora: Sequence[Corpus], config: Config) -> None:
+def check_fields_apply(listed: Sequence[tuple[Source, list[File]]], config: Config) -> None:
     """A text field for files that are all read as plain text means that they are not."""
-    plain = [c for c in corpora if all(file.format == "text" for file in c.files)]
-    for corpus in plain:
-        if corpus.source.text_field or (config.text_field != "text" and len(plain) == len(corpora)):
+    plain = [(s, files) for s, files in listed if all(file.format == "text" for file in files)]
+    for source, files in plain:
+        if source.text_field or (config.text_field != "text" and len(plain) == len(listed)):
             raise ConfigError(
-                f"a text field is set, but {corpus.files[0].location} is read as plain text, which "
+                f"a text field is set, but {files[0].location} is read as plain text, which "
                 "has no fields: pass --format jsonl or parquet, or drop the field"
             )
 
@@ -179,7 +183,7 @@ def _stored_at(url: str, config: Config, pretokenizer: Pretokenizer) -> list[Sto
     if info is None:
         raise InputError(f"there are no counts at {location}: check --counts")
     if info["type"] != "directory":
-        return [_table(location, stamp_of(info), config.encoding)]
+        return [_table(location, stamp_of(info), config.encoding, pretokenizer.specials)]
     index = Store(location).index()
     if index is None:
         raise InputError(f"{location} holds no finished counts: run `ray-bpe count` to its end")
@@ -195,7 +199,7 @@ def _stored_at(url: str, config: Config, pretokenizer: Pretokenizer) -> list[Sto
     return [Stored(source, location / source.folder) for source in index]
 
 
-def _table(location: Location, stamp: str, encoding: str) -> Stored:
+def _table(location: Location, stamp: str, encoding: str, specials: list[bytes]) -> Stored:
     from ray_bpe.checkpoint.tables import read_table
 
     counts = read_table(location, encoding)
@@ -204,11 +208,27 @@ def _table(location: Location, stamp: str, encoding: str) -> Stored:
         fingerprint=stored.fingerprint(str(location), stamp, encoding, counts.weighted_bytes()),
         paths=[str(location)],
         settings={},
-        totals=Totals(bytes=counts.weighted_bytes()),
+        totals=Totals(bytes=counts.weighted_bytes() - _bytes_of(specials, counts)),
         folder="",
         files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
     )
     return Stored(counted, location.at(location.path.rpartition("/")[0]), encoding)
+
+
+def _bytes_of(words: list[bytes], counts: Counts) -> int:
+    alike = counts.where(np.isin(counts.strings.lengths(), list(map(len, words))))
+    rows = zip(alike.strings.to_list(), alike.counts.tolist(), strict=True)
+    return sum(len(word) * count for word, count in rows if word in words)
+
+
+def _warn_of_overlap(corpora: Sequence[Corpus], found: Sequence[Stored]) -> None:
+    listed = {str(file.location) for corpus in corpora for file in corpus.files}
+    for counted, folder, table_encoding in found:
+        if listed and folder and not table_encoding and (both := listed & counted_files(folder)):
+            log.warning(
+                "The stored counts of %r cover inputs too, which so count twice: %s, such as %s.",
+                *(counted.name, plural(len(both), "file"), min(both)),
+            )
 
 
 def _check_same_source(
@@ -218,6 +238,8 @@ def _check_same_source(
     asked = msgspec.structs.asdict(source)
     keys = [key for key in ("max_bytes", "text_field", "format", "encoding") if asked[key]]
     wanted = _settings(source, config, pretokenizer) | {"paths": _paths(source, config)}
+    if source.max_bytes:
+        keys.append("seed")
     if source.paths:
         keys = ["paths", "format", *Reading._fields, "max_bytes", "seed"]
     for counted, _, _ in found:

@@ -9,6 +9,7 @@ from ray_bpe.checkpoint.store import Store
 from ray_bpe.config import Config
 from ray_bpe.engine.workers import ShardWorker, Slice
 from ray_bpe.errors import ConfigError, InputError
+from ray_bpe.formats import native
 from ray_bpe.formats.reading import read_model
 from ray_bpe.logs import plural, size_text
 from ray_bpe.model import Model
@@ -49,6 +50,8 @@ class _Run:
             for size in self._sizes
             if output
         }
+        if output and len(self._sizes) > 1 and (output / native.FILE_NAME).exists():
+            log.warning("%s itself holds an earlier tokenizer, which stays as it is.", output)
         own = [own_files(output)] if output else []
         own += [self._store.own_files] if self._store else []
         self._corpora, self._stored = find_sources(config, self._recipe.pretokenizer, "|".join(own))
