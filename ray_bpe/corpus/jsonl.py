@@ -1,9 +1,9 @@
 """JSON Lines: one object a line, whose text field is a document."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -12,11 +12,12 @@ import numpy as np
 from ray_bpe.corpus.blocks import place, read_blocks
 from ray_bpe.corpus.splits import Reading, Segment
 from ray_bpe.corpus.totals import BAD_RECORD_REMEDY, BAD_TEXT_REMEDY, Batch, Totals
-from ray_bpe.jit import Int64s
+from ray_bpe.jit import Bytes, Int64s
 from ray_bpe.strings import Strings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MISSING = object()
+_LF, _CR = b"\n\r"
 _ONE_A_LINE = "JSON Lines holds one object a line, so save it so, or pass --on-invalid skip"
 
 
@@ -25,13 +26,13 @@ class _LineCuts:
     remedy = "JSON Lines holds one record a line"
 
     def find(self, data: bytes) -> Int64s:
-        return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+        return np.flatnonzero(np.frombuffer(data, np.uint8) == _LF) + 1
 
 
 def read_jsonl(segment: Segment, reading: Reading, totals: Totals) -> Iterator[Batch]:
     lines_before = 0
     for block in read_blocks(segment, reading, _LineCuts(), totals):
-        lines = _lines(block.data.tobytes())
+        lines = _lines(block.data)
         texts, offset = [], block.offset
         for number, line in enumerate(lines, lines_before + 1):
             try:
@@ -40,7 +41,8 @@ def read_jsonl(segment: Segment, reading: Reading, totals: Totals) -> Iterator[B
                 # Only the first segment of a file knows its line numbers.
                 where = place(segment, reading, offset)
                 where = f"line {number} ({where})" if segment.start == 0 else f"the line at {where}"
-                text = _unusual_record(line, f"{segment.file.location}, {where},", reading, totals)
+                where = f"{segment.file.location}, {where},"
+                text = _unusual_record(bytes(line), where, reading, totals)
             if text is not None:
                 totals.empty_records += not text
                 texts.append(text)
@@ -49,9 +51,13 @@ def read_jsonl(segment: Segment, reading: Reading, totals: Totals) -> Iterator[B
         yield Batch(Strings.of(texts))
 
 
-def _lines(data: bytes) -> list[bytes]:
-    """`splitlines`, which is less than half as fast where it has only line feeds to find."""
-    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
+def _lines(data: Bytes) -> list[memoryview]:
+    """As `splitlines(keepends=True)`, but with no copy, and other threads run during the search."""
+    controls = np.flatnonzero(data <= _CR)
+    found, following = data[controls], data.take(controls + 1, mode="clip")
+    ends = controls[(found == _LF) | ((found == _CR) & (following != _LF))] + 1
+    view = data.data
+    return [view[a:b] for a, b in pairwise([0, *ends.tolist(), len(data)]) if a < b]
 
 
 def _field(record: Any, path: str) -> Any:
