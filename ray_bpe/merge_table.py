@@ -33,12 +33,17 @@ class _Group(NamedTuple):
     latest: MutInt64s  # by word: the node that its last merge made
 
 
+def first_ranks(merges: Merges) -> Int64s:
+    """Ascending. Of two ranks for one pair, only the first ever applies."""
+    return np.sort(np.unique(pair_keys(merges[:, 0], merges[:, 1]), return_index=True)[1])
+
+
 class MergeTable:
     def __init__(self, merges: Merges) -> None:
-        keys = pair_keys(merges[:, 0], merges[:, 1])
         # In order of rank, so that the commonest pairs are found at the first probe.
-        ranks = np.sort(np.unique(keys, return_index=True)[1])
-        self._ranks = PairTable.of(keys[ranks], ranks + 1, 2 * len(ranks))
+        ranks = first_ranks(merges)
+        keys = pair_keys(merges[ranks, 0], merges[ranks, 1])
+        self._ranks = PairTable.of(keys, ranks + 1, 2 * len(ranks))
         self._results = merges[:, 2].astype(np.int32)
 
     def apply(self, words: Words) -> Words:

@@ -31,6 +31,7 @@ _LASTING_ERRORS = (PermissionError, FileExistsError, IsADirectoryError, NotADire
 _LASTING_ERRNOS = {errno.ENOSPC, errno.EROFS, errno.EDQUOT, errno.EINVAL, errno.ENAMETOOLONG}
 # Storage clients report a broken connection with classes of their own, which are not OSErrors.
 _PASSING_ERROR_NAME = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming")
+UNDECODED = re.compile("[\udc80-\udcff]")  # in a name, bytes that are not UTF-8
 _LOCKS: dict[type, contextlib.AbstractContextManager[Any]] = {}  # by kind of file system
 
 
@@ -46,7 +47,7 @@ class Location:
         if isinstance(url, Location):
             return url
         url, options = os.fspath(url), expand_variables(options or {})
-        if re.search("[\udc80-\udcff]", url):
+        if UNDECODED.search(url):
             raise ConfigError(f"the name {redact(url)!r} is not UTF-8: rename it, or use another")
         try:
             found = Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))

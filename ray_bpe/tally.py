@@ -30,7 +30,7 @@ _LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(16)], np.uint64).
 _HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 for n in range(16)], np.int64)
 _MIX_LOW, _MIX_HIGH = -0x61C8864680B583EB, 0x2545F4914F6CDD1D
 
-_QUEUE = 32
+_QUEUE = 32  # a power of two
 _MAX_LOAD = 0.75
 _ONE_EACH = np.empty(0, np.int64)
 _NO_ENTRIES = np.empty(0, np.int32)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ray_bpe.config import Format
 from ray_bpe.errors import InputError
 from ray_bpe.logs import plural
-from ray_bpe.storage import Location
+from ray_bpe.storage import UNDECODED, Location
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ _MARKER = re.compile(
     r"\..*|.*\.crc|_SUCCESS|_(common_)?metadata|_temporary|_delta_log|_(started|committed)_.*"
     r"|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _STAMP_KEYS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "updated", "created")
 
 
@@ -125,7 +124,7 @@ def _describe(location: Location, info: Mapping[str, Any], format: Format | None
         info = location.info() or info
     if info["type"] != "file" or info.get("size") is None:
         raise InputError(f"{location} is not a regular file of known size: copy its text to one")
-    if _UNDECODED.search(location.path):
+    if UNDECODED.search(location.path):
         raise InputError(f"the name of {location} is not UTF-8: rename the file")
     suffixes = ["", "", *location.name.lower().partition("?")[0].split(".")[1:]]
     compression = _COMPRESSIONS.get(suffixes[-1])

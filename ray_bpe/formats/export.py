@@ -8,6 +8,7 @@ import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.spelling import spell_all
+from ray_bpe.merge_table import first_ranks
 from ray_bpe.model import Merge, Model
 from ray_bpe.words import Merges
 
@@ -105,5 +106,4 @@ def _as_array(merges: tuple[Merge, ...]) -> Merges:
 
 def _without_repeats(merges: Merges) -> Merges:
     """Of two ranks for one pair we use the first, and other libraries the last."""
-    _, first = np.unique(merges[:, 0] << 32 | merges[:, 1], return_index=True)
-    return merges[np.sort(first)]
+    return merges[first_ranks(merges)]

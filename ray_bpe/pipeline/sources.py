@@ -203,12 +203,13 @@ def _table(location: Location, stamp: str, encoding: str, specials: list[bytes])
     from ray_bpe.checkpoint.tables import read_table
 
     counts = read_table(location, encoding)
+    size = counts.weighted_bytes()
     counted = CountedSource(
         name=location.name.rpartition(".")[0],
-        fingerprint=stored.fingerprint(str(location), stamp, encoding, counts.weighted_bytes()),
+        fingerprint=stored.fingerprint(str(location), stamp, encoding, size),
         paths=[str(location)],
         settings={},
-        totals=Totals(bytes=counts.weighted_bytes() - _bytes_of(specials, counts)),
+        totals=Totals(bytes=size - _bytes_of(specials, counts)),
         folder="",
         files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
     )
