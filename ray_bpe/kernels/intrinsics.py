@@ -166,3 +166,10 @@ def same_bytes(first: Bytes, first_start: int, second: Bytes, start: int, length
     while done < length and first[first_start + done] == second[start + done]:
         done += 1
     return done == length
+
+
+@inline
+def copy_stride(target: MutBytes, to: int, source: Bytes, start: int) -> None:
+    """Copy STRIDE bytes, for which both arrays must have room."""
+    _copy_vector(target, to, source, start)
+    _copy_vector(target, to + _COPY_WIDTH, source, start + _COPY_WIDTH)
