@@ -9,9 +9,10 @@ import numpy as np
 
 from ray_bpe.corpus.decoding import decoded
 from ray_bpe.corpus.reading import Reading
-from ray_bpe.kernels.jit import Bytes, Int64s
+from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes
 
 BLOCK_BYTES = 1 << 20
+PADDING = 128  # bytes, so that a kernel can read whole strides up to a block's end
 _FIRST_SEARCH_BYTES = 256
 
 
@@ -31,13 +32,19 @@ class LineCuts:
         self.remedy = remedy
 
     def find(self, data: bytes) -> Int64s:
+        if b"\n" not in data:  # this passes quickly over the middle of a long line
+            return np.empty(0, np.int64)
         return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
 
 
 class Block(NamedTuple):
     offset: int  # in the file's text, after any decompression and decoding
-    data: Bytes
+    padded: MutBytes  # its data, and then PADDING bytes that may hold anything
     is_first: bool
+
+    @property
+    def data(self) -> Bytes:
+        return self.padded[:-PADDING]
 
 
 def read_blocks(reading: Reading, cuts: Cuts) -> Iterator[Block]:
@@ -92,16 +99,16 @@ def _last_cut(data: Bytes, searched: int, cuts: Cuts) -> int:
 def _cut_into_blocks(
     fill: Callable[[Any], int], offset: int, reading: Reading, cuts: Cuts
 ) -> Iterator[Block]:
-    buffer, held = np.empty(BLOCK_BYTES, np.uint8), 0
+    buffer, held = np.empty(BLOCK_BYTES + PADDING, np.uint8), 0
     while True:
         _check_length(held - cuts.margin, reading, offset, cuts)
-        if len(buffer) < held + BLOCK_BYTES // 2 + 1:
+        if len(buffer) - PADDING < held + BLOCK_BYTES // 2 + 1:
             # The new half takes no memory until it is filled.
-            buffer, full = np.empty(2 * len(buffer), np.uint8), buffer
+            buffer, full = np.empty(2 * len(buffer) - PADDING, np.uint8), buffer
             buffer[:held] = full[:held]
             del full
         searched = max(0, held - cuts.margin)
-        room = buffer[held : held + BLOCK_BYTES]
+        room = buffer[held:-PADDING][:BLOCK_BYTES]
         count = fill(room.data)
         held += count
         at_end = count < len(room)
@@ -109,7 +116,7 @@ def _cut_into_blocks(
         if cut:
             _check_length(cut - BLOCK_BYTES, reading, offset, cuts)
             has_mark = offset == 0 and buffer[: min(cut, 3)].tobytes() == codecs.BOM_UTF8
-            yield Block(offset + 3 * has_mark, buffer[3 * has_mark : cut], offset == 0)
+            yield Block(offset + 3 * has_mark, buffer[3 * has_mark : cut + PADDING], offset == 0)
             buffer[: held - cut] = buffer[cut:held]
             offset, held = offset + cut, held - cut
         if at_end:

@@ -1,4 +1,7 @@
-"""This module reads JSON Lines, where each line is an object whose text field is a document."""
+"""This module reads JSON Lines, where each line is an object whose text field is a document.
+
+A kernel parses the usual lines. Python parses those that it refuses, and words every error.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,66 +10,130 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from ray_bpe.corpus.blocks import LineCuts, read_blocks
+from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
+from ray_bpe.corpus.json_scan import Scan, Scanner
+from ray_bpe.corpus.json_shape import NO_RECORD, Paths
 from ray_bpe.corpus.reading import Reading
-from ray_bpe.corpus.records import MISSING, SURROGATE, BadRecordError, Record, Records, value_at
+from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
-from ray_bpe.kernels.jit import Bytes, Int64s
-from ray_bpe.options.filters import EACH
+from ray_bpe.kernels.arrow import is_utf8
+from ray_bpe.kernels.jit import Int64s
+from ray_bpe.kernels.strings import Strings
+from ray_bpe.options.filters import conditions_of
 
-_LF, _CR, _SPACE = b"\n\r "
-_IS_INK = np.isin(np.arange(256), list(b" \t\r\n"), invert=True)
 _LINES = LineCuts("JSON Lines holds one record a line")
 _ONE_A_LINE = "JSON Lines holds one object a line, so save it so, or pass --on-invalid skip"
 _MOST_DIGITS = 600  # Python may be set to refuse a longer integer
 
+Flags = NDArray[np.bool_]
+
 
 def read_jsonl(reading: Reading) -> Iterator[Batch]:
-    records, totals, lines_before = _Lines(reading), reading.totals, 0
-    field, *other_fields = reading.options.text_fields
-    is_plain = not (other_fields or EACH in field or reading.options.where or reading.keep)
+    blocks = _Blocks(reading)
     for block in read_blocks(reading, _LINES):
-        bounds = _line_bounds(block.data)
-        filled = _filled_lines(block.data, bounds)
-        totals.empty_records += len(bounds) - 1 - len(filled)
-        view, texts = block.data.data, records.documents
-        starts, ends = bounds[filled].tolist(), bounds[filled + 1].tolist()
-        for index, start, end in zip(filled.tolist(), starts, ends, strict=True):
-            if is_plain and (text := _usual_record(view[start:end], field)) is not None:
-                totals.empty_records += not text
-                texts.append(text)
-            else:
-                place = partial(_name_line, reading, lines_before + index + 1, block.offset + start)
-                records.add(view[start:end], place)
-        lines_before += len(bounds) - 1
-        yield records.take_batch()
+        yield blocks.batch_of(block)
 
 
-def _line_bounds(data: Bytes) -> Int64s:
-    """Return 0 and the end of each line, as `splitlines` sees them. Other threads run meanwhile."""
-    controls = np.flatnonzero(data <= _CR)
-    found, following = data[controls], data.take(controls + 1, mode="clip")
-    ends = controls[(found == _LF) | ((found == _CR) & (following != _LF))] + 1
-    return np.concatenate([[0], ends[ends < len(data)], [len(data)]])[: len(data) + 1]
+class _Blocks:
+    """It turns a segment's blocks into batches, in their order."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._totals, options = reading, reading.totals, reading.options
+        self._conditions, self._optional_fields = (
+            conditions_of(options.where),
+            options.optional_fields,
+        )
+        self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
+        self._shape = NO_RECORD if reading.keep else self._paths.shape
+        self._scanner, self._records, self._lines_before = Scanner(), _Lines(reading), 0
+
+    def batch_of(self, block: Block) -> Batch:
+        scan = self._scanner.scan(block, self._shape)
+        passes = self._passing_lines(scan, block) if is_utf8(scan.texts) else None
+        if passes is None:  # only Python can say which line is at fault, and what follows from it
+            scan = self._scanner.scan(block, NO_RECORD)
+            passes = np.zeros(len(scan.lines), bool)
+        chosen = self._chosen_values(scan, passes)
+        self._add_totals(scan, passes, chosen)
+        lines_of_others = self._add_refused_lines(scan, block)
+        self._lines_before += scan.line_count
+        if not len(chosen):
+            return self._records.take_batch()
+        if len(lines_of_others):
+            lines = np.concatenate((scan.values["line"][chosen], lines_of_others))
+            chosen = np.append(chosen, scan.texts.size + np.arange(len(lines_of_others)))
+            texts = _end_to_end(scan.texts, self._records.take_batch().documents)
+            return Batch(_taken(texts, chosen[np.argsort(lines, kind="stable")]))
+        return Batch(_taken(scan.texts, chosen))
+
+    def _passing_lines(self, scan: Scan, block: Block) -> Flags | None:
+        """Say which lines the kernel read and the filter keeps, or None if a value is unfit."""
+        passes: Flags = scan.lines["is_refused"] == 0
+        view = block.data.data
+        for condition in self._conditions:
+            found = self._values_of(condition.field, scan)
+            spellings = map(view.__getitem__, map(slice, found["start"], found["end"]))
+            try:
+                values = msgspec.json.decode(b"[%b]" % b",".join(spellings))
+            except ValueError:
+                return None
+            if not all(map(condition.can_compare, values)):
+                return None
+            holds = np.full(len(passes), condition.holds(None))
+            holds[found["line"]] = list(map(condition.holds, values))
+            passes &= holds
+        return passes
+
+    def _chosen_values(self, scan: Scan, passes: Flags) -> Int64s:
+        """Return the values that are documents, in order of line and then of text field."""
+        nodes, lines = scan.values["node"], scan.values["line"]
+        text_nodes = map(self._paths.node_of.get, self._reading.options.text_fields)
+        chosen = np.concatenate([np.flatnonzero(nodes == node) for node in text_nodes])
+        chosen = chosen[passes[lines[chosen]]]
+        return np.asarray(chosen[np.argsort(lines[chosen], kind="stable")])
+
+    def _add_totals(self, scan: Scan, passes: Flags, chosen: Int64s) -> None:
+        """Count the blank lines, and those that the kernel read as `Records` would."""
+        totals, read = self._totals, len(scan.lines) - int(scan.lines["is_refused"].sum())
+        empty_texts = len(chosen) - int(np.count_nonzero(scan.texts.lengths()[chosen]))
+        totals.empty_records += scan.line_count - len(scan.lines) + empty_texts
+        totals.filtered_records += read - int(passes.sum())
+        for field in self._optional_fields if read else ():
+            having = len(np.unique(self._values_of(field, scan)["line"]))
+            totals.records_with_field[field] = totals.records_with_field.get(field, 0) + having
+
+    def _add_refused_lines(self, scan: Scan, block: Block) -> list[int]:
+        """Give them to `Records`, and return the line of each document that it makes."""
+        refused, view = np.flatnonzero(scan.lines["is_refused"]), block.data.data
+        records, lines = self._records, list[int]()
+        for line, row in zip(refused.tolist(), scan.lines[refused].tolist(), strict=True):
+            number, start, end, _ = row
+            number += self._lines_before + 1
+            records.add(
+                view[start:end], partial(_name_line, self._reading, number, block.offset + start)
+            )
+            lines += [line] * (len(records.documents) - len(lines))
+        return lines
+
+    def _values_of(self, field: str, scan: Scan) -> NDArray[Any]:
+        values: NDArray[Any] = scan.values[scan.values["node"] == self._paths.node_of[field]]
+        return values
 
 
-def _filled_lines(data: Bytes, bounds: Int64s) -> Int64s:
-    """Return the indices of the lines that are not blank."""
-    starts = bounds[:-1]
-    if (data[starts] > _SPACE).all():
-        return np.arange(len(starts))
-    return np.flatnonzero(np.logical_or.reduceat(_IS_INK[data], starts))
+def _end_to_end(first: Strings, second: Strings) -> Strings:
+    """Both must start at offset 0."""
+    offsets = np.concatenate((first.offsets[:-1], first.total_bytes + second.offsets))
+    return Strings(np.concatenate((first.joined(), second.joined())), offsets)
 
 
-def _usual_record(line: memoryview, field: str) -> bytes | None:
-    """Return a line's text, or None if the line needs a closer look."""
-    try:
-        record = msgspec.json.decode(line)
-        text: Any = MISSING if record is None else value_at(record, field)
-        return b"" if text is None else bytes(text.encode())
-    except (ValueError, AttributeError, RecursionError):
-        return None
+def _taken(texts: Strings, indices: Int64s) -> Strings:
+    """Do as `take` does, but without a copy if the chosen texts lie end to end already."""
+    starts, ends = texts.offsets[indices], texts.offsets[indices + 1]
+    if np.array_equal(starts[1:], ends[:-1]):
+        return Strings(texts.data[: ends[-1]], np.append(starts, ends[-1]))
+    return texts.take(indices.astype(np.int32))
 
 
 def _name_line(reading: Reading, number: int, offset: int) -> str:

@@ -1,9 +1,9 @@
-"""This module reads code points out of UTF-8, for kernels and for NumPy."""
+"""This module reads and writes the code points of UTF-8, for kernels and for NumPy."""
 
 import numpy as np
 
 from ray_bpe.kernels.intrinsics import signed, unsigned
-from ray_bpe.kernels.jit import Bytes, Int64s, inline
+from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, inline
 from ray_bpe.kernels.strings import offsets_of
 
 
@@ -39,3 +39,24 @@ def previous_start(data: Bytes, end: int) -> int:
     while data[unsigned(start)] & 0xC0 == 0x80:
         start -= 1
     return start
+
+
+@inline
+def put_code_point(text: MutBytes, end: int, code: int) -> int:
+    """Append a character that is no surrogate at `end`, and return the new end."""
+    if code < 0x80:
+        text[unsigned(end)] = code
+        return end + 1
+    if code < 0x800:
+        text[unsigned(end)] = 0xC0 | code >> 6
+    else:
+        if code < 0x10000:
+            text[unsigned(end)] = 0xE0 | code >> 12
+        else:
+            text[unsigned(end)] = 0xF0 | code >> 18
+            end += 1
+            text[unsigned(end)] = 0x80 | code >> 12 & 0x3F
+        end += 1
+        text[unsigned(end)] = 0x80 | code >> 6 & 0x3F
+    text[unsigned(end + 1)] = 0x80 | code & 0x3F
+    return end + 2

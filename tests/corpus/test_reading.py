@@ -5,9 +5,7 @@ import gzip
 import json
 import lzma
 from collections import Counter
-from itertools import pairwise
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +14,6 @@ import ray_bpe
 from ray_bpe import RayBpeError, limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.jsonl import _line_bounds
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import make_splits, segments_of
 from ray_bpe.corpus.totals import Totals
@@ -178,13 +175,6 @@ def test_side_fields_may_hold_anything(save):
     sides = [b"NaN", b"-Infinity", b'"x"', b"[1, {}]", b"1e999", b"9" * 5000, rb'"\ud800"', b"null"]
     path = save("a.jsonl", b"".join(b'{"text": "2020-01-01", "x": %s}\n' % s for s in sides))
     assert read(path)[0] == count(*["2020-01-01"] * len(sides))
-
-
-def test_lines_end_as_in_splitlines(rng):
-    for _ in range(500):
-        data = bytes(rng.choices(b"a\r\n\t\0", k=rng.randrange(12)))
-        bounds = _line_bounds(np.frombuffer(data, np.uint8))
-        assert [data[a:b] for a, b in pairwise(bounds)] == data.splitlines(keepends=True)
 
 
 def test_a_byte_order_mark_is_not_text(save):
