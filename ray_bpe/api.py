@@ -105,6 +105,8 @@ def tokenize(
             "output of train"
         )
     with visible_log():
+        if settings.get("special_token_ids"):  # valid only beside the file that they complete
+            settings["from_tokenizer"] = os.fspath(tokenizer)
         made = make_config(config, inputs=inputs, **settings)
         return _as_dict(run_tokenize(os.fspath(tokenizer), made))
 

@@ -114,7 +114,7 @@ def test_workers_and_memory_change_no_byte(small, corpus, tmp_path):
     assert (tmp_path / "a/manifest.json").read_text() == (tmp_path / "b/manifest.json").read_text()
 
 
-def test_the_command_takes_a_file_that_stores_only_ranks(tmp_path):
+def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
     ranks = ROOT / "tests/fixtures/release-0.1.0/output/tokenizer.tiktoken"
     (tmp_path / "a.txt").write_text("one<end>two words")
     flags = ["--pattern", "gpt2", "--special-id", "<end>=70000", "--layout", "datatrove"]
@@ -122,6 +122,9 @@ def test_the_command_takes_a_file_that_stores_only_ranks(tmp_path):
     texts = ray_bpe.load(ranks, pattern="gpt2").encode_batch(["one", "two words"])
     assert read_documents(tmp_path / "o") == [[*ids, 70000] for ids in texts]
     assert run_cli("status", tmp_path / "o").stdout.startswith("done")
+    settings = {"pattern": "gpt2", "special_token_ids": {"<end>": 70000}, "layout": "datatrove"}
+    ray_bpe.tokenize(ranks, tmp_path / "a.txt", output=tmp_path / "python", **settings)
+    assert shard_files(tmp_path / "python") == shard_files(tmp_path / "o")
 
 
 @pytest.mark.parametrize(
