@@ -10,6 +10,7 @@ import numpy as np
 from ray_bpe.corpus.decoding import decoded
 from ray_bpe.corpus.reading import Reading
 from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes
+from ray_bpe.pretokenize.cuts import last_cut
 
 BLOCK_BYTES = 1 << 20
 PADDING = 128  # bytes, so that a kernel can read whole strides up to a block's end
@@ -82,20 +83,6 @@ def _first_cut(
     return min(position, end)
 
 
-def _last_cut(data: Bytes, searched: int, cuts: Cuts) -> int:
-    """Return the last certain cut after `searched`, or 0."""
-    end, span = len(data) - cuts.margin, _FIRST_SEARCH_BYTES
-    while end > searched:
-        start = max(searched, end - span)
-        origin = max(0, start - cuts.margin)
-        found = origin + cuts.find(data[origin : end + cuts.margin].tobytes())
-        found = found[(found > start) & (found <= end)]
-        if len(found):
-            return int(found[-1])
-        end, span = start, min(4 * span, BLOCK_BYTES)
-    return 0
-
-
 def _cut_into_blocks(
     fill: Callable[[Any], int], offset: int, reading: Reading, cuts: Cuts
 ) -> Iterator[Block]:
@@ -112,7 +99,7 @@ def _cut_into_blocks(
         count = fill(room.data)
         held += count
         at_end = count < len(room)
-        cut = held if at_end else _last_cut(buffer[:held], searched, cuts)
+        cut = held if at_end else last_cut(buffer[:held], searched, cuts.find, cuts.margin)
         if cut:
             _check_length(cut - BLOCK_BYTES, reading, offset, cuts)
             has_mark = offset == 0 and buffer[: min(cut, 3)].tobytes() == codecs.BOM_UTF8

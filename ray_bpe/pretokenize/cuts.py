@@ -6,16 +6,19 @@ the mask scanner's presets, they lie after a letter that no letter, mark or apos
 after a number that no number follows. Stored counts and seeded samples depend on that rule.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.kernels.jit import Bytes, Int64s
 from ray_bpe.kernels.utf8 import characters_of
 from ray_bpe.pretokenize.classes import LETTER, MARK, NUMBER
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.stages import CompiledSteps
 
 _BYTE_ORDER_MARK = 0xFEFF
+_FIRST_SEARCH_BYTES, _LONGEST_SEARCH_BYTES = 256, 1 << 20
 
 
 class TextCuts:
@@ -62,3 +65,22 @@ class TextCuts:
         letter, number = flags & LETTER != 0, flags & NUMBER != 0
         extends_word = letter | (flags == MARK) | (codes == ord("'"))
         return np.asarray((letter[:-1] & ~extends_word[1:]) | (number[:-1] & ~number[1:]))
+
+
+def last_cut(
+    data: Bytes | bytearray, searched: int, find: Callable[[bytes], Int64s], margin: int
+) -> int:
+    """Return the last cut after `searched` that no later text can undo, or 0.
+
+    `find` lists the cuts of some bytes, and `margin` bytes on each side decide what is one.
+    """
+    end, span = len(data) - margin, _FIRST_SEARCH_BYTES
+    while end > searched:
+        start = max(searched, end - span)
+        origin = max(0, start - margin)
+        found = origin + find(bytes(data[origin : end + margin]))
+        found = found[(found > start) & (found <= end)]
+        if len(found):
+            return int(found[-1])
+        end, span = start, min(4 * span, _LONGEST_SEARCH_BYTES)
+    return 0

@@ -12,12 +12,11 @@ import numpy as np
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.jit import Int32s
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.cuts import TextCuts
+from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
-_FIRST_SEARCH_BYTES = 256
 _LONGEST_ID = 18  # in digits
 
 
@@ -71,21 +70,10 @@ def _from_cut_to_cut(reads: Iterable[bytes], cuts: TextCuts) -> Iterator[bytes]:
     for data in reads:
         searched = max(0, len(held) - cuts.margin)
         held += data
-        if cut := _last_cut(held, searched, cuts):
+        if cut := last_cut(held, searched, cuts.find, cuts.margin):
             yield bytes(held[:cut])
             del held[:cut]
     yield bytes(held)
-
-
-def _last_cut(data: bytearray, searched: int, cuts: TextCuts) -> int:
-    """Return the last cut after `searched` that no later text can undo, or 0."""
-    end = len(data) - cuts.margin
-    for start in max(searched, end - _FIRST_SEARCH_BYTES), searched:
-        origin = max(0, start - cuts.margin)
-        found = origin + cuts.find(bytes(data[origin:]))
-        if len(certain := found[(found > start) & (found <= end)]):
-            return int(certain[-1])
-    return 0
 
 
 def _ids_of(texts: Iterable[str]) -> Iterator[list[int]]:
