@@ -4,19 +4,27 @@ Only compiled code can call them. LLVM lowers the vectors to whatever the CPU ha
 obey `NUMBA_BOUNDSCHECK`.
 """
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic as _numba_intrinsic
 
-from ray_bpe.kernels.jit import Bytes, MutBytes, inline
+from ray_bpe.kernels.jit import Bytes, MutBytes, inline, intrinsic
 
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
+
+class _OnFirstUse:
+    """This stands for a module of Numba's, which only a process that compiles needs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+types, cgutils = _OnFirstUse("numba.core.types"), _OnFirstUse("numba.core.cgutils")
 
 # Casts. Indexing with `unsigned(i)` spares the check for a negative index in the hottest loops.
 signed: Any = np.int64
@@ -35,7 +43,7 @@ LEAST_WIDTH = 16
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, to: Any) -> Any:
     """Return a pointer to a value of type `to` that starts at `array[index]`."""
     view = context.make_array(array_type)(context, builder, array)
-    if numba.config.BOUNDSCHECK:
+    if context.enable_boundscheck:
         items = max(1, context.get_abi_sizeof(to) * 8 // array_type.dtype.bitwidth)
         for edge in (index, builder.add(index, _I64(items - 1))):
             cgutils.do_boundscheck(context, builder, edge, view.nitems)

@@ -1,62 +1,69 @@
-"""This module holds the compiler's options: `kernel`, `inline`, and the array types they take.
+"""This module holds the decorators of compiled code, and the array types that it takes.
 
 Compiled code never allocates. Python owners allocate, grow, validate and raise, which lets every
-loop run without reference counting and without the GIL.
+loop run without reference counting and without the GIL. Numba is imported only to compile.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ParamSpec, TypeVar, cast
 
-import numba
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.cache import compile_once
-from ray_bpe.kernels.origins import origin_of
+from ray_bpe.kernels.compiled import Kernel
+from ray_bpe.kernels.signatures import Array
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # The plain types accept read-only arrays too, which is how Ray and Arrow hand them over.
-Bytes = Annotated[NDArray[np.uint8], types.Array(types.uint8, 1, "C", readonly=True)]
-Int32s = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C", readonly=True)]
-Int64s = Annotated[NDArray[np.int64], types.Array(types.int64, 1, "C", readonly=True)]
-MutBytes = Annotated[NDArray[np.uint8], types.Array(types.uint8, 1, "C")]
-MutInt32s = Annotated[NDArray[np.int32], types.Array(types.int32, 1, "C")]
-MutInt64s = Annotated[NDArray[np.int64], types.Array(types.int64, 1, "C")]
-
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+Bytes = Annotated[NDArray[np.uint8], Array(np.uint8)]
+Int32s = Annotated[NDArray[np.int32], Array(np.int32)]
+Int64s = Annotated[NDArray[np.int64], Array(np.int64)]
+MutBytes = Annotated[NDArray[np.uint8], Array(np.uint8, is_written=True)]
+MutInt32s = Annotated[NDArray[np.int32], Array(np.int32, is_written=True)]
+MutInt64s = Annotated[NDArray[np.int64], Array(np.int64, is_written=True)]
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Make a loop that Python calls. It has one signature, read from its annotations."""
-    origin_of(function)  # reads the sources now, so that a later edit cannot mislabel this code
-
-    @functools.cache
-    def compiled() -> Any:
-        hints = get_type_hints(function, include_extras=True)
-        signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-        return compile_once(numba.njit(**_OPTIONS)(function), signature)
+    compiled = Kernel(function)
+    entry: Any = None
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return cast(R, compiled()(*args, **kwargs))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal entry
+        if entry is None:
+            entry = compiled.load()
+        if kwargs:
+            args = inspect.signature(function).bind(*args, **kwargs).args
+        return entry(*args)
 
     return call
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
     """Make a named part of a kernel. It is inlined, and only compiled code can call it."""
-    inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
-    return cast(Callable[P, R], inlined)
+    return cast(Callable[P, R], _Part(function, is_intrinsic=False))
 
 
-def _numba_type(hint: Any) -> Any:
-    if get_origin(hint) is Annotated:
-        return get_args(hint)[1]
-    if hint in (int, bool):
-        return numba.typeof(hint())
-    fields = get_type_hints(hint, include_extras=True).values()
-    return types.BaseTuple.from_types([_numba_type(field) for field in fields], hint)
+def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a part that is written in LLVM IR, in the form of `numba.extending.intrinsic`."""
+    return _Part(define, is_intrinsic=True)
+
+
+class _Part:
+    def __init__(self, function: Callable[..., Any], is_intrinsic: bool) -> None:
+        self.__wrapped__, self._is_intrinsic = function, is_intrinsic
+
+    def __call__(self, *_: Any) -> Any:
+        raise TypeError(f"only compiled code can call {self.__wrapped__.__name__}")
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks this of a global that it does not know."""
+        from ray_bpe.kernels.frontend import type_of_inline, type_of_intrinsic
+
+        return (type_of_intrinsic if self._is_intrinsic else type_of_inline)(self.__wrapped__)

@@ -7,13 +7,13 @@ Such a language is spent. Idle steps take their place in the window too, as in H
 
 from typing import Annotated, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.kernels.jit import Int64s, MutInt64s, inline
+from ray_bpe.kernels.signatures import Array
 
-Floats = Annotated[NDArray[np.float64], numba.float64[::1]]
+Floats = Annotated[NDArray[np.float64], Array(np.float64, is_written=True)]
 
 NOBODY = -1
 _FAIR_SHARES = 2  # of the window's steps, which a language may have before it is passed over

@@ -7,12 +7,12 @@ below the threshold needs neither postings nor a place in the heap.
 
 from typing import Annotated, Any, NamedTuple
 
-import numba
 import numpy as np
 
 from ray_bpe.kernels.intrinsics import copy_bytes, prefetch, signed, unsigned
 from ray_bpe.kernels.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.pair_table import END
+from ray_bpe.kernels.signatures import Array
 from ray_bpe.training.heap import FIRST_SEEN, LARGEST_CONTENT, Heap, pop, push
 from ray_bpe.training.shapes import joined_shape
 from ray_bpe.training.taken import SpellingHashes, hash_and_suspect
@@ -34,8 +34,8 @@ _PREFETCH_DISTANCE = 6
 
 
 class Window(NamedTuple):
-    nodes: Annotated[Any, numba.from_dtype(NODE)[::1]]  # END stands on both sides of each word
-    pairs: Annotated[Any, numba.from_dtype(PAIR)[::1]]
+    nodes: Annotated[Any, Array(NODE, is_written=True)]  # END stands on both sides of each word
+    pairs: Annotated[Any, Array(PAIR, is_written=True)]
     postings: MutInt32s  # positions; one is stale if its node now starts another pair
     fresh: MutInt32s  # scratch: the positions of pairs that are not posted yet
     pair_before: MutInt32s  # by symbol: the latest pair of it and a new symbol

@@ -37,7 +37,8 @@ DAMAGE = {
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "named_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "writable_folder", lambda: tmp_path)
     return tmp_path
 
 
