@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ray_bpe.kernels.jit import Bytes, MutBytes, inline, intrinsic
+from ray_bpe.kernels.jit import Bytes, Int32s, MutBytes, MutInt32s, inline, intrinsic
 
 
 class _OnFirstUse:
@@ -181,3 +181,18 @@ def copy_stride(target: MutBytes, to: int, source: Bytes, start: int) -> None:
     """Copy STRIDE bytes, for which both arrays must have room."""
     _copy_vector(target, to, source, start)
     _copy_vector(target, to + _COPY_WIDTH, source, start + _COPY_WIDTH)
+
+
+SPARE_INT32S = 2 * _COPY_WIDTH // 4
+
+
+@inline
+def copy_int32s(target: MutInt32s, to: int, source: Int32s, start: int, count: int) -> int:
+    """Append as `copy_bytes` does. Both arrays must have SPARE_INT32S more than are copied."""
+    done, half = 0, SPARE_INT32S // 2
+    while True:
+        _copy_vector(target, to + done, source, start + done)
+        _copy_vector(target, to + done + half, source, start + done + half)
+        done += SPARE_INT32S
+        if done >= count:
+            return to + count

@@ -12,10 +12,10 @@ import numpy as np
 from ray_bpe.kernels.intrinsics import unsigned
 from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Counts, Strings
-from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.merge_table import MergeTable
-from ray_bpe.tokenizer.words import Alphabet, Merges, Words
+from ray_bpe.tokenizer.merger import Merger
+from ray_bpe.tokenizer.words import Alphabet, Merges
 from ray_bpe.training.chunk import Chunk
 from ray_bpe.training.history import History
 from ray_bpe.training.level import Level, counts_in
@@ -32,20 +32,13 @@ class SentenceShard(Shard):
     def _chunks(self, history: History) -> Iterator[Chunk]:
         assert history.word_limit
         earlier, later = np.split(history.merges, [history.word_limit.earlier_merges])
-        alphabet, ordinary, superwords = history.alphabet, MergeTable(earlier), MergeTable(later)
+        alphabet, superwords = history.alphabet, MergeTable(later)
         is_divisible = _divisible_pairs(alphabet, earlier)
-        nothing, no_ids = Strings.of([]), np.empty(0, np.int32)
-        cache = Cache((nothing, alphabet.spell(nothing)), self._bounds.fragment_table_bytes)
-
-        def merge(fragments: Strings) -> Words:
-            return ordinary.apply(alphabet.spell(fragments))
-
+        cache = Cache(Merger.of(alphabet, earlier), {}, self._bounds.fragment_table_bytes)
         for sentences, counts in map(counts_in, self._inventory):
             edges = np.empty(sentences.total_bytes + 1, np.int64)
             fragments = Strings(sentences.data, edges[: _divide(*sentences, is_divisible, edges)])
-            kinds, tokens = np.full(sentences.size, TEXT), np.full(sentences.size, NO_TOKEN)
-            pieces = Pieces(sentences, kinds, tokens, sentences.offsets)
-            words = cache.encode(pieces, fragments, no_ids, merge)
+            words = cache.encode_divided(sentences, fragments)
             chunk = Chunk.of_fragments(Counts(words.as_strings(), counts))
             yield chunk.merged(superwords) if len(later) else chunk
 

@@ -1,30 +1,18 @@
 """This module remembers the ids of pretokens, so that each distinct one is merged only once."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import numpy as np
 
+from ray_bpe.kernels.intrinsics import SPARE_INT32S
 from ray_bpe.kernels.jit import Bytes, Int32s, Int64s
-from ray_bpe.kernels.strings import Strings, with_room
-from ray_bpe.pretokenize.pieces import NO_TOKEN, Pieces
-from ray_bpe.tokenizer.slots import (
-    KEYS_AT_ONCE,
-    SLOT_BYTES,
-    SLOT_IDS,
-    Output,
-    Table,
-    empty_slots,
-    fill_gaps,
-    look_up,
-    move_slots,
-    settle,
-)
+from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.pieces import NO_TOKEN
+from ray_bpe.tokenizer.merger import Merger
+from ray_bpe.tokenizer.portions import PORTION_BYTES, PORTION_PRETOKENS, Scratch, encode_portions
+from ray_bpe.tokenizer.slots import SLOT_BYTES, Table
 from ray_bpe.tokenizer.words import Words
-
-_GROWTH = 4
-
-Merge = Callable[[Strings], Words]
 
 
 class Cache:
@@ -33,107 +21,63 @@ class Cache:
     The pretokens of `fixed` have the given ids, whatever the merges would make of them.
     """
 
-    def __init__(self, fixed: tuple[Strings, Words], most_bytes: int) -> None:
+    def __init__(self, merger: Merger, fixed: Mapping[bytes, int], most_bytes: int) -> None:
         self.lock = threading.Lock()
-        self._fixed = fixed
-        spellings, words = fixed
-        # Half of the memory is for the slots, and a quarter for spellings and ids.
-        self._fewest_slots = _power_below(max(8 * spellings.size, 4))
-        self._most_slots = _power_below(max(most_bytes // 2 // SLOT_BYTES, self._fewest_slots))
-        self._most_text = most_bytes // 4 + spellings.total_bytes + words.symbols.nbytes
-        self._entries: _Entries | None = None
+        self._merger, self._fixed = merger, fixed
+        # Half of the memory is for slots. What lies beside them may double before it is checked.
+        fewest_slots = _power_below(8 * (len(fixed) + PORTION_PRETOKENS))
+        self._most_slots = _power_below(max(most_bytes // 2 // SLOT_BYTES, fewest_slots))
+        self._most_beside_slots = most_bytes // 4
+        self._table = self._new_table(fewest_slots)
+        self._most_beside_slots += self._table.bytes_beside_slots
+        self._scratch = Scratch.of(PORTION_BYTES)
 
-    def encode(self, pieces: Pieces, pretokens: Strings, token_ids: Int32s, merge: Merge) -> Words:
-        """Return the ids of each piece. `token_ids` has the id of each of `Pieces.tokens`."""
-        entries = self._entries or self._new_entries()
-        self._entries = None  # an interrupt must not leave entries without ids
-        # A quarter full at most, with room for one in eight of these pretokens to be new.
-        wanted = 4 * entries.size + len(pretokens.offsets) // 2
-        if wanted > entries.slot_count and entries.slot_count < self._most_slots:
-            entries.grow(min(_power_below(_GROWTH * wanted), self._most_slots))
-        ids = entries.encode(pieces.strings.offsets, pieces.tokens, pretokens, token_ids, merge)
-        has_room = 2 * entries.size < self._most_slots
-        if has_room and entries.spelled + entries.id_bytes <= self._most_text:
-            self._entries = entries
-        return ids
+    def encode_divided(self, texts: Strings, pretokens: Strings) -> Words:
+        """Return the ids of each text, given the pretokens that cover them. Any may be empty."""
+        bounds, offsets = _distinct(texts.offsets), _distinct(pretokens.offsets)
+        tokens = np.full(len(bounds) - 1, NO_TOKEN)
+        ids, starts = self.encode(pretokens.data, offsets, bounds, tokens, np.empty(0, np.int32))
+        return Words(ids, starts[np.searchsorted(bounds, texts.offsets)])
 
-    def _new_entries(self) -> "_Entries":
-        spellings, words = self._fixed
-        entries = _Entries(self._fewest_slots)
-        bounds, no_ids = spellings.offsets[[0, -1]], np.empty(0, np.int32)
-        entries.encode(bounds, np.array([NO_TOKEN]), spellings, no_ids, lambda _: words)
-        return entries
+    def encode(
+        self, data: Bytes, offsets: Int64s, bounds: Int64s, tokens: Int64s, token_ids: Int32s
+    ) -> Words:
+        """Return the ids of each piece, given the `offsets` of pretokens and `bounds` of pieces.
+
+        None may be empty. `tokens` is `Pieces.tokens`, and `token_ids` has the id of each.
+        """
+        ids = np.empty(bounds.item(-1) - bounds.item(0) + SPARE_INT32S, np.int32)
+        starts = np.empty(len(bounds), np.int64)
+        scratch, first, piece, count = self._scratch, 0, 0, 0
+        while True:
+            first, piece, count = encode_portions(
+                *(self._table, self._merger, scratch, data, offsets, bounds, tokens),
+                *(token_ids, ids, starts, first, piece, count),
+            )
+            if first == len(offsets) - 1:
+                break
+            size = max(offsets.item(first + 1) - offsets.item(first), PORTION_BYTES)
+            scratch = scratch if size <= scratch.size else Scratch.of(size)
+            self._make_room(size)
+        if scratch is not self._scratch:  # a huge pretoken may have taken more than is allowed
+            self._make_room(PORTION_BYTES)
+        return Words(ids[:count], starts)
+
+    def _make_room(self, size: int) -> None:
+        table = self._table
+        has_slots = 2 * (table.entries + PORTION_PRETOKENS) <= self._most_slots
+        if not has_slots or table.bytes_beside_slots > self._most_beside_slots:
+            table = self._new_table(table.slot_count)
+        self._table = table.grown(PORTION_PRETOKENS, size, self._most_slots)
+
+    def _new_table(self, slot_count: int) -> Table:
+        ids = np.fromiter(self._fixed.values(), np.int32, len(self._fixed))
+        return Table.of(Strings.of(self._fixed), ids, slot_count)
+
+
+def _distinct(offsets: Int64s) -> Int64s:
+    return offsets[np.diff(offsets, prepend=-1) > 0]
 
 
 def _power_below(number: int) -> int:
     return 1 << number.bit_length() - 1
-
-
-class _Entries:
-    """The pretokens that a cache has met since it last started, and their ids.
-
-    Once half of the slots are taken, a new entry gets none, and serves only its own gap.
-    """
-
-    def __init__(self, slot_count: int) -> None:
-        self.size = self.spelled = self.id_bytes = 0
-        self.slot_count = slot_count
-        self._table = Table(
-            *empty_slots(slot_count),
-            spellings=np.empty(0, np.uint8),
-            offsets=np.zeros(1, np.int64),
-            places=np.empty(0, np.int64),
-            keys=np.empty(3 * KEYS_AT_ONCE, np.int64),
-        )
-        self._ids: Bytes = np.empty(0, np.uint8)  # of each entry, as the bytes of 32-bit integers
-        self._id_offsets = np.zeros(1, np.int64)
-
-    def encode(
-        self, bounds: Int64s, tokens: Int64s, pretokens: Strings, token_ids: Int32s, merge: Merge
-    ) -> Words:
-        data, offsets = pretokens
-        size = bounds.item(-1) - bounds.item(0)  # no pretoken has more ids than bytes
-        self._make_room(len(offsets), size)
-        ids, starts = np.empty(size + SLOT_IDS, np.int32), np.empty(len(bounds), np.int64)
-        output = Output(ids, starts, np.empty(3 * len(offsets), np.int64))
-        count, gaps, entries = look_up(
-            self._table, self.size, data, offsets, bounds, tokens, token_ids, output
-        )
-        if not gaps:
-            return Words(ids[:count], starts)
-        if entries > self.size:
-            new = Strings(self._table.spellings, self._table.offsets[self.size : entries + 1])
-            self._remember(merge(new))
-        filled = np.empty_like(ids)
-        known = self._ids, self._id_offsets
-        count = fill_gaps(ids.view(np.uint8), output, gaps, *known, filled.view(np.uint8))
-        return Words(filled[:count], starts)
-
-    def grow(self, slot_count: int) -> None:
-        slots, slot_ids = empty_slots(slot_count)
-        move_slots(self._table.slots, slots)
-        self._table = self._table._replace(slots=slots, slot_ids=slot_ids)
-        self.slot_count = slot_count
-
-    def _make_room(self, pretokens: int, size: int) -> None:
-        """Allow for all pretokens being new. Pages that no entry reaches stay untouched."""
-        table, entries = self._table, self.size + pretokens
-        if entries > len(table.places) or self.spelled + size > len(table.spellings):
-            places = with_room(table.places, self.size, entries)
-            self._table = table._replace(
-                spellings=with_room(table.spellings, self.spelled, self.spelled + size),
-                offsets=with_room(table.offsets, self.size + 1, len(places) + 1),
-                places=places,
-            )
-
-    def _remember(self, words: Words) -> None:
-        """Store the ids of the new entries."""
-        data, offsets = words.as_strings()
-        first, used = self.size, self.id_bytes
-        self.size, self.id_bytes = first + len(offsets) - 1, used + len(data)
-        self.spelled = self._table.offsets.item(self.size)
-        self._ids = with_room(self._ids, used, self.id_bytes)
-        self._ids[used : self.id_bytes] = data
-        self._id_offsets = with_room(self._id_offsets, first + 1, self.size + 1)
-        self._id_offsets[first : self.size + 1] = used + offsets
-        settle(self._table, first, *words)

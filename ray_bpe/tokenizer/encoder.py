@@ -1,18 +1,19 @@
 """This module turns text into ids. It merges each distinct pretoken once, and caches the ids."""
 
 import logging
+from itertools import chain
 
 import numpy as np
 
 from ray_bpe.kernels.jit import Int32s, Int64s
-from ray_bpe.kernels.strings import Strings, offsets_of
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.tokenizer.cache import Cache
-from ray_bpe.tokenizer.merge_table import MergeTable
+from ray_bpe.tokenizer.merger import Merger
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.tokenizer.words import MISSING, Alphabet, Words
+from ray_bpe.tokenizer.words import Alphabet, Words
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +38,16 @@ class Encoder:
         named, ordinary = model.named, model.ordinary_tokens()
         self.pretokenizer = Pretokenizer(model.recipe, tokens)
         self._token_ids = np.array([named[token.content] for token in tokens], np.int32)
-        self._alphabet = Alphabet.of(ordinary, model.characters())
-        self._merges = MergeTable(np.array(model.merges, np.int64).reshape(-1, 4))
+        alphabet = Alphabet.of(ordinary, model.characters())
+        merges = np.fromiter(chain.from_iterable(model.merges), np.int64).reshape(-1, 4)
+        self._merger = Merger.of(alphabet, merges, model.unknown_id)
         self._unknown_id = model.unknown_id
-        self._lacks_bytes = bool((self._alphabet.of_byte == MISSING).any())
-        self._reported = set() if warns else set(range(256))  # no warning names a byte twice
-        whole = ordinary if model.whole_words else {}
-        ids = Words(np.array(list(whole.values()), np.int32), np.arange(len(whole) + 1))
-        fixed, size = (Strings.of(whole), ids), min(cache_bytes or 1 << 62, _MAX_CACHE_BYTES)
-        caches = min(usable_cpus(), _MOST_CACHES)
-        self._caches = [Cache(fixed, size) for _ in range(caches)]
+        self._warns = warns and len(self._merger.lost) > 0
+        self._reported = self._merger.lost.tobytes()  # no warning names a byte twice
+        self._whole = ordinary if model.whole_words else {}
+        self._cache_bytes = min(cache_bytes or 1 << 62, _MAX_CACHE_BYTES)
+        self._most_caches = min(usable_cpus(), _MOST_CACHES)
+        self._caches: list[Cache] = []
 
     def encode(self, documents: Strings) -> Int32s:
         """Return the ids of documents in valid UTF-8, end to end."""
@@ -61,31 +62,39 @@ class Encoder:
     def encode_pieces(self, pieces: Pieces) -> Words:
         """Return the ids of each piece that this encoder's own separator has made."""
         pretokens = self.pretokenizer.pretokenize_pieces(pieces)
-        for cache in self._caches:
-            if not cache.lock.locked():
-                break
+        cache = self._idle_cache()
         with cache.lock:
-            return cache.encode(pieces, pretokens, self._token_ids, self.merge)
+            words = cache.encode(*pretokens, pieces.strings.offsets, pieces.tokens, self._token_ids)
+        if self._warns:
+            self._warn_of_lost_bytes()
+        return words
 
     def merge(self, pretokens: Strings) -> Words:
         """Apply the merges alone. A pretoken may begin or end within a character."""
-        return self._merges.apply(self._spell(pretokens))
+        cache = Cache(self._merger, {}, self._cache_bytes)
+        words = cache.encode_divided(pretokens, pretokens)
+        if self._warns:
+            self._warn_of_lost_bytes()
+        return words
 
-    def _spell(self, pretokens: Strings) -> Words:
-        """A byte without a token is left out or becomes the unknown token, as in Hugging Face."""
-        words = self._alphabet.spell(pretokens)
-        if not self._lacks_bytes or not (is_missing := words.symbols == MISSING).any():
-            return words
-        held = np.unique(pretokens.joined())
-        lost = set(held[self._alphabet.of_byte[held] == MISSING].tolist()) - self._reported
-        self._reported |= lost
-        for byte in sorted(lost):
-            log.warning(
-                "This tokenizer has no token for the byte %#04x, which is %s here and from now "
-                "on. An extension with --from gives it one.",
-                *(byte, "left out" if self._unknown_id is None else "encoded as unknown"),
-            )
-        if self._unknown_id is not None:
-            return Words(np.where(is_missing, self._unknown_id, words.symbols), words.offsets)
-        kept_before = offsets_of((~is_missing).astype(np.int64))
-        return Words(words.symbols[~is_missing], kept_before[words.offsets])
+    def _idle_cache(self) -> Cache:
+        """If there is none and may be no more, the caller must wait for a busy one."""
+        for cache in self._caches:
+            if not cache.lock.locked():
+                return cache
+        if len(self._caches) < self._most_caches:
+            self._caches.append(Cache(self._merger, self._whole, self._cache_bytes))
+        return self._caches[-1]
+
+    def _warn_of_lost_bytes(self) -> None:
+        lost, reported = self._merger.lost.tobytes(), self._reported
+        if lost == reported:
+            return
+        self._reported = lost
+        for byte in range(256):
+            if lost[byte] > reported[byte]:
+                log.warning(
+                    "This tokenizer has no token for the byte %#04x, which is %s here and from "
+                    "now on. An extension with --from gives it one.",
+                    *(byte, "left out" if self._unknown_id is None else "encoded as unknown"),
+                )

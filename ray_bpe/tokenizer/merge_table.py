@@ -36,7 +36,7 @@ _NO_MERGE = 2**63 - 1
 _MOST_FLAT_LEAVES = 96  # up to here, reading all leaves beats keeping their parents
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """Words as one linked list, with END on both sides of each.
 
     Each node has a leaf: the (rank, node) of the pair that it starts. A long word keeps a
@@ -50,6 +50,25 @@ class _Group(NamedTuple):
     firsts: MutInt64s  # by word: the END before it
     latest: MutInt64s  # by word: the node that its last merge made
 
+    @staticmethod
+    def of(symbols: int) -> "Group":
+        """Make room for words of so many symbols. Pages that no group reaches stay untouched."""
+        nodes = symbols + _GROUP_WORDS + 1
+        return Group(
+            symbols=np.empty(nodes, np.int32),
+            before=np.empty(nodes, np.int32),
+            after=np.empty(nodes, np.int32),
+            trees=np.empty(2 * nodes + LEAST_WIDTH, np.int64),
+            firsts=np.empty(_GROUP_WORDS + 1, np.int64),
+            latest=np.empty(_GROUP_WORDS, np.int64),
+        )
+
+
+class Ranks(NamedTuple):
+    slots: MutInt64s  # of a `PairTable`, whose values are ranks + 1
+    low: MutInt32s  # the same for pairs of low symbols, in a table that stays in the CPU's cache
+    results: MutInt32s  # by rank
+
 
 def first_ranks(merges: Merges) -> Int64s:
     """List the ranks that can apply, ascending: of two ranks for one pair, only the first."""
@@ -61,30 +80,21 @@ class MergeTable:
         # In order of rank, so that the commonest pairs are found at the first probe.
         ranks = first_ranks(merges)
         keys = pair_keys(merges[ranks, 0], merges[ranks, 1])
-        self._ranks = PairTable.of(keys, ranks + 1, 2 * len(ranks))
-        # The same values again, for a table that is small enough to stay in the CPU's cache.
+        slots = PairTable.of(keys, ranks + 1, 2 * len(ranks)).slots
+        self.ranks = Ranks(
+            slots, np.zeros(_LOW_SYMBOLS**2, np.int32), merges[:, 2].astype(np.int32)
+        )
         low = ranks[merges[ranks, :2].max(axis=1) < _LOW_SYMBOLS]
-        self._low_ranks = np.zeros(_LOW_SYMBOLS**2, np.int32)
-        self._low_ranks[merges[low, 0] * _LOW_SYMBOLS + merges[low, 1]] = low + 1
-        self._results = merges[:, 2].astype(np.int32)
+        self.ranks.low[merges[low, 0] * _LOW_SYMBOLS + merges[low, 1]] = low + 1
 
     def apply(self, words: Words) -> Words:
-        nodes = len(words.symbols) + _GROUP_WORDS + 1  # pages that no group reaches stay untouched
-        group = _Group(
-            symbols=np.empty(nodes, np.int32),
-            before=np.empty(nodes, np.int32),
-            after=np.empty(nodes, np.int32),
-            trees=np.empty(2 * nodes + LEAST_WIDTH, np.int64),
-            firsts=np.empty(_GROUP_WORDS + 1, np.int64),
-            latest=np.empty(_GROUP_WORDS, np.int64),
-        )
         symbols, offsets = np.empty_like(words.symbols), np.empty_like(words.offsets)
-        _apply(self._ranks.slots, self._low_ranks, self._results, *words, group, symbols, offsets)
+        _apply(self.ranks, Group.of(len(symbols)), *words, symbols, offsets)
         return Words(symbols[: offsets[-1]], offsets)
 
 
 @inline
-def _pair_at(group: _Group, node: int) -> int:
+def _pair_at(group: Group, node: int) -> int:
     right = group.after[unsigned(node)]
     return pair_key(group.symbols[unsigned(node)], group.symbols[unsigned(right)])
 
@@ -96,19 +106,19 @@ def _packed(rank: int, node: int) -> int:
 
 
 @inline
-def _leaf(ranks: Int64s, group: _Group, node: int) -> int:
+def _leaf(ranks: Int64s, group: Group, node: int) -> int:
     return _packed(value_of(ranks, _pair_at(group, node)) - 1, node)
 
 
 @inline
-def _tree_of(group: _Group, word: int) -> tuple[int, int, int]:
+def _tree_of(group: Group, word: int) -> tuple[int, int, int]:
     """Return where the word's places start in `trees`, its first node and its number of nodes."""
     first = group.firsts[unsigned(word)]
     return 2 * first, first, group.firsts[unsigned(word + 1)] - first
 
 
 @inline
-def _set_leaf(group: _Group, word: int, node: int, value: int) -> None:
+def _set_leaf(group: Group, word: int, node: int, value: int) -> None:
     origin, first, size = _tree_of(group, word)
     place = size + node - first
     group.trees[unsigned(origin + place)] = value
@@ -119,7 +129,7 @@ def _set_leaf(group: _Group, word: int, node: int, value: int) -> None:
 
 
 @inline
-def _least_leaf(group: _Group, word: int) -> int:
+def _least_leaf(group: Group, word: int) -> int:
     origin, _, size = _tree_of(group, word)
     if size > _MOST_FLAT_LEAVES:
         return int(group.trees[origin + 1])
@@ -131,7 +141,7 @@ def _least_leaf(group: _Group, word: int) -> int:
 
 
 @inline
-def _link(group: _Group, symbols: Int32s, bounds: Int64s) -> None:
+def _link(group: Group, symbols: Int32s, bounds: Int64s) -> None:
     node = group.firsts[0] = 0
     group.symbols[0] = END
     for word in range(1, len(bounds)):
@@ -145,7 +155,7 @@ def _link(group: _Group, symbols: Int32s, bounds: Int64s) -> None:
 
 
 @inline
-def _plant_tree(ranks: Int64s, low_ranks: Int32s, group: _Group, word: int) -> None:
+def _plant_tree(ranks: Int64s, low_ranks: Int32s, group: Group, word: int) -> None:
     origin, first, size = _tree_of(group, word)
     group.trees[origin + size] = group.trees[origin + 2 * size - 1] = _NO_MERGE  # beside END
     for node in range(first + 1, first + size - 1):
@@ -163,7 +173,7 @@ def _plant_tree(ranks: Int64s, low_ranks: Int32s, group: _Group, word: int) -> N
 
 
 @inline
-def _merge_once(ranks: Int64s, results: Int32s, group: _Group, word: int) -> bool:
+def _merge_once(ranks: Int64s, results: Int32s, group: Group, word: int) -> bool:
     """Apply the word's best merge, if it has one. The caller ranks the two new pairs."""
     best = _least_leaf(group, word)
     if best == _NO_MERGE:
@@ -180,7 +190,7 @@ def _merge_once(ranks: Int64s, results: Int32s, group: _Group, word: int) -> boo
 
 
 @inline
-def _merge_fully(ranks: Int64s, results: Int32s, group: _Group, words: int) -> None:
+def _merge_fully(ranks: Int64s, results: Int32s, group: Group, words: int) -> None:
     unfinished = (ONE << words) - ONE
     while unfinished:
         waiting = unfinished
@@ -196,27 +206,28 @@ def _merge_fully(ranks: Int64s, results: Int32s, group: _Group, words: int) -> N
                 _set_leaf(group, word, node, _leaf(ranks, group, node))
 
 
-@kernel
-def _apply(
-    ranks: Int64s,
-    low_ranks: Int32s,
-    results: Int32s,
+def _merge_words(
+    ranks: Ranks,
+    group: Group,
     symbols: Int32s,
     bounds: Int64s,
-    group: _Group,
     merged: MutInt32s,
     offsets: MutInt64s,
 ) -> None:
+    """`merged` may be `symbols` itself."""
     count = offsets[0] = 0
     for done in range(0, len(bounds) - 1, _GROUP_WORDS):
         words = min(_GROUP_WORDS, len(bounds) - 1 - done)
         _link(group, symbols, bounds[done : done + words + 1])
         for word in range(words):
-            _plant_tree(ranks, low_ranks, group, word)
-        _merge_fully(ranks, results, group, words)
+            _plant_tree(ranks.slots, ranks.low, group, word)
+        _merge_fully(ranks.slots, ranks.results, group, words)
         for word in range(words):
             node = group.after[group.firsts[word]]
             while node < group.firsts[word + 1]:
                 merged[unsigned(count)] = group.symbols[unsigned(node)]
                 count, node = count + 1, group.after[unsigned(node)]
             offsets[done + word + 1] = count
+
+
+_apply, merge_words = kernel(_merge_words), inline(_merge_words)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.intrinsics import unsigned
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, kernel
+from ray_bpe.kernels.intrinsics import signed, unsigned
+from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.pair_table import END
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
@@ -56,6 +56,29 @@ class Alphabet(NamedTuple):
         return Words(symbols[: offsets[-1]], offsets)
 
 
+@inline
+def spell_word(
+    of_byte: Int32s,
+    of_character: Int32s,
+    data: Bytes,
+    position: int,
+    end: int,
+    symbols: MutInt32s,
+    count: int,
+) -> int:
+    """Append the symbols of `data[position:end]`, which may begin or end within a character."""
+    while position < end:
+        byte = data[unsigned(position)]
+        symbol, after = of_byte[byte], position + 1
+        if len(of_character) and byte >= 0xC0 and after + (byte >= 0xE0) + (byte >= 0xF0) < end:
+            code_point, character_end = code_point_at(data, position)
+            if code_point < len(of_character) and of_character[code_point] >= 0:
+                symbol, after = of_character[code_point], character_end
+        symbols[unsigned(count)] = symbol
+        count, position = count + 1, after
+    return count
+
+
 @kernel
 def _spell(
     data: Bytes,
@@ -66,17 +89,10 @@ def _spell(
     symbols: MutInt32s,
     offsets: MutInt64s,
 ) -> None:
-    count = offsets[0] = 0
+    count = offsets[0] = signed(0)
     for word in range(1, len(bounds)):
-        position, end = bounds[word - 1], bounds[word]
-        while position < end:
-            symbol, after = of_byte[data[unsigned(position)]], position + 1
-            if len(of_character) and data[unsigned(position)] >= 0xC0:
-                code_point, character_end = code_point_at(data, position)
-                if code_point < len(of_character) and of_character[code_point] >= 0:
-                    symbol, after = of_character[code_point], character_end
-            symbols[unsigned(count)] = symbol
-            count, position = count + 1, after
+        start, end = bounds[word - 1], bounds[word]
+        count = spell_word(of_byte, of_character, data, start, end, symbols, count)
         if ended:
             symbols[count] = END
             count += 1
