@@ -11,12 +11,16 @@ WORKDIR /home/ray/ray-bpe
 COPY --chown=ray pyproject.toml README.md LICENSE ./
 COPY --chown=ray ray_bpe ray_bpe
 
-# Naming Ray's version keeps pip from replacing the image's own. The short run leaves compiled
-# kernels in the image, which spares each new node with this kind of CPU from compiling them.
+# Naming Ray's version keeps pip from replacing the image's own.
 # pip is given the checkout, which has no version to pin.
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" ".[${EXTRAS}]" \
-    && ray-bpe train LICENSE --vocab-size 400 --output /tmp/warm-up --no-checkpoint \
-    && rm -r /tmp/warm-up
+RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" ".[${EXTRAS}]"
+
+# The image holds every kernel, so no node compiles, whatever its CPU, user or home folder.
+ENV RAY_BPE_CACHE=/opt/ray_bpe/kernels
+USER root
+RUN mkdir -p "${RAY_BPE_CACHE}" && chown ray "${RAY_BPE_CACHE}"
+USER ray
+RUN ray-bpe warm
 
 WORKDIR /home/ray

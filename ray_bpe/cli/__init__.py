@@ -17,12 +17,25 @@ from ray_bpe.cli.prune import prune
 from ray_bpe.cli.runs import count, status, train
 from ray_bpe.cli.submit import submit
 from ray_bpe.cli.tokenize import tokenize
+from ray_bpe.cli.warm import warm
 from ray_bpe.errors import ConfigError, RayBpeError
 from ray_bpe.logs import log_to_stderr, one_line
 
 
 @click.group(
-    commands=[train, count, evaluate, tokenize, submit, status, encode, decode, convert, prune],
+    commands=[
+        train,
+        count,
+        evaluate,
+        tokenize,
+        submit,
+        status,
+        encode,
+        decode,
+        convert,
+        prune,
+        warm,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="ray-bpe")
@@ -35,7 +48,7 @@ class _Stopped(BaseException):
 
 
 def main() -> NoReturn:
-    # Importing Numba and listing tokens make many objects, and none of them is garbage.
+    # Imports and lists of tokens make many objects, and none of them is garbage.
     gc.set_threshold(200_000)
     # NumPy would start a thread a core for linear algebra, which we never use.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

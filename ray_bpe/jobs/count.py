@@ -10,6 +10,7 @@ from ray_bpe.counts.index import CountedSource, read_index, write_index
 from ray_bpe.counts.sources import find_sources
 from ray_bpe.counts.store import SOURCE_FILE, Store
 from ray_bpe.errors import ConfigError, MissingFileError
+from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.publishing import check_writable
 from ray_bpe.jobs.session import announce, counting_shards, inputs_of, running, useful_workers
@@ -26,6 +27,7 @@ def run_count(config: Config) -> None:
     """A training config serves as it is: counts are stored unweighted, for every source."""
     config.require("output")
     announce(config)
+    kernel_plans.prepare_to_count()
     config = config.for_counting()
     store = Store(Location.of(config.output or "", config.output_storage_options))
     with Progress().reporting_to(store.root) as progress:
@@ -37,6 +39,8 @@ def run_count(config: Config) -> None:
         check_writable(store.root)
         progress.publish()
         make = counting_shards(pretokenizer, config)
+        kernel_plans.prepare_to_scan(pretokenizer.recipe)
+        kernel_plans.prepare_to_read(file for corpus in corpora for file in corpus.files)
         with running(config, progress, make, useful_workers(corpora)) as pool:
             counting = Counting(corpora, store, pool, config.checkpoint_interval)
             counting.run(progress)

@@ -14,6 +14,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.subject import Subject
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.evaluation.worker import EvaluationWorker
+from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.session import announce, inputs_of, running
 from ray_bpe.logs import plural, size_text
 from ray_bpe.options.inputs import ReadOptions, Source
@@ -43,6 +44,7 @@ class _Task(NamedTuple):
 
 def list_sources(config: Config, own_files: str | None = None) -> dict[str, ListedSource]:
     """List each source's files, but for those whose URLs match the expression `own_files`."""
+    kernel_plans.prepare_to_evaluate()
     inputs = inputs_of(config)
     listed = [(source, inputs.files_of(source, own_files)) for source in _sources(config)]
     inputs.check_fields_apply(listed)
@@ -65,6 +67,9 @@ class Measurement:
         """For each tokenizer and source, count every token's uses and documents."""
         announce(self._config)
         files = [file for source in self.sources.values() for file in source.files]
+        kernel_plans.prepare_to_read(files)
+        for model in filter(None, (vocabulary.model for vocabulary in self.vocabularies)):
+            kernel_plans.prepare_to_scan(model.recipe)
         log.info(
             "Reading %s, %s, with %s.",
             plural(len(files), "file"),

@@ -11,6 +11,8 @@ from ray_bpe.corpus.splits import whole_files
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.index import Stored
 from ray_bpe.errors import ChangedFileError, InputError, MissingFileError
+from ray_bpe.kernels.ahead import parcel
+from ray_bpe.kernels.crew import CREW
 from ray_bpe.logs import plural, size_text
 from ray_bpe.merging.workers import CountingShard
 from ray_bpe.options.inputs import InputOptions, ReadOptions
@@ -59,12 +61,13 @@ def useful_workers(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> 
 def running(
     config: Config, progress: Progress, make: Callable[[], W], most_useful: int
 ) -> Iterator[Pool[W]]:
-    """Start workers. However the run ends, they end too."""
+    """Start workers, and give them this node's kernels. However the run ends, they end too."""
     try:
-        with contextlib.closing(start_engine(config.address)) as engine:
+        with contextlib.closing(start_engine(config.address, parcel)) as engine:
             progress.export = engine.export
             try:
                 yield Pool(engine, make, config.options(RunOptions), most_useful)
+                CREW.finish()  # or each later run would start on the kernels that this one spared
             finally:
                 progress.close()
                 progress.export = lambda metrics: None

@@ -14,7 +14,7 @@ from ray_bpe.counts.counting import Counting
 from ray_bpe.counts.holdings import Holdings
 from ray_bpe.counts.sources import find_sources
 from ray_bpe.counts.store import Store
-from ray_bpe.jobs import facts, mixing
+from ray_bpe.jobs import facts, kernel_plans, mixing
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.session import allowance_of, inputs_of, running, useful_workers
 from ray_bpe.merging.rounds import Rounds, StoredRounds
@@ -57,6 +57,8 @@ class Stage:
         """Start workers and count. They hold the shards until the context ends."""
         config, allowance = self.goal.config, self._allowance()
         make = partial(CountingShard, self.goal.pretokenizer, allowance)
+        kernel_plans.prepare_to_scan(self.goal.pretokenizer.recipe)
+        kernel_plans.prepare_to_read(file for corpus in self.corpora for file in corpus.files)
         with running(config, progress, make, useful_workers(self.corpora, self.stored)) as pool:
             counting = Counting(self.corpora, self.store, pool, config.checkpoint_interval)
             holdings = Holdings(counting, self.stored, pool)

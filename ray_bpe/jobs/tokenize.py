@@ -6,6 +6,7 @@ from functools import partial
 from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.reading import read_model
+from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.publishing import check_writable
 from ray_bpe.jobs.session import allowance_of, announce, inputs_of, running
 from ray_bpe.logs import plural, size_text
@@ -28,6 +29,7 @@ def run_tokenize(tokenizer_url: str, config: Config) -> Manifest:
     """Make the shards that are missing or damaged, and return what `manifest.json` then says."""
     config.require("output", "layout")
     announce(config)
+    kernel_plans.prepare_to_tokenize()
     root = Location.of(config.output or "", config.output_storage_options)
     with Progress().reporting_to(root) as progress:
         plan = _plan(tokenizer_url, config, root)
@@ -65,6 +67,7 @@ def _plan(tokenizer_url: str, config: Config, root: Location) -> Plan:
         specials=config.special_tokens,
         special_ids=parse_special_ids(config.special_token_ids),
     )
+    kernel_plans.prepare_to_scan(model.recipe)
     options = config.options(TokenizeOptions)
     return Plan(redact(tokenizer_url), model, sources, options, config.eos_token)
 
@@ -87,6 +90,7 @@ def _list_sources(config: Config, root: Location) -> list[Listed]:
     listed = [(source, inputs.files_of(source, own_files(root))) for source in sources]
     inputs.check_fields_apply(listed)
     files = [file for _, files in listed for file in files]
+    kernel_plans.prepare_to_read(files)
     log.info("Reading %s, %s.", plural(len(files), "file"), size_text(sum(f.size for f in files)))
     return [Listed(source.name, files, inputs.reading_of(source)) for source, files in listed]
 

@@ -10,7 +10,7 @@ from ray_bpe.counts.store import Store
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import native
 from ray_bpe.formats.reading import read_model
-from ray_bpe.jobs import facts
+from ray_bpe.jobs import facts, kernel_plans
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.learning import finished, learn
 from ray_bpe.jobs.parity import ParityStage
@@ -33,6 +33,7 @@ def run_training(config: Config) -> Model:
     """Return the model of the largest size."""
     config.require("vocab_size")
     announce(config)
+    kernel_plans.prepare_to_train(config)
     output, checkpoint = destinations(config)
     with Progress().reporting_to(checkpoint) as progress:
         return _Run(config, output, checkpoint, progress).finish()

@@ -44,10 +44,16 @@ def entry_name(name: str, key: object) -> str:
 def fetch(name: str, build: Callable[[], bytes]) -> bytes:
     """Return an entry. If it is absent, one process of this node builds it and the others wait."""
     if (data := read(name)) is None:
-        with turn(lock_of(name)):
+        with turn(_lock_of(name)):
             if (data := read(name)) is None:
                 write(name, data := build())
     return data
+
+
+def has(name: str) -> bool:
+    """Say whether there is such an entry, though it may be damaged."""
+    folders = named_folder, writable_folder
+    return any(os.access(folder() / f"{name}.bin", os.R_OK) for folder in folders)
 
 
 def read(name: str) -> bytes | None:
@@ -66,7 +72,7 @@ def write(name: str, data: bytes) -> None:
         log.warning("Compiled kernels cannot be kept (%s): set %s.", error, FOLDER_VARIABLE)
 
 
-def lock_of(name: str) -> Any:
+def _lock_of(name: str) -> Any:
     from filelock import FileLock
 
     return FileLock(writable_folder() / f"{name}.lock")

@@ -3,9 +3,10 @@
 import functools
 import logging
 import os
-import sysconfig
+import platform
 import threading
 from collections.abc import Callable
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 import llvmlite
@@ -13,6 +14,7 @@ import numpy as np
 
 from ray_bpe.kernels import cache, loader
 from ray_bpe.kernels.cpus import this_level
+from ray_bpe.kernels.crew import CREW, Order
 from ray_bpe.kernels.origins import origin_of
 from ray_bpe.kernels.signatures import parameters_of
 
@@ -27,8 +29,7 @@ _COMPILER = threading.Lock()
 
 class Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.module = function, function.__module__
-        self.name = f"{self.module}.{function.__name__}"
+        self.function, self.name = function, f"{function.__module__}.{function.__name__}"
         # This reads the sources now, so that a later edit cannot mislabel the code.
         self._origin = origin_of(function)
         KERNELS.append(self)
@@ -37,18 +38,24 @@ class Kernel:
         """Return the name of its entry in the cache, which is its symbol too."""
         return cache.entry_name(self.function.__name__, (self._origin, _platform(), level))
 
-    def compile(self, level: str) -> bytes:
+    def code(self, level: str) -> bytes:
+        """Return its object code. If that must be compiled, the other workers of this node wait."""
+        return cache.fetch(self.entry_name(level), lambda: self._compile(level))
+
+    def load(self) -> Any:
+        """Return it as a function, for this CPU."""
+        level = this_level()
+        if not cache.has(self.entry_name(level)) and self.name.startswith("ray_bpe."):
+            CREW.hurry(Order(self.name, (level,)))
+        parameters = parameters_of(self.function)
+        return loader.load(self.code(level), self.entry_name(level), self.name, parameters)
+
+    def _compile(self, level: str) -> bytes:
         announce()
         with cache.turn(_COMPILER):
             from ray_bpe.kernels.backend import object_code
 
             return object_code(self.function, self.entry_name(level), level)
-
-    def load(self) -> Any:
-        """Return it as a function. If it must be compiled, the other workers of this node wait."""
-        name = self.entry_name(this_level())
-        code = cache.fetch(name, lambda: self.compile(this_level()))
-        return loader.load(code, name, self.function.__name__, parameters_of(self.function))
 
 
 def announce() -> None:
@@ -59,6 +66,6 @@ def announce() -> None:
 @functools.cache
 def _platform() -> tuple[object, ...]:
     """Return what else shapes the code. Each minor version of Numba has its own of llvmlite."""
-    numpy_abi = np.__version__.partition(".")[0]
+    python_abi, numpy_abi = EXTENSION_SUFFIXES[0], np.__version__.partition(".")[0]
     is_checked = os.environ.get("NUMBA_BOUNDSCHECK")
-    return sysconfig.get_config_var("SOABI"), numpy_abi, llvmlite.__version__, is_checked
+    return platform.machine(), python_abi, numpy_abi, llvmlite.__version__, is_checked

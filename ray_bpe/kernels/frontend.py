@@ -15,6 +15,7 @@ from numba.core import codegen, compiler, compiler_machinery, typed_passes, unty
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import make_intrinsic_template
 
+# Numba's other passes serve what kernels do not use, such as closures and reference counts.
 _PASSES = (
     untyped_passes.TranslateByteCode,
     untyped_passes.FixupArgs,
@@ -23,7 +24,6 @@ _PASSES = (
     untyped_passes.ReconstructSSA,
     typed_passes.NopythonTypeInference,
     typed_passes.PreLowerStripPhis,
-    typed_passes.IRLegalization,
     typed_passes.NativeLowering,
     typed_passes.NoPythonBackend,
 )

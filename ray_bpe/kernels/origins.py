@@ -14,7 +14,10 @@ from typing import Any
 
 _ROOT = Path(__file__).parents[2]
 # Parsing the modules would cost a warm start a tenth of a second. The linter bans relative imports.
-_IMPORT = re.compile(r"\b(?:from|import) (ray_bpe[\w.]*)(?: import (\([^)]*\)|.*))?")
+# The pattern starts with the package's name because a search for a fixed start is far quicker.
+_IMPORT = re.compile(
+    r"(ray_bpe(?:(?<=from .{7})|(?<=import .{7}))[\w.]*)(?: import (\([^)]*\)|.*))?"
+)
 
 
 def origin_of(function: Callable[..., Any]) -> str:
@@ -54,9 +57,14 @@ def _read(path: Path) -> tuple[bytes, frozenset[Path]]:
 
 def _imported_files(source: str) -> Iterator[Path]:
     for module, names in _IMPORT.findall(source):
-        path = _ROOT.joinpath(*module.split("."))
-        if (file := path.with_suffix(".py")).is_file():
+        if file := _file_of(module):
             yield file
-        elif path.is_dir():
+        elif package := _file_of(f"{module}.__init__"):
             for name in re.findall(r"(?<!as )\b\w+\b(?<!\bas)", names) or ["__init__"]:
-                yield file if (file := path / f"{name}.py").is_file() else path / "__init__.py"
+                yield _file_of(f"{module}.{name}") or package
+
+
+@functools.cache
+def _file_of(module: str) -> Path | None:
+    file = _ROOT / f"{module.replace('.', '/')}.py"
+    return file if file.is_file() else None

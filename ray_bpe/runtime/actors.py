@@ -48,9 +48,16 @@ _SIDE_THREADS = {"watching": 1, "peeking": 1}
 
 
 class _RayHost:
-    def __init__(self, make: Callable[[], object], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        make: Callable[[], object],
+        environment: Mapping[str, str],
+        setup: Callable[[], object] | None,
+    ) -> None:
         os.environ.update(environment)
         log_to_stderr()
+        if setup:
+            setup()
         where = f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
         self._host = Host(make, Place(ray.get_runtime_context().get_node_id(), where))
 
@@ -161,11 +168,15 @@ class RayEngine:
     name = "ray"
     most_peers = 16.0
 
-    def __init__(self, address: str) -> None:
-        self._stack = contextlib.ExitStack()
-        self._environment = self._stack.enter_context(connected(address))
-        self._gauges = Gauges()
-        self._stack.callback(self._gauges.close)
+    def __init__(
+        self, address: str, make_setup: Callable[[], Callable[[], object]] | None = None
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            self._environment = stack.enter_context(connected(address))
+            self._setup = make_setup and ray.put(make_setup())
+            self._gauges = Gauges()
+            stack.callback(self._gauges.close)
+            self._stack = stack.pop_all()
 
     def slots(self, placement: Placement) -> int:
         return sum(
@@ -202,7 +213,7 @@ class RayEngine:
         self._stack.close()
 
     def _start(self, options: Any, make: Callable[[], W]) -> Actor[W]:
-        actor = RayActor[W](options.remote(make, self._environment))
+        actor = RayActor[W](options.remote(make, self._environment, self._setup))
         self._stack.callback(actor.kill)
         return actor
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 
 from ray_bpe.runtime.base import Engine
 
@@ -32,7 +33,10 @@ def uses_ray(address: str | None) -> bool:
     return bool(address) or _JOB_VARIABLE in os.environ or _ray_is_initialised()
 
 
-def start_engine(address: str | None) -> Engine:
+def start_engine(
+    address: str | None, make_setup: Callable[[], Callable[[], object]] | None = None
+) -> Engine:
+    """`make_setup` is called once Ray is up. Each actor first runs the function it returns."""
     if not uses_ray(address):
         from ray_bpe.runtime.threads import ThreadEngine
 
@@ -41,7 +45,7 @@ def start_engine(address: str | None) -> Engine:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from ray_bpe.runtime.actors import RayEngine
 
-    return RayEngine(address or "auto")
+    return RayEngine(address or "auto", make_setup)
 
 
 def _ray_is_initialised() -> bool:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 
 import pytest
@@ -45,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_kernel_is_compiled_again_only_when_it_must_be(tmp_path):
     def run(place, **settings):
         """Return the kernel's answer, and whether it was compiled."""
-        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        env = os.environ | {"RAY_BPE_CACHE": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
         result = subprocess.run(
             [sys.executable, "-c", PROBE], cwd=place, env=env | settings, capture_output=True
         )
@@ -62,13 +63,36 @@ def test_a_kernel_is_compiled_again_only_when_it_must_be(tmp_path):
     (moved / "ray_bpe/training/heap.py").write_text("# An unrelated kernel was edited.\n")
     assert run(moved) == (21, False)
 
-    (entry,) = tmp_path.glob("ray_bpe/kernels/answer-*.bin")
+    (entry,) = tmp_path.glob("answer-*.bin")
     entry.write_bytes(DAMAGE["zeroed"](entry.read_bytes()))
     assert run(moved) == (21, True)
     assert run(moved, NUMBA_CPU_NAME="generic") == (21, True)
 
     (moved / "ray_bpe/constants.py").write_text("BASE = 20\n")
     assert run(moved) == (41, True)
+
+
+def test_processes_that_need_one_kernel_at_once_compile_it_once(tmp_path):
+    program = (
+        "import numpy as np; from ray_bpe.kernels import compiled, strings\n"
+        "compiled.announce = print  # one newline for each kernel that is compiled\n"
+        "strings.Strings.of([b'a']).concatenate(np.zeros(1, np.int32))"
+    )
+    settings = {"env": os.environ | {"RAY_BPE_CACHE": str(tmp_path)}, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", program], **settings) for _ in range(3)]
+    compiled = sum(len(process.communicate(timeout=120)[0]) for process in processes)
+    assert [process.returncode for process in processes] == [0, 0, 0]
+    assert compiled == len(list(tmp_path.glob("*.bin"))) > 0
+
+
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+def test_the_spare_folder_is_used_only_if_it_is_private(tmp_path, monkeypatch, mode, is_used):
+    (spare := tmp_path / f"ray_bpe-kernels-{os.getuid()}").mkdir()
+    spare.chmod(mode)
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(cache, "named_folder", lambda: tmp_path / "file/folder")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert (cache.writable_folder.__wrapped__() == spare) == is_used
 
 
 def test_every_import_that_python_sees_is_followed():

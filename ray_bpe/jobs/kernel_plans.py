@@ -1,0 +1,54 @@
+"""This module says where the kernels of each job are, and has them compiled ahead of their use.
+
+A kernel that is missing here still compiles when it is called, but later, and on every node.
+`tests/jobs/test_kernel_plans.py` compares these plans with what runs really call.
+"""
+
+from collections.abc import Iterable
+
+from ray_bpe.config import Config
+from ray_bpe.corpus.files import File
+from ray_bpe.kernels.ahead import kernels_in, start_compiling
+from ray_bpe.pretokenize.patterns import PRESETS
+from ray_bpe.pretokenize.recipe import Recipe
+
+_SEPARATING = ("kernels.strings", "pretokenize.specials", "pretokenize.pieces")
+_COUNTING = (*_SEPARATING, "kernels.tally", "pretokenize.counter", "counts")
+_MERGING = ("training", "kernels.pair_table", "tokenizer.merge_table", "tokenizer.words")
+_ENCODING = ("tokenizer", *_SEPARATING, "kernels.pair_table")
+
+
+def prepare_to_count() -> None:
+    _prepare(*_COUNTING)
+
+
+def prepare_to_train(config: Config) -> None:
+    _prepare(*_COUNTING, *_MERGING)
+    if config.parity:
+        _prepare("methods.parity_window")
+    if config.superwords_after:
+        _prepare("methods.sentences", *_ENCODING)
+
+
+def prepare_to_tokenize() -> None:
+    _prepare(*_ENCODING, "tokenizing")
+
+
+def prepare_to_evaluate() -> None:
+    _prepare(*_ENCODING, "evaluation")
+
+
+def prepare_to_scan(recipe: Recipe) -> None:
+    has_masks = recipe.preset and PRESETS[recipe.preset].dialect
+    _prepare("pretokenize.scanner" if has_masks else "pretokenize.compiler")
+    if recipe.normalize:
+        _prepare("pretokenize.normalizer")
+
+
+def prepare_to_read(files: Iterable[File]) -> None:
+    if any(file.format == "jsonl" for file in files):
+        _prepare("corpus")
+
+
+def _prepare(*places: str) -> None:
+    start_compiling(kernels_in(*places))
