@@ -3,6 +3,7 @@
 import platform
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.index import Stored
 from ray_bpe.storage.credentials import redact
 
-_LIBRARIES = ("ray_bpe", "ray", "numba", "numpy", "pyarrow", "regex", "fsspec")
+_LIBRARIES = ("ray_bpe", "ray", "numpy", "pyarrow", "regex", "fsspec")
 
 
 def totals_by_name(sources: Sequence[Stored]) -> dict[str, Totals]:
@@ -52,7 +53,8 @@ def public_settings(config: Config) -> dict[str, Any]:
 
 def versions() -> dict[str, str]:
     loaded = {name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules}
-    return {"python": platform.python_version(), **loaded}
+    # Numba is imported only to compile.
+    return {"python": platform.python_version(), "numba": metadata.version("numba"), **loaded}
 
 
 def _redacted(value: Any) -> Any:
