@@ -92,7 +92,9 @@ def make_splits(
 
 
 def plan_splits(segments: Iterable[Segment], reading: ReadOptions, size: int) -> list[Split]:
-    return make_splits(divided(segments, reading, size), reading, size)
+    """Files that cannot be divided to `size` go first, from the largest, so that none ends late."""
+    splits = make_splits(divided(segments, reading, size), reading, size)
+    return sorted(splits, key=lambda split: -max(split.stored_bytes, size))
 
 
 def sampling_order(

@@ -15,7 +15,7 @@ from ray_bpe import RayBpeError, limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.reader import Reader
-from ray_bpe.corpus.splits import make_splits, segments_of
+from ray_bpe.corpus.splits import make_splits, plan_splits, segments_of, whole_files
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -261,6 +261,14 @@ def test_archives_of_several_members_and_truncated_ones(suffix, save, real_docum
         with pytest.raises(RayBpeError, match=rf"cut\.txt\.{suffix} is truncated"):
             read(path)
         assert read(path, on_invalid="skip")[1].damaged_files == 1
+
+
+def test_the_largest_archives_are_given_out_first(save):
+    for name, size in {"a.txt": 15_000, "b.gz": 20_000, "c.gz": 9000, "d.gz": 30_000}.items():
+        folder = save(name, bytes(size)).parent
+    splits = plan_splits(whole_files(list_files([str(folder)], {})), ReadOptions(), 10_000)
+    names = [segment.file.location.name for split in splits for segment in split.segments]
+    assert names == ["d.gz", "b.gz", "a.txt", "a.txt", "c.gz"]
 
 
 def test_truncated_parquet(save):
