@@ -17,9 +17,10 @@ from ray_bpe.corpus.reading import Intake
 from ray_bpe.corpus.schemas import Column, Schema, plain_type
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
-from ray_bpe.kernels.arrow import int64_array, is_text, is_utf8, strings_of
+from ray_bpe.kernels.arrow import int64_array, is_text, strings_of
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Strings, offsets_of
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.logs import size_text
 from ray_bpe.options.filters import conditions_of
 from ray_bpe.tokenizer.model import text_of

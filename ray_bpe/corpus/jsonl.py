@@ -18,9 +18,9 @@ from ray_bpe.corpus.json_shape import NO_RECORD, Paths
 from ray_bpe.corpus.reading import Reading
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
-from ray_bpe.kernels.arrow import is_utf8
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.options.filters import conditions_of
 
 _LINES = LineCuts("JSON Lines holds one record a line")

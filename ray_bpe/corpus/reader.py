@@ -90,13 +90,14 @@ def _within(pretokens: Strings, start: int, end: int) -> Strings:
 
 
 def _add_totals(totals: Totals, pieces: Pieces, pretokens: Strings, continues: bool) -> None:
-    bounds = pieces.strings.offsets.clip(pretokens.offsets[0], pretokens.offsets[-1])
+    offsets = pieces.strings.offsets
+    bounds = np.minimum(np.maximum(offsets, pretokens.offsets[0]), pretokens.offsets[-1])
     text_lengths = (bounds[1:] - bounds[:-1]) * (pieces.kinds != SPECIAL)
     totals.bytes += int(text_lengths.sum())
     # Text starts a document unless it follows text of the same one, as it may at an added token.
     has_text = text_lengths > 0
     follows_text = np.concatenate(([False], has_text))
-    follows_text[np.searchsorted(pieces.strings.offsets, pieces.documents)] = False
+    follows_text[offsets.searchsorted(pieces.documents)] = False
     follows_text[0] = continues
     totals.documents += int(np.count_nonzero(has_text & ~follows_text[:-1]))
 

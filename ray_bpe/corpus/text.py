@@ -9,8 +9,8 @@ from ray_bpe.corpus.blocks import Block, Cuts, read_blocks
 from ray_bpe.corpus.files import no_fields_error
 from ray_bpe.corpus.reading import Reading
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
-from ray_bpe.kernels.arrow import is_utf8
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.utf8 import is_utf8
 
 _INVALID_BYTES = re.compile("[\udc80-\udcff]+")
 

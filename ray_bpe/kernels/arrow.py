@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.utf8 import is_utf8 as is_utf8
 
 
 def string_array(strings: Strings) -> Any:
@@ -40,12 +41,3 @@ def strings_of(array: Any) -> Strings:
 
 def int64s_of(array: Any) -> Int64s:
     return np.frombuffer(array.buffers()[1] or b"", np.int64, len(array), array.offset * 8)
-
-
-def is_utf8(strings: Strings) -> bool:
-    """Arrow checks several times faster than Python decodes, and lets other threads run."""
-    try:
-        string_array(strings).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True

@@ -1,10 +1,56 @@
-"""This module reads and writes the code points of UTF-8, for kernels and for NumPy."""
+"""This module checks, reads and writes UTF-8, for kernels and for NumPy."""
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import signed, unsigned
-from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, inline
-from ray_bpe.kernels.strings import offsets_of
+from ray_bpe.kernels.intrinsics import NONE, STRIDE, range_mask, signed, unsigned
+from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, inline, kernel
+from ray_bpe.kernels.strings import Strings, offsets_of
+
+_INVALID = -1
+
+
+def is_utf8(strings: Strings) -> bool:
+    """Say whether each string is valid. Other threads run meanwhile."""
+    unchecked = _check_strides(*strings)
+    if unchecked == _INVALID:
+        return False
+    try:
+        strings.data[unchecked : strings.offsets[-1]].tobytes().decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+@kernel
+def _check_strides(data: Bytes, offsets: Int64s) -> int:
+    """Return _INVALID, or else where a short rest starts that is still to be checked."""
+    start, end = offsets[0], offsets[len(offsets) - 1]
+    for offset in offsets:
+        if offset < end and data[offset] & 0xC0 == 0x80:
+            return _INVALID
+    at, owed = start, NONE  # the continuation bytes that the stride before calls for
+    while at + STRIDE < end:
+        high = range_mask(data, at, 0x80, 0xFF)
+        if high | owed:
+            follows = range_mask(data, at, 0x80, 0xBF)
+            # These are the first bytes of characters of at least so many bytes.
+            two = range_mask(data, at, 0xC2, 0xF4)
+            three, four = range_mask(data, at, 0xE0, 0xF4), range_mask(data, at, 0xF0, 0xF4)
+            wrong = (follows ^ (owed | two << 1 | three << 2 | four << 3)) | high & ~(two | follows)
+            # The second byte shows overlong forms, surrogates and what lies above U+10FFFF.
+            below_a0, below_90 = (
+                range_mask(data, at + 1, 0, 0x9F),
+                range_mask(data, at + 1, 0, 0x8F),
+            )
+            wrong |= range_mask(data, at, 0xE0, 0xE0) & below_a0
+            wrong |= range_mask(data, at, 0xED, 0xED) & ~below_a0
+            wrong |= range_mask(data, at, 0xF0, 0xF0) & below_90
+            wrong |= range_mask(data, at, 0xF4, 0xF4) & ~below_90
+            if wrong:
+                return _INVALID
+            owed = two >> 63 | three >> 62 | four >> 61
+        at += STRIDE
+    return int(previous_start(data, at) if owed else at)
 
 
 def characters_of(data: bytes) -> tuple[Int64s, Int64s]:

@@ -10,6 +10,7 @@ from helpers import ROOT
 def test_kernels_pass_with_bounds_checks_on_a_generic_cpu():
     files = [
         "tests/corpus/test_json_kernel.py",
+        "tests/kernels/test_utf8.py",
         "tests/pretokenize",
         "tests/training/test_rounds.py",
         "tests/tokenizer/test_tokenizer.py",
