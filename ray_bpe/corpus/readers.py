@@ -1,4 +1,4 @@
-"""This module picks the reader of a segment's format.
+"""This module picks the reader of a segment's format, and imports only that one.
 
 A new format is a module with one function like those below, a case here, its suffixes in
 `files.py` and its name in `options.inputs.Format`. A reader of lines builds on `blocks.py` and
@@ -8,11 +8,7 @@ A new format is a module with one function like those below, a case here, its su
 from collections.abc import Iterator, Sequence
 from typing import assert_never
 
-from ray_bpe.corpus.arrow import read_arrow
 from ray_bpe.corpus.blocks import Cuts
-from ray_bpe.corpus.delimited import read_delimited
-from ray_bpe.corpus.jsonl import read_jsonl
-from ray_bpe.corpus.parquet import read_parquet
 from ray_bpe.corpus.reading import Reading
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.text import read_text
@@ -42,12 +38,20 @@ def read_batches(
         case "text":
             return read_text(reading, cuts)
         case "jsonl":
+            from ray_bpe.corpus.jsonl import read_jsonl
+
             return read_jsonl(reading)
         case "parquet":
+            from ray_bpe.corpus.parquet import read_parquet
+
             return read_parquet(reading)
         case "arrow":
+            from ray_bpe.corpus.arrow import read_arrow
+
             return read_arrow(reading)
         case "csv" | "tsv" | "unquoted-tsv":
+            from ray_bpe.corpus.delimited import read_delimited
+
             return read_delimited(reading)
         case other:
             assert_never(other)
