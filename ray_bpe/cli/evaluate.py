@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from ray_bpe.cli.options import Flag, config_of, flags, flags_of, storage_flag
+from ray_bpe.cli.options import Flag, config_of, flags, flags_of, input_flag, storage_flag
 from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation import FEW_DOCUMENTS
@@ -16,13 +16,7 @@ from ray_bpe.options.vocabulary import Normalize
 from ray_bpe.pretokenize.recipe import Recipe
 
 _OWN: list[Flag] = [
-    click.option(
-        "--input",
-        "inputs",
-        metavar="PATH",
-        multiple=True,
-        help="A file, folder or glob, reported as one source. Repeatable.",
-    ),
+    input_flag("A file, folder or glob, reported as one source."),
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
     click.option("--html", metavar="URL", help="Also write a self-contained page."),
     click.option(

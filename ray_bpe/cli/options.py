@@ -126,6 +126,12 @@ def _storage_options(_context: Any, _flag: Any, pairs: tuple[str, ...]) -> dict[
     return options
 
 
+def input_flag(about: str) -> Flag:
+    """It is for the commands whose arguments are tokenizers, and so cannot be the inputs."""
+    help = f"{about} Repeatable."
+    return click.option("--input", "inputs", metavar="PATH", multiple=True, help=help)
+
+
 def storage_flag(names: str, subject: str) -> Flag:
     help = f"An fsspec option for {subject}, such as endpoint_url=URL or anon=true. Repeatable."
     return click.option(

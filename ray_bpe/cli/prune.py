@@ -4,19 +4,21 @@ from typing import Any
 
 import click
 
-from ray_bpe.cli.options import Flag, config_of, flags, flags_of, storage_flag, unstored_flags
+from ray_bpe.cli.options import (
+    Flag,
+    config_of,
+    flags,
+    flags_of,
+    input_flag,
+    storage_flag,
+    unstored_flags,
+)
 from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.options.running import RunOptions
 from ray_bpe.options.vocabulary import parse_special_ids
 
 _OWN: list[Flag] = [
-    click.option(
-        "--input",
-        "inputs",
-        metavar="PATH",
-        multiple=True,
-        help="A file, folder or glob to count the tokens on. Repeatable.",
-    ),
+    input_flag("A file, folder or glob to count the tokens on."),
     click.option("--output", "-o", metavar="URL", help="The folder to write."),
     click.option("--vocab-size", metavar="N", help="Remove the rarest tokens, down to this size."),
     click.option(
