@@ -13,6 +13,7 @@ from typing import NoReturn
 import regex
 
 from ray_bpe.errors import FormatError
+from ray_bpe.options.methods import SUPERWORDS_REGEX
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.choices import Choices
 from ray_bpe.pretokenize.compiler.parser import (
@@ -81,9 +82,11 @@ def check_matches_everything(pattern: str | None) -> None:
     if pattern is None:
         raise FormatError("the model has no pattern, and this format's readers need one")
     if (character := skipped_character(pattern)) is not None:
+        # Superwords are made of the text that their pattern skips, so it must stay as it is.
+        other = "" if pattern == SUPERWORDS_REGEX else ", or make the pattern match all text"
         raise FormatError(
-            f"the pattern may skip text, such as {character!r}, which this format's readers would "
-            "drop: end the pattern with a branch that matches any character"
+            f"the pattern may skip text, such as {character!r}, which readers of such files would "
+            f"drop: use tokenizer.json, whose readers keep it{other}"
         )
 
 

@@ -10,7 +10,7 @@ import msgspec
 from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import id_map, new_tokens
-from ray_bpe.formats.folder import FILE_NAMES, formats_left_out, render_folder
+from ray_bpe.formats.folder import FILE_NAMES, files_left_out, render_folder, warn_of_left_out
 from ray_bpe.formats.named import with_entries
 from ray_bpe.jobs.conventions import conventions_of
 from ray_bpe.jobs.start import RESERVED, Start, spare_names, start_of
@@ -137,8 +137,7 @@ class Goal:
             log.info("There are over %d tokens already, so all new ones may be superwords.", after)
         if self.config.output:
             base = self.for_superwords(self.base).base if after else self.base
-            for format, reason in formats_left_out(self.completed(base)).items():
-                log.warning("%s will not be written: %s.", " and ".join(format.files), reason)
+            warn_of_left_out(files_left_out(self.completed(base)), is_forecast=True)
 
     def completed(self, model: Model) -> Model:
         """Give a model the tokens that follow its merges, and its conventions."""

@@ -9,7 +9,7 @@ from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.pruning import MergeTree, without
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.formats import id_map, new_tokens
-from ray_bpe.formats.folder import FILE_NAMES, render_folder
+from ray_bpe.formats.folder import FILE_NAMES, render_folder, warn_of_left_out
 from ray_bpe.formats.locating import locate
 from ray_bpe.formats.opening import Found, beside
 from ray_bpe.formats.reading import read_model
@@ -137,5 +137,4 @@ def _publish(output: Location, model: Model, map_file: bytes) -> None:
             file.delete()
     for name, data in {id_map.FILE_NAME: map_file, **files}.items():
         (output / name).write(data)
-    for name, reason in reasons.items():
-        log.warning("%s is not written: %s.", name, reason)
+    warn_of_left_out(reasons)

@@ -1,13 +1,13 @@
 """This module writes a tokenizer's folder, and recognises one that is there already."""
 
 import hashlib
-import logging
 import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
+from ray_bpe.formats.folder import warn_of_left_out
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.status import RUN_FILE, VERSION, RunRecord, read_run
 from ray_bpe.runtime.pool import patiently
@@ -16,8 +16,6 @@ from ray_bpe.storage import versioned
 from ray_bpe.storage.lease import Lease
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
-
-log = logging.getLogger(__name__)
 
 # What a run that was killed while it published leaves behind.
 _HALF_WRITTEN = re.compile(r"\.\w[\w.]*\.[0-9a-f]{12}\.partial")
@@ -92,8 +90,7 @@ def publish(folder: Location, result: Result, overwrite: bool) -> None:
         record = {"fingerprint": result.fingerprint, "complete": True, "finished": now()}
         lease.check()
         _write_run(folder, record | result.facts() | {"files": digests, "not_written": refused})
-    for name, reason in refused.items():
-        log.warning("%s is not written: %s.", name, reason)
+    warn_of_left_out(refused)
 
 
 def _write_run(folder: Location, record: object) -> None:

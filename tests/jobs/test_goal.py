@@ -113,9 +113,9 @@ def test_of_two_regexes_the_last_counts_with_a_warning(caplog):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["--regex", r"\X"], r"tokenizer.json and tokenizer_config.json will not be written.*\\X"),
+        (["--regex", r"\X"], r"tokenizer.json, tokenizer_config.json.* will not be written.*\\X"),
         (["--normalize", "nfc"], "tokenizer.tiktoken will not be written.*NFC"),
-        (["--pattern", "deepseek3"], "vocab.json and merges.txt will not be written.*3 steps"),
+        (["--pattern", "deepseek3"], "vocab.json.* merges.txt.* will not be written.*3 steps"),
         (["--added", "<think>"], "tokenizer.tiktoken will not be written.*<think>"),
     ],
 )
@@ -124,6 +124,14 @@ def test_a_format_that_is_left_out_is_named_before_counting(flags, warning, fold
     with pytest.raises(RayBpeError, match=r"(?i)utf-8"):
         train(*flags)
     assert re.search(warning, caplog.text)
+
+
+def test_files_left_out_for_one_reason_share_a_warning(folder, caplog):
+    train("--superwords-after", "260")
+    before, after = (line for line in caplog.messages if "written" in line)
+    assert before.startswith("vocab.json, merges.txt and tokenizer.tiktoken will not be written")
+    assert after == before.replace("will not be", "are not")
+    assert after.endswith("use tokenizer.json, whose readers keep it.")
 
 
 def test_digits_grouped_from_the_right_are_exported(folder):
