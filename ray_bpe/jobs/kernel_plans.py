@@ -4,6 +4,7 @@ A kernel that is missing here still compiles when it is called, but later, and o
 `tests/jobs/test_kernel_plans.py` compares these plans with what runs really call.
 """
 
+import importlib
 from collections.abc import Iterable
 
 from ray_bpe.config import Config
@@ -12,7 +13,7 @@ from ray_bpe.kernels.ahead import kernels_in, start_compiling
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.recipe import Recipe
 
-_SEPARATING = ("kernels.strings", "pretokenize.specials", "pretokenize.pieces")
+_SEPARATING = ("kernels.strings", "kernels.utf8", "pretokenize.specials", "pretokenize.pieces")
 _COUNTING = (*_SEPARATING, "kernels.tally", "pretokenize.counter", "counts")
 _MERGING = ("training", "kernels.pair_table", "tokenizer.merge_table", "tokenizer.words")
 _ENCODING = ("tokenizer", *_SEPARATING, "kernels.pair_table")
@@ -47,6 +48,7 @@ def prepare_to_scan(recipe: Recipe) -> None:
 
 def prepare_to_read(files: Iterable[File]) -> None:
     if any(file.format == "jsonl" for file in files):
+        importlib.import_module("ray_bpe.corpus.jsonl")  # readers are imported only when needed
         _prepare("corpus")
 
 
