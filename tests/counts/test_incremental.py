@@ -88,8 +88,9 @@ def test_parts_that_met_bad_text_serve_only_the_same_treatment(train, folder):
         train()
 
 
-def test_a_split_that_fails_halfway_leaves_no_trace(train, folder, real_documents):
-    data = gzip.compress("".join(real_documents).encode() * 3)
+def test_a_split_that_fails_halfway_leaves_no_trace(train, folder):
+    """The archive has several blocks of text, but is too small to be given out first."""
+    data = gzip.compress(b"brand new words " * 200_000)
     (folder / "zz.txt.gz").write_bytes(data[:-20])
     with pytest.raises(RayBpeError, match="truncated"):
         train(workers=1)
