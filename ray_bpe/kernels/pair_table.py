@@ -56,24 +56,26 @@ class PairTable:
     def clear(self) -> None:
         self.slots[:], self.size = 0, 0
 
-    def count_adjacent(self, symbols: Int32s, counts: Int64s) -> bool:
+    def count_adjacent(self, symbols: Int32s, counts: Int64s, end: int) -> bool:
         """Add each word's count to each of its pairs. Return False if they do not all fit.
 
-        Pairs with END are counted like any other, since a test for them would cost more.
+        The symbol `end` follows each word. Its pairs are counted too, since a test would cost more.
         """
         position = word = 0
         while True:
             position, word, room = _count_adjacent(
-                self.slots, self._capacity - self.size, symbols, counts, position, word
+                self.slots, self._capacity - self.size, symbols, counts, end, position, word
             )
             self.size = self._capacity - room
             if word == len(counts) or not self._grow():
                 return word == len(counts)
 
-    def count_adjacent_within(self, symbols: Int32s, counts: Int64s, hashes: HashRange) -> bool:
+    def count_adjacent_within(
+        self, symbols: Int32s, counts: Int64s, end: int, hashes: HashRange
+    ) -> bool:
         """As `count_adjacent`, for the pairs in a range of hashes. The table does not grow."""
         keys, weights = np.empty((2, len(symbols)), np.int64)
-        chosen = _pairs_within(symbols, counts, *hashes, keys, weights)
+        chosen = _pairs_within(symbols, counts, end, *hashes, keys, weights)
         room = _add(self.slots, self._capacity - self.size, keys[:chosen], weights)
         self.size = self._capacity - room
         return room >= 0
@@ -176,7 +178,7 @@ def _fill(slots: MutInt64s, keys: Int64s, values: Int64s) -> None:
 
 @kernel
 def _count_adjacent(
-    slots: MutInt64s, room: int, symbols: Int32s, counts: Int64s, position: int, word: int
+    slots: MutInt64s, room: int, symbols: Int32s, counts: Int64s, end: int, position: int, word: int
 ) -> tuple[int, int, int]:
     """Stops at the end of the words, or when there is no room. `symbols` must be padded."""
     misses_cache = len(slots) > _INT64S_IN_CACHE
@@ -191,7 +193,7 @@ def _count_adjacent(
             slots[slot] = key
             room -= 1
         slots[slot + unsigned(1)] += counts[unsigned(word)]
-        word += key & 0xFFFFFFFF == END
+        word += key & 0xFFFFFFFF == end
         position += 1
     return position, word, room
 
@@ -211,14 +213,20 @@ def _is_within(key: int, first: int, end: int) -> bool:
 
 @kernel
 def _pairs_within(
-    symbols: Int32s, counts: Int64s, first: int, end: int, keys: MutInt64s, weights: MutInt64s
+    symbols: Int32s,
+    counts: Int64s,
+    word_end: int,
+    first: int,
+    end: int,
+    keys: MutInt64s,
+    weights: MutInt64s,
 ) -> int:
     chosen = position = word = 0
     while word < len(counts):
         key = keys[unsigned(chosen)] = load_int64(symbols, position)
         weights[unsigned(chosen)] = counts[unsigned(word)]
         chosen += _is_within(key, first, end)
-        word += key & 0xFFFFFFFF == END
+        word += key & 0xFFFFFFFF == word_end
         position += 1
     return chosen
 

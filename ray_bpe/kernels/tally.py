@@ -1,7 +1,7 @@
 """This module is a hash table that counts byte strings, such as pretokens and fragments.
 
 Counting is bound by cache misses. So a key of up to 15 bytes sits in its 32-byte slot beside its
-count, and keys wait in a short queue while their slots are prefetched.
+count, and the slots of a batch of keys are prefetched before any is read.
 """
 
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ _LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(16)], np.uint64).
 _HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 for n in range(16)], np.int64)
 _MIX_LOW, _MIX_HIGH = -0x61C8864680B583EB, 0x2545F4914F6CDD1D
 
-_QUEUE = 32  # a power of two
+_BATCH = 64
 _MAX_LOAD = 0.75
 _NEARLY_FULL = 0.8  # of that load
 ONE_EACH = np.empty(0, np.int64)
@@ -68,7 +68,7 @@ class Tally:
             arena=np.empty(0, np.uint8),
             offsets=np.zeros(1, np.int64),
             size=np.zeros(1, np.int64),
-            queue=np.empty(3 * _QUEUE, np.int64),
+            queue=np.empty(3 * _BATCH, np.int64),
         )
         self.add(Strings.of(ignored))
         self._ignored = len(self)
@@ -184,6 +184,11 @@ def _home(slots: Int64s, low: int, high: int) -> int:
 
 
 @inline
+def _next(slots: Int64s, slot: int) -> int:
+    return (slot + _SLOT_INT64S) & (len(slots) - 1)
+
+
+@inline
 def _spells(table: _Table, slot: int, data: Bytes, start: int, length: int) -> bool:
     stored = table.offsets[unsigned(table.slots[unsigned(slot + _ENTRY)])]
     return same_bytes(table.arena, stored, data, start, length)
@@ -200,7 +205,7 @@ def _find(table: _Table, slot: int, low: int, high: int, data: Bytes, start: int
                 return slot
         elif stored_high == 0:
             return slot
-        slot = (slot + _SLOT_INT64S) & (len(slots) - 1)
+        slot = _next(slots, slot)
 
 
 @inline
@@ -216,19 +221,24 @@ def _append(table: _Table, data: Bytes, start: int, end: int) -> int:
 
 
 @inline
-def _enqueue(table: _Table, index: int, data: Bytes, start: int, end: int) -> None:
+def _enqueue(table: _Table, place: int, data: Bytes, start: int, end: int) -> None:
     low, high = _key(data, start, end)
-    home, place = _home(table.slots, low, high), 3 * (index & (_QUEUE - 1))
+    home, queue = _home(table.slots, low, high), table.queue
     prefetch(table.slots, home)
-    table.queue[place], table.queue[place + 1], table.queue[place + 2] = low, high, home
+    prefetch(table.slots, _next(table.slots, home))
+    queue[3 * place], queue[3 * place + 1], queue[3 * place + 2] = low, high, home
 
 
 @inline
-def _claim(table: _Table, index: int, data: Bytes, start: int, end: int) -> int:
+def _claim(table: _Table, place: int, data: Bytes, starts: Int64s, ends: Int64s, index: int) -> int:
     """The slot of a queued key, which it takes if it is new. -1 if the table must grow first."""
-    slots, place = table.slots, 3 * (index & (_QUEUE - 1))
-    low, high, home = table.queue[place], table.queue[place + 1], table.queue[place + 2]
-    slot = _find(table, home, low, high, data, start)
+    slots, queue = table.slots, table.queue
+    low, high, slot = queue[3 * place], queue[3 * place + 1], int(queue[3 * place + 2])
+    differences = slots[unsigned(slot + _LOW)] ^ low | slots[unsigned(slot + _HIGH)] ^ high
+    if (differences | high >> 63) == 0:  # a short key at home, as most are
+        return slot
+    start, end = starts[unsigned(index)], ends[unsigned(index)]
+    slot = _find(table, slot, low, high, data, start)
     if slots[unsigned(slot + _HIGH)] == 0:
         entry = _append(table, data, start, end)
         if entry < 0:
@@ -248,18 +258,21 @@ def _add(
     first: int,
 ) -> int:
     """Add keys from `first` on, and return the index of the first that did not fit."""
-    for index in range(first - _QUEUE, len(starts)):
-        if index >= first:
-            slot = _claim(table, index, data, starts[unsigned(index)], ends[unsigned(index)])
+    while first < len(starts):
+        size = min(_BATCH, len(starts) - first)
+        for place in range(size):
+            index = unsigned(first + place)
+            _enqueue(table, place, data, starts[index], ends[index])
+        for place in range(size):
+            index = unsigned(first + place)
+            slot = _claim(table, place, data, starts, ends, first + place)
             if slot < 0:
-                return index
-            table.slots[unsigned(slot + _COUNT)] += weights[unsigned(index)] if len(weights) else 1
+                return first + place
+            table.slots[unsigned(slot + _COUNT)] += weights[index] if len(weights) else 1
             if len(entries):
-                entries[unsigned(index)] = table.slots[unsigned(slot + _ENTRY)]
-        ahead = index + _QUEUE
-        if ahead < len(starts):
-            _enqueue(table, ahead, data, starts[unsigned(ahead)], ends[unsigned(ahead)])
-    return len(starts)
+                entries[index] = table.slots[unsigned(slot + _ENTRY)]
+        first += size
+    return first
 
 
 @kernel
@@ -268,7 +281,7 @@ def _rehash(old: Int64s, new: MutInt64s) -> None:
         if old[source + _HIGH] != 0:
             slot = _home(new, old[source + _LOW], old[source + _HIGH])
             while new[slot + _HIGH] != 0:
-                slot = (slot + _SLOT_INT64S) & (len(new) - 1)
+                slot = _next(new, slot)
             for item in range(_SLOT_INT64S):
                 new[slot + item] = old[source + item]
 

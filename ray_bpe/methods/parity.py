@@ -19,10 +19,11 @@ from ray_bpe.methods.languages import Text, Thresholds, with_languages
 from ray_bpe.methods.parity_window import learn_in_turns
 from ray_bpe.methods.turns import NOBODY, Balance, Turns
 from ray_bpe.runtime.base import Group
-from ray_bpe.tokenizer.words import NO_MERGES, SYMBOL_BYTES
+from ray_bpe.tokenizer.words import NO_MERGES
 from ray_bpe.training.coordinator import Round, RoundStats, sum_arrays, sum_fragments
 from ray_bpe.training.history import History, Request
 from ray_bpe.training.hot import Hot, HotPairFinder
+from ray_bpe.training.packing import Packing
 from ray_bpe.training.shard import Shard
 from ray_bpe.training.threshold import Threshold
 
@@ -130,16 +131,17 @@ class ParityCoordinator:
     ) -> _Window | None:
         """Every text is asked, even once they are too many, so that all can narrow."""
         keys, thresholds = np.unique(np.concatenate([h.keys for h in hot])), _thresholds_of(hot)
-        found, symbols = [], 0
+        found, symbols, packing = [], 0, Packing.of(request.history)
         for text in self._texts:
             left = max(budget - symbols, 0)
             arguments = request.history, text.floors, keys, thresholds, left
-            total = partial(sum_fragments, budget=left)
+            total = partial(sum_fragments, most_bytes=left * packing.width)
             if (fragments := text.reduce(total, Shard.fragments, *arguments)) is None:
                 symbols = budget + 1
             else:
-                found.append(fragments)
-                symbols += fragments.strings.total_bytes // SYMBOL_BYTES
+                words = packing.unpack(fragments.strings)
+                found.append(Counts(words.as_strings(), fragments.counts))
+                symbols += len(words.symbols)
                 stats.received_bytes += sum(a.nbytes for a in (*fragments[0], fragments.counts))
         stats.extractions += 1
         stats.threshold, stats.hot_pairs = min(thresholds.counts), len(keys)

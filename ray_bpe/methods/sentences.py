@@ -11,7 +11,7 @@ import numpy as np
 
 from ray_bpe.kernels.intrinsics import unsigned
 from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, kernel
-from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.merger import Merger
@@ -19,6 +19,7 @@ from ray_bpe.tokenizer.words import Alphabet, Merges
 from ray_bpe.training.chunk import Chunk
 from ray_bpe.training.history import History
 from ray_bpe.training.level import Level, counts_in
+from ray_bpe.training.packing import Packing
 from ray_bpe.training.shard import Shard
 from ray_bpe.training.threshold import Threshold
 
@@ -39,8 +40,8 @@ class SentenceShard(Shard):
             edges = np.empty(sentences.total_bytes + 1, np.int64)
             fragments = Strings(sentences.data, edges[: _divide(*sentences, is_divisible, edges)])
             words = cache.encode_divided(sentences, fragments)
-            chunk = Chunk.of_fragments(Counts(words.as_strings(), counts))
-            yield chunk.merged(superwords) if len(later) else chunk
+            chunk = Chunk.of_words(words, counts, Packing.of(history))
+            yield chunk.merged(superwords, chunk.packing) if len(later) else chunk
 
 
 def _divisible_pairs(alphabet: Alphabet, merges: Merges) -> Bytes:

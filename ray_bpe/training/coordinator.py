@@ -23,9 +23,10 @@ from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.runtime.base import Group
-from ray_bpe.tokenizer.words import NO_MERGES, SYMBOL_BYTES, Merges, Words
+from ray_bpe.tokenizer.words import NO_MERGES, Merges, Words
 from ray_bpe.training.history import Request
 from ray_bpe.training.hot import Hot, HotPairFinder
+from ray_bpe.training.packing import Packing
 from ray_bpe.training.reports import sum_by_key
 from ray_bpe.training.shard import Shard
 from ray_bpe.training.threshold import Threshold
@@ -149,12 +150,13 @@ class Coordinator:
         self, request: Request, hot: Hot, budget: int, stats: RoundStats
     ) -> _Window | None:
         stats.extractions += 1
-        total = functools.partial(sum_fragments, budget=budget)
+        packing = Packing.of(request.history)
+        total = functools.partial(sum_fragments, most_bytes=budget * packing.width)
         arguments = request.history, self._floor(request), hot.keys, hot.threshold, budget
         fragments = self._shards.reduce(total, Shard.fragments, *arguments)
         if fragments is None:
             return None
-        words = Words.from_strings(fragments.strings)
+        words = packing.unpack(fragments.strings)
         stats.window_words, stats.window_symbols = len(fragments.counts), len(words.symbols)
         stats.received_bytes += sum(a.nbytes for a in (*fragments.strings, fragments.counts))
         return _Window(words, fragments.counts, request, hot.threshold)
@@ -180,13 +182,15 @@ class Coordinator:
         return _Window(words, counts, replace(request, wanted=1), hot.threshold)
 
 
-def sum_fragments(replies: Iterable[Counts | None], budget: int) -> Counts | None:
+def sum_fragments(replies: Iterable[Counts | None], most_bytes: int) -> Counts | None:
     tally = Tally()
     for fragments in replies:
         if fragments is None:
             return None
+        if len(tally) == 0:  # the others share most of their fragments with the first
+            tally.reserve(len(fragments.counts) * 3 // 2, fragments.strings.total_bytes * 2)
         tally.add(*fragments)
-        if tally.strings().total_bytes > budget * SYMBOL_BYTES:
+        if tally.strings().total_bytes > most_bytes:
             return None
     return tally.counts()
 

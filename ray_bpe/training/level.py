@@ -12,10 +12,12 @@ from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.tokenizer.merge_table import MergeTable
-from ray_bpe.tokenizer.words import SYMBOL_BYTES, Merges, Words
+from ray_bpe.tokenizer.words import Merges
 from ray_bpe.training.bounds import Keeper, Kept, ShardBounds
-from ray_bpe.training.chunk import CHUNK_SYMBOLS, Chunk, HotFilter, Sites, runs_of
+from ray_bpe.training.chunk import CHUNK_SYMBOLS, Chunk, Replacements, Sites, runs_of
+from ray_bpe.training.filter import HotFilter
 from ray_bpe.training.history import History
+from ray_bpe.training.packing import NARROW, WIDE, Packing
 from ray_bpe.training.pairs import PairCounts
 from ray_bpe.training.reports import Report
 from ray_bpe.training.threshold import Threshold
@@ -24,7 +26,7 @@ T = TypeVar("T")
 
 # Fragments that are larger than this part of their level are not worth a level of their own.
 _WORTH_NARROWING = 0.75
-_FRAGMENT_RUN = CHUNK_SYMBOLS * SYMBOL_BYTES
+_FRAGMENT_RUN = CHUNK_SYMBOLS * NARROW.width
 
 
 class _Extract(NamedTuple):
@@ -45,9 +47,9 @@ class Level:
         self.history, self.threshold = history, threshold
         self._bounds, self._origin = bounds, history
         self._extract: _Extract | None = None
-        self._last_fragments = 0
+        self._last_fragments = self._symbols = 0
         self._pairs = PairCounts(bounds.pair_table_bytes)
-        self._keep_and_count(chunks)
+        self._keep_and_count(chunks, history)
 
     def stands_for_all_words(self, history: History, floor: Threshold) -> bool:
         """Whether a level of fragments has the true count of every pair that `floor` admits."""
@@ -69,15 +71,15 @@ class Level:
         self._extract = extract if extract.sites else None
         self._pairs.release()
         runs = (run for kept in extract.tables for run in runs_of(counts_in(kept), _FRAGMENT_RUN))
-        return Level(map(Chunk.of_fragments, runs), history, self._bounds, extract.threshold)
+        packing = Packing.of(history)
+        chunks = (Chunk.of_words(packing.unpack(run.strings), run.counts, packing) for run in runs)
+        return Level(chunks, history, self._bounds, extract.threshold)
 
     def catch_up(self, history: History) -> None:
         """Apply the merges that `history` has gained, and count the pairs again."""
         merges = history.merges[len(self.history.merges) :]
         if len(merges):
-            chunks = self._after(merges, history)
-            self._pairs = PairCounts(self._bounds.pair_table_bytes, self._pairs)
-            self._keep_and_count(chunks)
+            self._keep_and_count(self._after(merges, history), history)
         elif not history.has_eligibility_of(self.history):
             self._pairs.forget_leading()
         self.history = history
@@ -95,7 +97,8 @@ class Level:
         """Return the distinct runs of hot boundaries, unless they are too many to send."""
         self._extract = None
         keeper, limit = self._bounds.keeper, self._bounds.fragment_table_bytes
-        hot_filter, table = HotFilter(hot), Tally(limit=limit)
+        packing = Packing.of(self.history)
+        hot_filter, table = HotFilter(hot, packing, limit // 4), Tally(limit=limit)
         # Each round has more fragments than the last, so growing to that size by steps is waste.
         table.reserve(self._last_fragments, 0)
         full_tables: list[Kept] = []
@@ -108,7 +111,7 @@ class Level:
             found = chunk.extract(hot_filter, table)
             if not full_tables:
                 sites.append(keeper.keep(found))
-            symbols = in_full_tables + table.strings().total_bytes // SYMBOL_BYTES
+            symbols = in_full_tables + table.strings().total_bytes // packing.width
             if (full_tables or symbols > budget) and symbols > _WORTH_NARROWING * self._symbols:
                 return None
         last = table.counts()
@@ -120,24 +123,30 @@ class Level:
     def _after(self, merges: Merges, history: History) -> Iterator[Chunk]:
         """Merging each distinct fragment once is several times faster than merging every word."""
         extract, self._extract = self._extract, None
-        table, chunks = MergeTable(merges), (Chunk(*kept.load()) for kept in _drain(self._chunks))
+        chunks: Iterator[Chunk] = (Chunk(*kept.load()) for kept in _drain(self._chunks))
+        table, old, new = MergeTable(merges), Packing.of(self.history), Packing.of(history)
         if not (
             extract and extract.sites and _stays_within(history, extract.history, extract.threshold)
         ):
-            return (chunk.merged(table) for chunk in chunks)
+            return (chunk.merged(table, new) for chunk in chunks)
         before = counts_in(extract.tables[0]).strings
-        after = table.apply(Words.from_strings(before)).as_strings()
-        paired = zip(chunks, _drain(extract.sites), strict=True)
-        return (chunk.rewritten(Sites(*kept.load()), before, after) for chunk, kept in paired)
+        words, sites = old.unpack(before), (Sites(*kept.load()) for kept in _drain(extract.sites))
+        if new != old:
+            before, chunks = WIDE.pack(words), map(Chunk.widened, chunks)
+            sites = (Sites(starts * (new.width // old.width), found) for starts, found in sites)
+        replacements = Replacements.of(before, new.pack(table.apply(words)))
+        return (chunk.rewritten(at, replacements) for chunk, at in zip(chunks, sites, strict=True))
 
-    def _keep_and_count(self, chunks: Iterable[Chunk]) -> None:
+    def _keep_and_count(self, chunks: Iterable[Chunk], history: History) -> None:
         """A round changes about half of all pairs, so counting afresh beats updating."""
-        kept, self._symbols = [], 0
-        for chunk in chunks:
-            self._pairs.add(chunk)
-            kept.append(self._bounds.keeper.keep(chunk))
-            self._symbols += chunk.symbol_count
-        self._chunks: list[Kept] = kept
+        earlier_symbols, self._symbols = self._symbols, 0
+        self._chunks: list[Kept] = []
+        self._pairs.count(map(self._keep, chunks), history, earlier_symbols)
+
+    def _keep(self, chunk: Chunk) -> Chunk:
+        self._chunks.append(self._bounds.keeper.keep(chunk))
+        self._symbols += chunk.symbol_count
+        return chunk
 
     def _loaded(self) -> Iterator[Chunk]:
         return (Chunk(*kept.load()) for kept in self._chunks)

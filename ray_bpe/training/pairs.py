@@ -12,28 +12,38 @@ from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.pair_table import PairTable
 from ray_bpe.training.chunk import Chunk
+from ray_bpe.training.grid import PairGrid
 from ray_bpe.training.history import History
+from ray_bpe.training.packing import NARROW, Packing
 from ray_bpe.training.reports import Report, joined
 
 _SLOTS_AT_A_TIME = 1 << 17
 
 
 class PairCounts:
-    def __init__(self, table_bytes: int, earlier: "PairCounts | None" = None) -> None:
-        """Counts of the `earlier` round tell how large these will be."""
+    def __init__(self, table_bytes: int) -> None:
         self._table_bytes = table_bytes
-        self._widest_pass: float = earlier._widest_pass if earlier else 1.0  # of all hashes
+        self._widest_pass = 1.0  # of all hashes
         self._table: PairTable | None = None
         self._leading: tuple[int, Report] | None = None  # worth keeping if it took passes
-        if earlier is None or earlier._table or self._widest_pass >= 0.5:
-            expected = 2 * earlier._table.size if earlier and earlier._table else 0
-            if earlier:
-                earlier._table = None
-            self._table = PairTable(expected, table_bytes)
 
-    def add(self, chunk: Chunk) -> None:
-        if self._table and not self._table.count_adjacent(*chunk):
-            self._table, self._widest_pass = None, min(self._widest_pass, 0.5)
+    def count(self, chunks: Iterable[Chunk], history: History, expected_symbols: int) -> None:
+        """Replace the counts. Those of the round before tell how large these will be."""
+        vocabulary, expected = len(history.lengths), 2 * self._table.size if self._table else 0
+        may_fit = self._table is not None or self._widest_pass >= 0.5
+        self._table = self._leading = None
+        if Packing.of(history) == NARROW and PairGrid.serves(
+            vocabulary, expected_symbols, self._table_bytes
+        ):
+            grid = PairGrid(vocabulary)
+            for chunk in chunks:
+                grid.add(chunk)
+            self._table = grid.table()
+            return
+        self._table = PairTable(expected, self._table_bytes) if may_fit else None
+        for chunk in chunks:
+            if self._table and not self._table.count_adjacent(*chunk.as_int32s()):
+                self._table, self._widest_pass = None, min(self._widest_pass, 0.5)
 
     def release(self) -> None:
         """Free the table, while a narrower level needs the memory. Passes can stand in for it."""
@@ -83,7 +93,7 @@ class PairCounts:
             some = pending.pop()
             if some.fraction <= self._widest_pass:
                 table.clear()
-                if all(table.count_adjacent_within(*chunk, some) for chunk in chunks()):
+                if all(table.count_adjacent_within(*c.as_int32s(), some) for c in chunks()):
                     yield table
                     continue
                 self._widest_pass = some.fraction / 2

@@ -59,7 +59,9 @@ class Shard:
     def fragments(
         self, history: History, floor: Threshold, hot: Int64s, threshold: Threshold, budget: int
     ) -> Counts | None:
-        """`budget` is in symbols. Fragments that pass it are kept for a higher floor."""
+        """They come in the history's packing. `budget` is in symbols, and fragments that pass it
+        are kept for a higher floor.
+        """
         return self._level(history, floor, may_narrow=False).fragments(hot, threshold, budget)
 
     def _level(self, history: History, floor: Threshold, may_narrow: bool = True) -> Level:
@@ -78,10 +80,10 @@ class Shard:
         return levels[-1]
 
     def _all_words(self, history: History) -> Level:
-        chunks = (Chunk.of(counts_in(kept), history.alphabet) for kept in self._inventory)
+        chunks = (Chunk.of(counts_in(kept), history) for kept in self._inventory)
         if len(history.merges):
             table = MergeTable(history.merges)
-            chunks = (chunk.merged(table) for chunk in chunks)
+            chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)
         return Level(chunks, history, self._bounds, Threshold(0))
 
 

@@ -1,5 +1,6 @@
 """Rounds against the naive trainer, and inventories on which other trainers have failed."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -11,7 +12,7 @@ from ray_bpe.runtime.tree import sum_in_tree
 from ray_bpe.storage.spool import Spool
 from ray_bpe.tokenizer.model import Model, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
-from ray_bpe.training import level
+from ray_bpe.training import level, packing
 from ray_bpe.training import shard as shard_module
 from ray_bpe.training import taken as taken_module
 from ray_bpe.training.bounds import CoordinatorBounds, ShardBounds
@@ -68,6 +69,12 @@ def learn(shards, wanted, rules=None, cap=None, base=None, stats=None):
     return Tokenizer(learner.model())
 
 
+def widen_at_random(rng, monkeypatch):
+    """Symbols take four bytes from the start, from some merge on, or never."""
+    most = rng.choice([0, 256 + rng.randint(0, 20), packing.NARROW.end])
+    monkeypatch.setattr(packing, "MOST_NARROW_SYMBOLS", most)
+
+
 def tie_heavy(rng):
     letters = rng.sample(list(b"ab c\0\xff"), rng.randint(1, 5))
     words = (bytes(rng.choices(letters, k=rng.randint(1, 14))) for _ in range(rng.randint(1, 30)))
@@ -76,8 +83,9 @@ def tie_heavy(rng):
 
 @pytest.mark.parametrize("tie_break", ["smallest_pair_id", "largest_content"])
 @pytest.mark.parametrize("budget", [1, 12, 60, 10**6])
-def test_rounds_equal_the_naive_trainer(tie_break, budget, rng):
+def test_rounds_equal_the_naive_trainer(tie_break, budget, rng, monkeypatch):
     for _ in range(50):
+        widen_at_random(rng, monkeypatch)
         inventory, wanted = tie_heavy(rng), rng.randint(1, 40)
         alphabet, cap = rng.choice(["raw", "byte_level"]), rng.choice([None, None, 2, 3, 6])
         floor, size = rng.choice([1, 1, 2, 5]), rng.choice([None, 1, 2, 3, 10, 10**6])
@@ -95,6 +103,7 @@ def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
     monkeypatch.setattr(level, "_FRAGMENT_RUN", 60)
     depths = set()
     for _ in range(40):
+        widen_at_random(rng, monkeypatch)
         letters = bytes(range(65, 65 + rng.choice([2, 4, 12, 30])))
         words = (bytes(rng.choices(letters, k=rng.randint(1, 12))) for _ in range(80))
         inventory = {word: rng.choice([1, 1, 1, 2, 9]) for word in words}
@@ -117,6 +126,17 @@ def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
         assert spelled(found) == naive.train(inventory, wanted, tie_break, floor=floor, taken=taken)
         depths |= {round.depth for round in stats}
     assert depths >= {0, 1, 2}
+
+
+@pytest.mark.parametrize("size", [1, 4, None])
+def test_merges_go_on_past_the_last_two_byte_symbol(size, rng):
+    for spare in range(-2, 8):
+        inventory, base = tie_heavy(rng), Model.untrained(None)
+        holes = [b""] * (packing.NARROW.end - len(base.tokens) - spare)
+        base = dataclasses.replace(base, tokens=(*base.tokens, *holes))
+        shards = Shards(scatter(rng, inventory, 2))
+        found = learn(shards, 12, Rules(window_size=size), base=base)
+        assert spelled(found) == naive.train(inventory, 12)
 
 
 def zipf_words(rng, count):
