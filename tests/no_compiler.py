@@ -2,6 +2,9 @@
 
 import os
 
+# Without this capability, root cannot write to a read-only folder either.
+AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+
 
 def without_numba(scratch, *more_paths):
     """Return variables under which importing Numba fails."""

@@ -11,10 +11,7 @@ import pytest
 from ray_bpe.kernels.cpus import all_levels, this_level
 
 from helpers import CLI, ROOT, run_cli, tokenizer_files
-from no_compiler import without_numba
-
-# Without this capability, root cannot write to a read-only folder either.
-AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+from no_compiler import AS_A_USER, without_numba
 
 
 @pytest.fixture(scope="module")

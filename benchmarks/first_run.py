@@ -1,0 +1,92 @@
+"""This benchmark times a first run beside a warm one, for the checkout and for a release.
+
+python benchmarks/first_run.py text.txt [--commit facc091] [--repeats 3] [--ray]
+
+For the run in an image, `ray-bpe warm` fills a cache as on a generic CPU. The run reads it from a
+read-only folder, with a copy of the package under another path, and cannot import Numba.
+"""
+
+import argparse
+import compileall
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import harness
+
+from no_compiler import AS_A_USER, without_numba
+
+
+def seconds_of(corpus, scratch, on_ray, settings, program=harness.CLI):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, {k: str(v) for k, v in settings.items()}))
+        stack.enter_context(contextlib.chdir(scratch))
+        flags = ["--address", stack.enter_context(harness.ray_address(2))] if on_ray else []
+        return harness.train(corpus, scratch / "out", *flags, program=program).seconds
+
+
+def copy_packages(scratch, commit):
+    """Return the folders of the checkout's package and the release's, with bytecode as pip's."""
+    now, then = scratch / "now", scratch / "then"
+    shutil.copytree(harness.ROOT / "ray_bpe", now / "ray_bpe")
+    then.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "ray_bpe"], cwd=harness.ROOT)
+    subprocess.run(["tar", "-x", "-C", then], input=archive, check=True)
+    compileall.compile_dir(scratch, quiet=1)
+    return now, then
+
+
+def build_image(scratch, package):
+    """Return the variables of a run in the image."""
+    cache = {"RAY_BPE_CACHE": str(scratch / "image")}
+    built = harness.measure(
+        [*harness.CLI, "warm"], env=os.environ | cache | {"NUMBA_CPU_NAME": "generic"}
+    )
+    (scratch / "image").chmod(0o555)
+    size = sum(file.stat().st_size for file in (scratch / "image").iterdir())
+    print(f"ray-bpe warm took {built.seconds:.0f} s and wrote {size / 1e6:.1f} MB.")
+    return cache | without_numba(scratch, package)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=lambda path: Path(path).resolve())
+    parser.add_argument("--commit", default="facc091", help="by default, release 0.1.0")
+    parser.add_argument("--ray", action="store_true", help="on a running Ray, with 2 workers")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments, runs = parser.parse_args(), defaultdict(list)
+    harness.print_machine()
+    os.environ.pop("RAY_BPE_CACHE", None)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        now, then = copy_packages(scratch, arguments.commit)
+        image, job = build_image(scratch, now), (arguments.corpus, scratch, arguments.ray)
+        for _ in range(arguments.repeats):
+            for package in (then, now):
+                settings = {"PYTHONPATH": package, "XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}
+                for state in ("cold", "warm"):
+                    runs[package.name, state].append(seconds_of(*job, settings))
+            runs["now", "image"].append(seconds_of(*job, image, [*AS_A_USER, *harness.CLI]))
+    report({key: statistics.median(seconds) for key, seconds in runs.items()}, arguments.commit)
+
+
+def report(seconds, commit):
+    extra = {name: seconds[name, "cold"] - seconds[name, "warm"] for name in ("now", "then")}
+    rows = [
+        [label, *(f"{s:.2f}" for s in (seconds[name, "cold"], seconds[name, "warm"], extra[name]))]
+        for name, label in (("now", "This checkout"), ("then", commit))
+    ]
+    harness.print_table(["Seconds", "Empty cache", "Warm", "Extra"], rows)
+    in_image = seconds["now", "image"]
+    print(f"\nThe extra time is {extra['now'] / extra['then']:.2f} of the release's.")
+    print(f"In an image: {in_image:.2f} s, {in_image / seconds['now', 'warm']:.2f} of a warm run.")
+
+
+if __name__ == "__main__":
+    main()
