@@ -27,9 +27,8 @@ def origin_of(function: Callable[..., Any]) -> str:
     digest.update(_digest_with_imports(Path(function.__code__.co_filename)))
     for cell in function.__closure__ or ():
         value = cell.cell_contents
-        digest.update(
-            origin_of(value).encode() if hasattr(value, "__code__") else pickle.dumps(value)
-        )
+        is_function = hasattr(getattr(value, "__wrapped__", value), "__code__")
+        digest.update(origin_of(value).encode() if is_function else pickle.dumps(value))
     return digest.hexdigest()
 
 

@@ -45,19 +45,9 @@ def _hints(annotated: Any) -> dict[str, Any]:
 
 def _parameter(name: str, hint: Any) -> Parameter:
     if get_origin(hint) is Annotated:
-        return Parameter(name, _as_array(get_args(hint)[1]), ())
+        return Parameter(name, get_args(hint)[1], ())
     if hint in (int, float, bool):
         return Parameter(name, hint, ())
     if not hasattr(hint, "_fields"):
         raise TypeError(f"a kernel takes arrays, numbers and NamedTuples, but {name} is {hint}")
     return Parameter(name, hint, parameters_of(hint, f"{name}."))
-
-
-def _as_array(mark: Any) -> Array:
-    """Numba's own types of such arrays serve as marks too."""
-    if isinstance(mark, Array):
-        return mark
-    from numba.np.numpy_support import as_dtype
-
-    assert (mark.ndim, mark.layout) == (1, "C")
-    return Array(as_dtype(mark.dtype), mark.mutable)

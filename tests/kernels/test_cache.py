@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ray_bpe import pulse
 from ray_bpe.kernels import cache
+from ray_bpe.kernels.jit import inline
 from ray_bpe.kernels.origins import files_behind, origin_of
 
 from helpers import ROOT
@@ -114,6 +115,7 @@ def test_functions_from_one_factory_differ_by_what_they_close_over():
 
     assert origin_of(adding(1)) == origin_of(adding(1)) != origin_of(adding(2))
     assert origin_of(adding(adding(1))) != origin_of(adding(adding(2)))
+    assert origin_of(adding(inline(adding(1)))) != origin_of(adding(inline(adding(2))))
 
 
 def random_table():
