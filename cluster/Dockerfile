@@ -18,8 +18,10 @@ RUN pip install --no-cache-dir "ray[default]==${RAY_VERSION}" ".[${EXTRAS}]"
 
 # The image holds every kernel, so no node compiles, whatever its CPU, user or home folder.
 ENV RAY_BPE_CACHE=/opt/ray_bpe/kernels
+# hadolint ignore=DL3066
 USER root
 RUN mkdir -p "${RAY_BPE_CACHE}" && chown ray "${RAY_BPE_CACHE}"
+# hadolint ignore=DL3066
 USER ray
 RUN ray-bpe warm
 
