@@ -9,15 +9,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ray_bpe import limits
+from ray_bpe.corpus import blocks
 from ray_bpe.corpus.readers import read_batches
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.pretokenize.cuts import TextCuts
+from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+
+_SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none
 
 
 class Reader:
@@ -60,6 +63,8 @@ class Reader:
     ) -> Iterator[Strings]:
         """Do as `pretokens` does, with batches from anywhere. `origin` is for messages."""
         seen = 0
+        if not excerpt:
+            batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
         for documents, continues in batches:
             pieces = self._separator.separate(documents)
             pretokens = self._pretokenizer.pretokenize_pieces(pieces)
@@ -81,6 +86,18 @@ class Reader:
         while end < offsets[-1] and data[end] & 0xC0 == 0x80:  # within a character
             end -= 1
         return self._separator.separate(Strings(data, offsets.clip(max=end))).strings.total_bytes
+
+
+def _divided(batch: Batch, cuts: TextCuts) -> Iterator[Batch]:
+    """Cut long documents into about a block each, so that their pretokens stay in the cache."""
+    (data, offsets), continues, size = *batch, blocks.BLOCK_BYTES
+    for end in range(offsets[0] + size, offsets[-1] - size, size):
+        after = offsets.searchsorted(end)
+        start = max(offsets[after - 1], end - _SEARCH_BYTES)
+        if cut := last_cut(data[start:end], cuts.margin, cuts.find, cuts.margin):
+            yield Batch(Strings(data, np.append(offsets[:after], start + cut)), continues)
+            offsets, continues = np.append(start + cut, offsets[after:]), True
+    yield Batch(Strings(data, offsets), continues)
 
 
 def _within(pretokens: Strings, start: int, end: int) -> Strings:

@@ -86,6 +86,26 @@ def test_text_gives_the_same_counts_at_every_split_and_block_size(name, save, rn
             assert totals.bytes == sum(len(word) * n for word, n in expected.items())
 
 
+@pytest.mark.parametrize("name", PATTERNS)
+def test_long_records_are_counted_in_parts_with_the_same_result(name, save, rng, monkeypatch):
+    specials = [END, "<a>", "<a>b", "b<"]
+    texts = [hard_text(rng, rng.choice([0, 5, 400]), specials) for _ in range(40)]
+    path = save("a.jsonl", jsonl(*texts))
+    whole = read(path, pattern=PATTERNS[name], specials=specials)
+    assert whole[0] == naive.count(texts, PATTERNS[name], specials)
+    for size in (7, 50, 90):
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", size)
+        assert read(path, pattern=PATTERNS[name], specials=specials) == whole
+
+
+def test_a_long_record_is_pretokenized_a_block_at_a_time(save, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    files = list_files([str(save("a.jsonl", jsonl("ab " * 10_000)))], {})
+    (split,) = plan_splits(whole_files(files), ReadOptions(), 10**6)
+    reader = Reader(Pretokenizer(Recipe.of_pattern(GPT2), []))
+    assert max(some.total_bytes for some in reader.pretokens(split, Totals())) < 2100
+
+
 def test_a_custom_pattern_is_cut_at_document_ends_only(save, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 8)
     path = save("a.txt", f"one two, three{END}four 5 six{END}".encode() * 3)
