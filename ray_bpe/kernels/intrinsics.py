@@ -37,7 +37,8 @@ NONE, ONE = np.uint64(0), np.uint64(1)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _COPY_WIDTH = 32
-LEAST_WIDTH = 16
+LEAST_BITS = 5
+LEAST_WIDTH = 1 << LEAST_BITS
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, to: Any) -> Any:
@@ -72,17 +73,23 @@ def range_mask(_: Any, data: Any, start: Any, low: Any, high: Any) -> Any:
 
 @intrinsic
 def least(_: Any, data: Any, start: Any, count: Any) -> Any:
-    """Return the least of `count` integers. It always reads LEAST_WIDTH, which is the most."""
+    """Return the least `item << LEAST_BITS | i` of `count` int32s, of which item i is one.
+
+    It always reads LEAST_WIDTH items, and looks no further. With none, it gives the greatest int32.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(_I64, LEAST_WIDTH)
+        vector = ir.VectorType(_I32, LEAST_WIDTH)
         items = builder.load(_address(context, builder, data, args[0], args[1], vector), align=1)
-        lanes, greatest = vector(list(range(LEAST_WIDTH))), vector([2**63 - 1] * LEAST_WIDTH)
+        lanes, greatest = vector(list(range(LEAST_WIDTH))), vector([2**31 - 1] * LEAST_WIDTH)
+        numbered = builder.or_(builder.shl(items, vector([LEAST_BITS] * LEAST_WIDTH)), lanes)
         wanted = builder.icmp_signed("<", lanes, _splat(builder, vector, args[2]))
-        name = f"llvm.vector.reduce.smin.v{LEAST_WIDTH}i64"
-        prototype = ir.FunctionType(_I64, [vector])
+        name = f"llvm.vector.reduce.smin.v{LEAST_WIDTH}i32"
+        prototype = ir.FunctionType(_I32, [vector])
         function = cgutils.get_or_insert_function(builder.module, prototype, name)
-        return builder.call(function, [builder.select(wanted, items, greatest)])
+        return builder.sext(
+            builder.call(function, [builder.select(wanted, numbered, greatest)]), _I64
+        )
 
     return types.int64(data, types.int64, types.int64), generate
 

@@ -28,12 +28,12 @@ class Strings(NamedTuple):
 
     @staticmethod
     def of_texts(texts: Iterable[str]) -> "Strings":
-        return Strings.of(map(_utf8, texts))
+        return Strings.of(map(utf8_of, texts))
 
     @staticmethod
     def of_text(text: str) -> "Strings":
         """This equals `of_texts([text])`, without the cost of joining."""
-        data = np.frombuffer(_utf8(text), np.uint8)
+        data = np.frombuffer(utf8_of(text), np.uint8)
         return Strings(data, np.array([0, len(data)]))
 
     @property
@@ -101,7 +101,7 @@ class Counts(NamedTuple):
         return Counts(self.strings.take(np.flatnonzero(keep).astype(np.int32)), self.counts[keep])
 
 
-def _utf8(text: str) -> bytes:
+def utf8_of(text: str) -> bytes:
     try:
         return str.encode(text)
     except UnicodeEncodeError as error:

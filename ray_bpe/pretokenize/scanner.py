@@ -26,7 +26,7 @@ def scan(pieces: Pieces, classes: Bytes, dialect: Dialect) -> Strings:
     """Return the pretokens of valid UTF-8. A special token is one pretoken."""
     data, bounds = pieces.strings
     offsets = np.empty(pieces.strings.total_bytes + 1 + SPARE_OFFSETS, np.int64)
-    count = _scan(data, bounds, pieces.kinds, classes, dialect, offsets)
+    count = scan_into(data, bounds, pieces.kinds, classes, dialect, offsets)
     return Strings(data, offsets[:count])
 
 
@@ -62,9 +62,10 @@ def _scan_piece(piece: Piece, start: int, dialect: Dialect, offsets: MutInt64s, 
 
 
 @kernel
-def _scan(
+def scan_into(
     data: Bytes, bounds: Int64s, kinds: Int64s, classes: Bytes, dialect: Dialect, offsets: MutInt64s
 ) -> int:
+    """Return the number of offsets. There must be room as `scan` makes it."""
     offsets[0] = bounds[0]
     count = 1
     for i in range(len(kinds)):

@@ -16,14 +16,13 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.added import AddedToken
 from ray_bpe.pretokenize.normalizer import UNICODE_VERSION, Normalizer
-from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
+from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.specials import TokenFinder
 from ray_bpe.pretokenize.token_cuts import TokenCuts
 
-# Up to this many characters, a search by Python costs less than the calls that it may spare.
+# Up to this many characters, a regex costs less than the calls that it may spare.
 _SHORT_TEXT = 1000
-_ONE_TEXT = np.array([TEXT]), np.array([NO_TOKEN])
 
 
 class Separator:
@@ -61,6 +60,7 @@ class Separator:
         self.changes_text = bool(self._form) or any(t.lstrip or t.rstrip for t in self.tokens)
         openings = sorted({re.escape(spelling.decode()[:2]) for spelling in (*raw, *normal)})
         self._opening = re.compile("|".join(openings) or r"\A(?!)")
+        self._initials = {spelling.decode()[0] for spelling in (*raw, *normal)}
 
     def separate(self, documents: Strings) -> Pieces:
         """Only text that changes is copied: otherwise the pieces lie in the documents' buffer."""
@@ -69,13 +69,13 @@ class Separator:
             pieces = self.normalizer.normalize(pieces)
         return self._normal.separate_further(pieces) if self._normal else pieces
 
-    def separate_text(self, text: str) -> Pieces:
-        """This equals `separate` of one document, and is quick for a sentence without tokens."""
-        document = Strings.of_text(text)
-        is_short = 0 < len(text) <= _SHORT_TEXT
-        if is_short and (not self._form or text.isascii()) and not self._opening.search(text):
-            return Pieces(document, *_ONE_TEXT, document.offsets)
-        return self.separate(document)
+    def leaves_whole(self, text: str) -> bool:
+        """Say quickly whether `separate` is sure to give this document as it is, in one piece."""
+        if not text or (self._form and not text.isascii()):
+            return False
+        if len(text) <= _SHORT_TEXT:
+            return not self._opening.search(text)
+        return not any(initial in text for initial in self._initials)
 
     def stored_settings(self) -> dict[str, Any]:
         """A key beyond the first is present only when it matters, so older counts still match."""

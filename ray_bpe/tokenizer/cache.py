@@ -1,14 +1,13 @@
 """This module remembers the ids of pretokens, so that each distinct one is merged only once."""
 
-import threading
 from collections.abc import Mapping
 
 import numpy as np
 
 from ray_bpe.kernels.intrinsics import SPARE_INT32S
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s
+from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.pieces import NO_TOKEN
+from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
 from ray_bpe.tokenizer.merger import Merger
 from ray_bpe.tokenizer.portions import PORTION_BYTES, PORTION_PRETOKENS, Scratch, encode_portions
 from ray_bpe.tokenizer.slots import SLOT_BYTES, Table
@@ -16,13 +15,12 @@ from ray_bpe.tokenizer.words import Words
 
 
 class Cache:
-    """A cache serves the thread that holds its lock. It grows, and when it is full starts again.
+    """A cache serves one thread at a time. It grows, and when it is full starts again.
 
     The pretokens of `fixed` have the given ids, whatever the merges would make of them.
     """
 
     def __init__(self, merger: Merger, fixed: Mapping[bytes, int], most_bytes: int) -> None:
-        self.lock = threading.Lock()
         self._merger, self._fixed = merger, fixed
         # Half of the memory is for slots. What lies beside them may double before it is checked.
         fewest_slots = _power_below(8 * (len(fixed) + PORTION_PRETOKENS))
@@ -32,36 +30,49 @@ class Cache:
         self._most_beside_slots += self._table.bytes_beside_slots
         self._scratch = Scratch.of(PORTION_BYTES)
 
+    def encode(self, pieces: Pieces, pretokens: Strings, token_ids: Int32s) -> Words:
+        """Return the ids of each piece. `token_ids` has the id of each of `Pieces.tokens`."""
+        ids = np.empty(pieces.strings.total_bytes + SPARE_INT32S, np.int32)
+        bounds, starts = pieces.strings.offsets, np.empty_like(pieces.strings.offsets)
+        count = self.encode_into(
+            *pretokens, pretokens.size, bounds, pieces.tokens, token_ids, ids, starts
+        )
+        return Words(ids[:count], starts)
+
     def encode_divided(self, texts: Strings, pretokens: Strings) -> Words:
         """Return the ids of each text, given the pretokens that cover them. Any may be empty."""
-        bounds, offsets = _distinct(texts.offsets), _distinct(pretokens.offsets)
-        tokens = np.full(len(bounds) - 1, NO_TOKEN)
-        ids, starts = self.encode(pretokens.data, offsets, bounds, tokens, np.empty(0, np.int32))
-        return Words(ids, starts[np.searchsorted(bounds, texts.offsets)])
+        filled = _without_empty(texts)
+        kinds, tokens = np.full(filled.size, TEXT), np.full(filled.size, NO_TOKEN)
+        pieces = Pieces(filled, kinds, tokens, texts.offsets)
+        ids, starts = self.encode(pieces, _without_empty(pretokens), np.empty(0, np.int32))
+        return Words(ids, starts[np.searchsorted(filled.offsets, texts.offsets)])
 
-    def encode(
-        self, data: Bytes, offsets: Int64s, bounds: Int64s, tokens: Int64s, token_ids: Int32s
-    ) -> Words:
-        """Return the ids of each piece, given the `offsets` of pretokens and `bounds` of pieces.
-
-        None may be empty. `tokens` is `Pieces.tokens`, and `token_ids` has the id of each.
-        """
-        ids = np.empty(bounds.item(-1) - bounds.item(0) + SPARE_INT32S, np.int32)
-        starts = np.empty(len(bounds), np.int64)
-        scratch, first, piece, count = self._scratch, 0, 0, 0
+    def encode_into(
+        self,
+        data: Bytes,
+        offsets: Int64s,
+        total: int,
+        bounds: Int64s,
+        tokens: Int64s,
+        token_ids: Int32s,
+        ids: MutInt32s,
+        starts: MutInt64s,
+    ) -> int:
+        """Run `encode_portions` to the end, making room as it asks. Return the number of ids."""
+        merger, scratch, first, piece, count = self._merger, self._scratch, 0, 0, 0
         while True:
             first, piece, count = encode_portions(
-                *(self._table, self._merger, scratch, data, offsets, bounds, tokens),
-                *(token_ids, ids, starts, first, piece, count),
-            )
-            if first == len(offsets) - 1:
+                self._table, merger, scratch, data, offsets, total,
+                bounds, tokens, token_ids, ids, starts, first, piece, count,
+            )  # fmt: skip
+            if first == total:
                 break
             size = max(offsets.item(first + 1) - offsets.item(first), PORTION_BYTES)
             scratch = scratch if size <= scratch.size else Scratch.of(size)
             self._make_room(size)
         if scratch is not self._scratch:  # a huge pretoken may have taken more than is allowed
             self._make_room(PORTION_BYTES)
-        return Words(ids[:count], starts)
+        return count
 
     def _make_room(self, size: int) -> None:
         table = self._table
@@ -75,8 +86,8 @@ class Cache:
         return Table.of(Strings.of(self._fixed), ids, slot_count)
 
 
-def _distinct(offsets: Int64s) -> Int64s:
-    return offsets[np.diff(offsets, prepend=-1) > 0]
+def _without_empty(strings: Strings) -> Strings:
+    return Strings(strings.data, strings.offsets[np.diff(strings.offsets, prepend=-1) > 0])
 
 
 def _power_below(number: int) -> int:

@@ -1,16 +1,18 @@
 """This module turns text into ids. It merges each distinct pretoken once, and caches the ids."""
 
 import logging
-from itertools import chain
+from collections.abc import Iterable
+from itertools import chain, count
 
 import numpy as np
 
-from ray_bpe.kernels.jit import Int32s, Int64s
-from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.jit import Int32s
+from ray_bpe.kernels.strings import Strings, utf8_of
 from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.tokenizer.cache import Cache
+from ray_bpe.tokenizer.desk import DESK_CHARACTERS, Desk
 from ray_bpe.tokenizer.merger import Merger
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.words import Alphabet, Words
@@ -18,7 +20,7 @@ from ray_bpe.tokenizer.words import Alphabet, Words
 log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 256 << 20
-_MOST_CACHES = 8
+_MOST_DESKS = 8
 
 
 class Encoder:
@@ -46,45 +48,71 @@ class Encoder:
         self._reported = self._merger.lost.tobytes()  # no warning names a byte twice
         self._whole = ordinary if model.whole_words else {}
         self._cache_bytes = min(cache_bytes or 1 << 62, _MAX_CACHE_BYTES)
-        self._most_caches = min(usable_cpus(), _MOST_CACHES)
-        self._caches: list[Cache] = []
+        self._vocab_size = len(model.tokens)
+        self._desks: list[Desk] = []
+        self._most_desks, self._turns = min(usable_cpus(), _MOST_DESKS), count()
 
     def encode(self, documents: Strings) -> Int32s:
         """Return the ids of documents in valid UTF-8, end to end."""
-        return self.encode_pieces(self.pretokenizer.separator.separate(documents)).symbols
+        return self.encode_each(documents)[0]
 
-    def encode_each(self, documents: Strings) -> tuple[Int32s, Int64s]:
-        """Return also the offsets of each document's ids."""
-        pieces = self.pretokenizer.separator.separate(documents)
-        ids, offsets = self.encode_pieces(pieces)
-        return ids, offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
+    def encode_each(self, documents: Strings) -> Words:
+        """Return the ids of each document."""
+        with (desk := self._idle_desk()).lock:
+            return self._encode_each(desk, documents)
 
     def encode_pieces(self, pieces: Pieces) -> Words:
         """Return the ids of each piece that this encoder's own separator has made."""
-        pretokens = self.pretokenizer.pretokenize_pieces(pieces)
-        cache = self._idle_cache()
-        with cache.lock:
-            words = cache.encode(*pretokens, pieces.strings.offsets, pieces.tokens, self._token_ids)
+        with (desk := self._idle_desk()).lock:
+            return self._encode_pieces(desk, pieces)
+
+    def list_each(self, texts: Iterable[str]) -> list[list[int]]:
+        """Return the ids of each text as a list."""
+        with (desk := self._idle_desk()).lock:
+            return desk.lists.of_each(*self._encode_each(desk, Strings.of_texts(texts)))
+
+    def list_one(self, text: str) -> list[int]:
+        """This equals `list_each([text])[0]`, with less Python around the kernels."""
+        pretokenizer = self.pretokenizer
+        dialect, separator = pretokenizer.dialect, pretokenizer.separator
+        with (desk := self._idle_desk()).lock:
+            if not (dialect and len(text) <= DESK_CHARACTERS and separator.leaves_whole(text)):
+                pieces = separator.separate(Strings.of_text(text))
+                return desk.lists.of(self._encode_pieces(desk, pieces).symbols)
+            ids = desk.encode(utf8_of(text), pretokenizer.classes, dialect)
         if self._warns:
             self._warn_of_lost_bytes()
-        return words
+        return ids
 
     def merge(self, pretokens: Strings) -> Words:
         """Apply the merges alone. A pretoken may begin or end within a character."""
-        cache = Cache(self._merger, {}, self._cache_bytes)
-        words = cache.encode_divided(pretokens, pretokens)
+        words = Cache(self._merger, {}, self._cache_bytes).encode_divided(pretokens, pretokens)
         if self._warns:
             self._warn_of_lost_bytes()
         return words
 
-    def _idle_cache(self) -> Cache:
+    def _encode_each(self, desk: Desk, documents: Strings) -> Words:
+        pieces = self.pretokenizer.separator.separate(documents)
+        ids, offsets = self._encode_pieces(desk, pieces)
+        return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
+
+    def _encode_pieces(self, desk: Desk, pieces: Pieces) -> Words:
+        pretokens = self.pretokenizer.pretokenize_pieces(pieces)
+        words = desk.cache.encode(pieces, pretokens, self._token_ids)
+        if self._warns:
+            self._warn_of_lost_bytes()
+        return words
+
+    def _idle_desk(self) -> Desk:
         """If there is none and may be no more, the caller must wait for a busy one."""
-        for cache in self._caches:
-            if not cache.lock.locked():
-                return cache
-        if len(self._caches) < self._most_caches:
-            self._caches.append(Cache(self._merger, self._whole, self._cache_bytes))
-        return self._caches[-1]
+        for desk in self._desks:
+            if not desk.lock.locked():
+                return desk
+        if len(self._desks) >= self._most_desks:
+            return self._desks[next(self._turns) % len(self._desks)]
+        desk = Desk(Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size)
+        self._desks.append(desk)
+        return desk
 
     def _warn_of_lost_bytes(self) -> None:
         lost, reported = self._merger.lost.tobytes(), self._reported

@@ -1,73 +1,77 @@
 """This module applies merges to words: always the pair of lowest rank, and the leftmost of those.
 
 Each merge must wait for the ranks of the two pairs that the last one made, which are seldom in the
-CPU's cache. So a group of words takes turns, one merge each, and their waits overlap.
+CPU's cache. So the words of a group go in step, one merge each, and their waits overlap. A step is
+three short loops with no branch on the outcome: choose the pairs, join them, and rank the new ones.
 
 A group is one linked list. Here it holds "low" and "so", with the ranks (o, w) = 2 and (l, o) = 5:
 
-    node      0    1    2    3    4    5    6    7
-    symbols  END   l    o    w   END   s    o   END
-    after     1    2    3    4    5    6    7           firsts = [0, 4, 7]
-    leaf      -   5,1  2,2   -    -    -    -           rank,node of the pair that starts here
+    node      0    1    2    3    4    5    6
+    symbols   l    o    w   EDGE  s    o   EDGE         firsts = [0, 4, 7]
+    after     1    2    3    4    5    6    7
+    ranks     5    2    -    -    -    -    -           of the pair that starts here
 
-The least leaf of "low" is 2,2. So node 2 becomes "ow", after[2] and before[4] pass over node 3,
-and the leaves of nodes 1 and 2 are looked up again.
+The least rank of "low" is at node 1. So that becomes "ow", after[1] and before[3] pass over node 2,
+and the pairs at nodes 0 and 1 are ranked again.
 
-A word of `size` nodes owns 2 × size places of `trees`, from twice its first node. The second half
-is its leaves. A long word keeps a tournament in the first half, where place p is the lesser of
-places 2p and 2p + 1, so that place 1 is the next merge. If "low" were long:
-
-    place     0    1    2    3  |  4    5    6    7
-    trees         2,2  5,1  2,2 |  -   5,1  2,2   -
+One vector operation finds the least of 32 ranks. A longer word keeps levels above its ranks, where
+each item is the least of 32 in the level below, so that n symbols merge in n log n time.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import LEAST_WIDTH, ONE, least, signed, trailing_zeros, unsigned
-from ray_bpe.kernels.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.pair_table import END, PairTable, expect_lookup, pair_key, pair_keys, value_of
+from ray_bpe.kernels.intrinsics import LEAST_BITS, LEAST_WIDTH, least, prefetch, signed, unsigned
+from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
+from ray_bpe.kernels.pair_table import PairTable, expect_lookup, pair_key, pair_keys, value_of
 from ray_bpe.tokenizer.words import Merges, Words
 
-_GROUP_WORDS = 32  # fewer than the bits of a mask
-_LOW_SYMBOLS = 256  # in most vocabularies these are the bytes, which words start as
-_NO_MERGE = 2**63 - 1
-_MOST_FLAT_LEAVES = 96  # up to here, reading all leaves beats keeping their parents
+_GROUP_WORDS = 128
+_EDGE = -1  # the symbol after each word
+_NO_MERGE = 2 ** (31 - LEAST_BITS) - 1  # the most that `least` takes; four times the largest id
+_LOW_SYMBOLS = 256  # in most vocabularies these are the bytes
+_SIEVE_BITS_PER_PAIR = 8  # at least
+_SIEVE_MIX = 0x2545F4914F6CDD1D
+
+
+class Ranks(NamedTuple):
+    slots: Int64s  # of a `PairTable`, whose values are ranks + 1
+    # Most pairs have no merge. A bit for each hash tells so, from an array that stays in the cache.
+    sieve: Bytes
+    sieve_shift: int  # what is left of a hash numbers its bit
+    results: Int32s  # by rank, and one more to prefetch for a word without a merge
+    of_low: (
+        Int32s  # the ranks again, as a square with a row and column for _EDGE and each low symbol
+    )
 
 
 class Group(NamedTuple):
-    """Words as one linked list, with END on both sides of each.
-
-    Each node has a leaf: the (rank, node) of the pair that it starts. A long word keeps a
-    tournament over its leaves, each parent the lesser child, so n symbols merge in n log n time.
-    """
-
     symbols: MutInt32s
     before: MutInt32s
     after: MutInt32s
-    trees: MutInt64s
-    firsts: MutInt64s  # by word: the END before it
-    latest: MutInt64s  # by word: the node that its last merge made
+    ranks: MutInt32s  # by node, and then as many items for the levels of long words
+    unranked: MutInt32s  # the nodes whose pairs have passed the sieve, and wait for their ranks
+    firsts: MutInt64s  # by word, and for their end: the first node
+    unfinished: MutInt64s  # the words that may have another merge
+    chosen: MutInt64s  # for each of those: the node of that merge
+    changed: MutInt64s  # by long word, in threes: the nodes whose ranks its last merge changed
 
     @staticmethod
     def of(symbols: int) -> "Group":
         """Make room for words of so many symbols. Pages that no group reaches stay untouched."""
-        nodes = symbols + _GROUP_WORDS + 1
+        nodes = symbols + _GROUP_WORDS + LEAST_WIDTH
         return Group(
             symbols=np.empty(nodes, np.int32),
             before=np.empty(nodes, np.int32),
             after=np.empty(nodes, np.int32),
-            trees=np.empty(2 * nodes + LEAST_WIDTH, np.int64),
+            ranks=np.empty(2 * nodes, np.int32),
+            unranked=np.empty(nodes, np.int32),
             firsts=np.empty(_GROUP_WORDS + 1, np.int64),
-            latest=np.empty(_GROUP_WORDS, np.int64),
+            unfinished=np.empty(_GROUP_WORDS, np.int64),
+            chosen=np.empty(_GROUP_WORDS, np.int64),
+            changed=np.empty(3 * _GROUP_WORDS, np.int64),
         )
-
-
-class Ranks(NamedTuple):
-    slots: MutInt64s  # of a `PairTable`, whose values are ranks + 1
-    low: MutInt32s  # the same for pairs of low symbols, in a table that stays in the CPU's cache
-    results: MutInt32s  # by rank
 
 
 def first_ranks(merges: Merges) -> Int64s:
@@ -77,133 +81,176 @@ def first_ranks(merges: Merges) -> Int64s:
 
 class MergeTable:
     def __init__(self, merges: Merges) -> None:
+        assert len(merges) < _NO_MERGE
         # In order of rank, so that the commonest pairs are found at the first probe.
         ranks = first_ranks(merges)
         keys = pair_keys(merges[ranks, 0], merges[ranks, 1])
-        slots = PairTable.of(keys, ranks + 1, 2 * len(ranks)).slots
-        self.ranks = Ranks(
-            slots, np.zeros(_LOW_SYMBOLS**2, np.int32), merges[:, 2].astype(np.int32)
-        )
+        bits = (_SIEVE_BITS_PER_PAIR * len(keys) + 4096).bit_length()
+        sieve = np.zeros(1 << bits, np.bool_)
+        sieve[(keys * _SIEVE_MIX).view(np.uint64) >> np.uint64(64 - bits)] = True
         low = ranks[merges[ranks, :2].max(axis=1) < _LOW_SYMBOLS]
-        self.ranks.low[merges[low, 0] * _LOW_SYMBOLS + merges[low, 1]] = low + 1
+        of_low = np.full((_LOW_SYMBOLS + 1, _LOW_SYMBOLS + 1), _NO_MERGE, np.int32)
+        of_low[merges[low, 0] - _EDGE, merges[low, 1] - _EDGE] = low
+        self.ranks = Ranks(
+            PairTable.of(keys, ranks + 1).slots,
+            np.packbits(sieve, bitorder="little"),
+            64 - bits,
+            np.append(merges[:, 2], _EDGE).astype(np.int32),
+            of_low.ravel(),
+        )
 
     def apply(self, words: Words) -> Words:
-        symbols, offsets = np.empty_like(words.symbols), np.empty_like(words.offsets)
-        _apply(self.ranks, Group.of(len(symbols)), *words, symbols, offsets)
+        symbols, offsets = np.empty(len(words.symbols) + 1, np.int32), np.empty_like(words.offsets)
+        _apply(self.ranks, Group.of(len(words.symbols)), *words, symbols, offsets)
         return Words(symbols[: offsets[-1]], offsets)
 
 
 @inline
-def _pair_at(group: Group, node: int) -> int:
-    right = group.after[unsigned(node)]
-    return pair_key(group.symbols[unsigned(node)], group.symbols[unsigned(right)])
+def _link(group: Group, symbols: Int32s, bounds: Int64s, done: int, words: int) -> int:
+    """Return the number of nodes. Node 0 is an edge, so that every word has one before it."""
+    group.symbols[0], node = _EDGE, 1
+    for word in range(words):
+        group.firsts[word], group.unfinished[word] = node, word
+        i, end = bounds[done + word], bounds[done + word + 1]
+        while i < end:
+            group.symbols[unsigned(node)] = symbols[unsigned(i)]
+            node, i = node + 1, i + 1
+        group.symbols[unsigned(node)] = _EDGE
+        node += 1
+    group.firsts[words] = node
+    return node
 
 
 @inline
-def _packed(rank: int, node: int) -> int:
-    """Make a leaf. The rank -1, of a pair without one, sets every bit, giving _NO_MERGE."""
-    return (rank << 32 | node | rank >> 63) & _NO_MERGE
+def _sift(ranks: Ranks, group: Group, node: int, key: int, waiting: int) -> int:
+    """Give the node's pair no merge, and let it wait for its rank if it may have one."""
+    bit = unsigned(key * _SIEVE_MIX) >> unsigned(ranks.sieve_shift)
+    passes = signed(ranks.sieve[bit >> unsigned(3)] >> (bit & unsigned(7))) & 1
+    expect_lookup(ranks.slots, key * passes)
+    group.ranks[unsigned(node)], group.unranked[unsigned(waiting)] = _NO_MERGE, node
+    count: int = waiting + passes
+    return count
 
 
 @inline
-def _leaf(ranks: Int64s, group: Group, node: int) -> int:
-    return _packed(value_of(ranks, _pair_at(group, node)) - 1, node)
+def _first_pairs(ranks: Ranks, group: Group, nodes: int) -> int:
+    """Rank all pairs if all symbols are low, or else sift them. Return the number that wait."""
+    symbols, waiting, highest = group.symbols, signed(0), np.uint32(0)
+    for node in range(nodes - 1):
+        group.after[node], group.before[node + 1] = node + 1, node
+        highest = max(highest, np.uint32(symbols[node] - _EDGE))
+    for node in range(nodes - 1):
+        left, right = symbols[node], symbols[node + 1]
+        if highest <= _LOW_SYMBOLS:
+            place = (left - _EDGE) * (_LOW_SYMBOLS + 1) + right - _EDGE
+            group.ranks[node] = ranks.of_low[unsigned(place)]
+        else:
+            waiting = _sift(ranks, group, node, pair_key(left, right), waiting)
+    return int(waiting)
 
 
 @inline
-def _tree_of(group: Group, word: int) -> tuple[int, int, int]:
-    """Return where the word's places start in `trees`, its first node and its number of nodes."""
-    first = group.firsts[unsigned(word)]
-    return 2 * first, first, group.firsts[unsigned(word + 1)] - first
+def _rank_pairs(ranks: Ranks, group: Group, waiting: int) -> None:
+    for i in range(waiting):
+        node = unsigned(group.unranked[i])
+        key = pair_key(group.symbols[node], group.symbols[unsigned(group.after[node])])
+        group.ranks[node] = (value_of(ranks.slots, key) - 1) & _NO_MERGE
 
 
 @inline
-def _set_leaf(group: Group, word: int, node: int, value: int) -> None:
-    origin, first, size = _tree_of(group, word)
-    place = size + node - first
-    group.trees[unsigned(origin + place)] = value
-    while size > _MOST_FLAT_LEAVES and place > 1:
-        value = min(value, group.trees[unsigned(origin + (place ^ 1))])
-        place >>= 1
-        group.trees[unsigned(origin + place)] = value
+def _level_start(group: Group, first: int, size: int, level: int) -> int:
+    """Each level fits in the gap that halving `size` once more leaves."""
+    return first + (len(group.symbols) + (size >> level) if level else 0)
 
 
 @inline
-def _least_leaf(group: Group, word: int) -> int:
-    origin, _, size = _tree_of(group, word)
-    if size > _MOST_FLAT_LEAVES:
-        return int(group.trees[origin + 1])
-    found, place = _NO_MERGE, size
-    while place < 2 * size:
-        found = min(found, least(group.trees, origin + place, 2 * size - place))
-        place += LEAST_WIDTH
+def _least_of_block(group: Group, first: int, size: int, level: int, block: int) -> int:
+    count = ((size - 1) >> LEAST_BITS * level) + 1 - block * LEAST_WIDTH
+    start = _level_start(group, first, size, level) + block * LEAST_WIDTH
+    found: int = least(group.ranks, start, count)
     return found
 
 
 @inline
-def _link(group: Group, symbols: Int32s, bounds: Int64s) -> None:
-    node = group.firsts[0] = 0
-    group.symbols[0] = END
-    for word in range(1, len(bounds)):
-        for i in range(bounds[word - 1], bounds[word]):
-            node += 1
-            group.symbols[unsigned(node)] = symbols[unsigned(i)]
-        node += 1
-        group.symbols[node], group.firsts[word] = END, node
-    for i in range(node + 1):
-        group.before[i], group.after[i] = i - 1, i + 1
+def _update_levels(group: Group, first: int, size: int, block: int) -> None:
+    level = signed(0)
+    while (size - 1) >> LEAST_BITS * (level + 1):
+        rank = _least_of_block(group, first, size, level, block) >> LEAST_BITS
+        group.ranks[_level_start(group, first, size, level + 1) + block] = rank
+        level, block = level + 1, block >> LEAST_BITS
 
 
 @inline
-def _plant_tree(ranks: Int64s, low_ranks: Int32s, group: Group, word: int) -> None:
-    origin, first, size = _tree_of(group, word)
-    group.trees[origin + size] = group.trees[origin + 2 * size - 1] = _NO_MERGE  # beside END
-    for node in range(first + 1, first + size - 1):
-        left, right = group.symbols[unsigned(node)], group.symbols[unsigned(node + 1)]
-        if 0 <= left | right < _LOW_SYMBOLS:
-            value = signed(low_ranks[unsigned(left * _LOW_SYMBOLS + right)])
+def _choose_in_long(group: Group, word: int, first: int, size: int, is_new: bool) -> int:
+    """Bring the word's levels up to date, and follow them down to its least rank."""
+    updated = -1
+    for i in range((size + LEAST_WIDTH - 1) // LEAST_WIDTH if is_new else 3):
+        block = (
+            i
+            if is_new
+            else min(max(group.changed[3 * word + i] - first, 0), size - 1) >> LEAST_BITS
+        )
+        if block != updated:
+            _update_levels(group, first, size, block)
+        updated = block
+    level = place = signed(0)
+    while (size - 1) >> LEAST_BITS * (level + 1):
+        level += 1
+    while level >= 0:
+        lane = _least_of_block(group, first, size, level, place) & LEAST_WIDTH - 1
+        level, place = level - 1, place * LEAST_WIDTH + lane
+    node = group.changed[3 * word + 1] = first + place
+    group.changed[3 * word], group.changed[3 * word + 2] = group.before[node], group.after[node]
+    return int(node)
+
+
+@inline
+def _choose_pairs(results: Int32s, group: Group, words: int, is_new: bool) -> int:
+    """Keep the unfinished words that have a merge, and return their number."""
+    kept = 0
+    for i in range(words):
+        word = group.unfinished[i]
+        first = group.firsts[unsigned(word)]
+        size = group.firsts[unsigned(word + 1)] - first - 1
+        if size > LEAST_WIDTH:
+            node = _choose_in_long(group, word, first, size, is_new)
+            rank = group.ranks[node]
         else:
-            value = value_of(ranks, pair_key(left, right))
-        group.trees[unsigned(origin + size + node - first)] = _packed(value - 1, node)
-    place = size - 1
-    while size > _MOST_FLAT_LEAVES and place > 0:
-        child = origin + 2 * place
-        group.trees[origin + place] = min(group.trees[child], group.trees[child + 1])
-        place -= 1
+            best = least(group.ranks, first, size)
+            node, rank = first + (best & LEAST_WIDTH - 1), best >> LEAST_BITS
+        group.unfinished[unsigned(kept)], group.chosen[unsigned(kept)] = word, node
+        kept += rank != _NO_MERGE
+        prefetch(results, min(rank, len(results) - 1))
+    return kept
 
 
 @inline
-def _merge_once(ranks: Int64s, results: Int32s, group: Group, word: int) -> bool:
-    """Apply the word's best merge, if it has one. The caller ranks the two new pairs."""
-    best = _least_leaf(group, word)
-    if best == _NO_MERGE:
-        return False
-    node = group.latest[unsigned(word)] = best & 0xFFFFFFFF
-    absorbed = signed(group.after[unsigned(node)])
-    following = group.after[unsigned(absorbed)]
-    group.symbols[unsigned(node)] = results[unsigned(best >> 32)]
-    group.after[unsigned(node)], group.before[unsigned(following)] = following, node
-    _set_leaf(group, word, absorbed, signed(_NO_MERGE))
-    expect_lookup(ranks, _pair_at(group, node))
-    expect_lookup(ranks, _pair_at(group, signed(group.before[unsigned(node)])))
-    return True
+def _join_pairs(ranks: Ranks, group: Group, words: int) -> int:
+    """Return the number of new pairs that wait for their ranks."""
+    waiting = signed(0)
+    for i in range(words):
+        node = group.chosen[i]
+        previous, absorbed = group.before[unsigned(node)], group.after[unsigned(node)]
+        following = group.after[unsigned(absorbed)]
+        made = group.symbols[unsigned(node)] = ranks.results[unsigned(group.ranks[unsigned(node)])]
+        group.after[unsigned(node)], group.before[unsigned(following)] = following, node
+        group.ranks[unsigned(absorbed)] = _NO_MERGE
+        key = pair_key(group.symbols[unsigned(previous)], made)
+        waiting = _sift(ranks, group, signed(previous), key, waiting)
+        key = pair_key(made, group.symbols[unsigned(following)])
+        waiting = _sift(ranks, group, node, key, waiting)
+    return int(waiting)
 
 
 @inline
-def _merge_fully(ranks: Int64s, results: Int32s, group: Group, words: int) -> None:
-    unfinished = (ONE << words) - ONE
-    while unfinished:
-        waiting = unfinished
-        while waiting:
-            word, waiting = trailing_zeros(waiting), waiting & (waiting - ONE)
-            if not _merge_once(ranks, results, group, word):
-                unfinished ^= ONE << word
-        waiting = unfinished
-        while waiting:
-            word, waiting = trailing_zeros(waiting), waiting & (waiting - ONE)
-            made = group.latest[unsigned(word)]
-            for node in (made, signed(group.before[unsigned(made)])):
-                _set_leaf(group, word, node, _leaf(ranks, group, node))
+def _unlink(group: Group, nodes: int, merged: MutInt32s, offsets: MutInt64s, word: int) -> None:
+    """Append the symbols that are left. An edge is written too, and then overwritten."""
+    node, count = 0, offsets[word]
+    while node < nodes - 1:
+        node = group.after[unsigned(node)]
+        symbol = merged[unsigned(count)] = group.symbols[unsigned(node)]
+        offsets[unsigned(word + 1)] = count
+        count, word = count + (symbol != _EDGE), word + (symbol == _EDGE)
 
 
 def _merge_words(
@@ -214,20 +261,17 @@ def _merge_words(
     merged: MutInt32s,
     offsets: MutInt64s,
 ) -> None:
-    """`merged` may be `symbols` itself."""
-    count = offsets[0] = 0
+    """`merged` needs one item more than the words have symbols."""
+    offsets[0] = 0
     for done in range(0, len(bounds) - 1, _GROUP_WORDS):
-        words = min(_GROUP_WORDS, len(bounds) - 1 - done)
-        _link(group, symbols, bounds[done : done + words + 1])
-        for word in range(words):
-            _plant_tree(ranks.slots, ranks.low, group, word)
-        _merge_fully(ranks.slots, ranks.results, group, words)
-        for word in range(words):
-            node = group.after[group.firsts[word]]
-            while node < group.firsts[word + 1]:
-                merged[unsigned(count)] = group.symbols[unsigned(node)]
-                count, node = count + 1, group.after[unsigned(node)]
-            offsets[done + word + 1] = count
+        words, is_new = min(_GROUP_WORDS, len(bounds) - 1 - done), True
+        nodes = _link(group, symbols, bounds, done, words)
+        waiting = _first_pairs(ranks, group, nodes)
+        while words:
+            _rank_pairs(ranks, group, waiting)
+            words, is_new = _choose_pairs(ranks.results, group, words, is_new), False
+            waiting = _join_pairs(ranks, group, words)
+        _unlink(group, nodes, merged, offsets, done)
 
 
 _apply, merge_words = kernel(_merge_words), inline(_merge_words)

@@ -51,9 +51,10 @@ class _Lookups(NamedTuple):
 
 class _NewWords(NamedTuple):
     slots: MutInt64s
-    symbols: MutInt32s  # as spelled, and then as merged
-    spelled: MutInt64s  # the words' offsets in `symbols`, before they are merged
-    merged: MutInt64s  # and after
+    symbols: MutInt32s
+    offsets: MutInt64s  # of the words in `symbols`
+    ids: MutInt32s  # what the merges make of those
+    id_offsets: MutInt64s
 
 
 class Scratch(NamedTuple):
@@ -69,8 +70,9 @@ class Scratch(NamedTuple):
             gaps=np.empty(_GAP * 2 * PORTION_PRETOKENS, np.int64),
             found=np.empty(SLOT_IDS * PORTION_PRETOKENS + SPARE_INT32S, np.int32),
         )
-        slots, spelled, merged = np.zeros((3, PORTION_PRETOKENS + 1), np.int64)
-        new = _NewWords(slots, np.empty(size + SPARE_INT32S, np.int32), spelled, merged)
+        slots, offsets, id_offsets = np.zeros((3, PORTION_PRETOKENS + 1), np.int64)
+        symbols, ids = np.empty((2, size + SPARE_INT32S), np.int32)
+        new = _NewWords(slots, symbols, offsets, ids, id_offsets)
         return Scratch(size, lookups, new, Group.of(size))
 
 
@@ -86,8 +88,8 @@ class _Pieces(NamedTuple):
 
 
 @inline
-def _portion_end(offsets: Int64s, first: int) -> int:
-    count = min(len(offsets) - 1 - first, PORTION_PRETOKENS)
+def _portion_end(offsets: Int64s, first: int, total: int) -> int:
+    count = min(total - first, PORTION_PRETOKENS)
     while count > 1 and offsets[first + count] - offsets[first] > PORTION_BYTES:
         count >>= 1
     return first + count
@@ -181,7 +183,7 @@ def _enter_gaps(
             gaps[unsigned(gap + _SLOT)] = slot
             if is_new:
                 symbols = spell_pretoken(merger, text.data, start, end, new.symbols, symbols)
-                new.slots[unsigned(words)], new.spelled[unsigned(words + 1)] = slot, symbols
+                new.slots[unsigned(words)], new.offsets[unsigned(words + 1)] = slot, symbols
                 words += 1
     return words
 
@@ -189,8 +191,8 @@ def _enter_gaps(
 @inline
 def _settle_words(table: Table, new: _NewWords, words: int) -> None:
     for word in range(words):
-        start, end = new.merged[word], new.merged[word + 1]
-        settle(table, new.slots[word], new.symbols, start, end - start)
+        start, end = new.id_offsets[word], new.id_offsets[word + 1]
+        settle(table, new.slots[word], new.ids, start, end - start)
 
 
 @inline
@@ -221,6 +223,7 @@ def encode_portions(
     scratch: Scratch,
     data: Bytes,
     offsets: Int64s,
+    total: int,
     bounds: Int64s,
     tokens: Int64s,
     token_ids: Int32s,
@@ -230,23 +233,23 @@ def encode_portions(
     piece: int,
     count: int,
 ) -> tuple[int, int, int]:
-    """Go on from the pretoken `first` to the end, or to a portion that lacks room.
+    """Go on from the pretoken `first` to the pretoken `total`, or to a portion that lacks room.
 
     Write the ids, and where those of each piece start. Return the last three arguments for the
     next call. `ids` needs an item for each byte, and SPARE_INT32S more.
     """
     text, pieces = _Text(data, offsets), _Pieces(bounds, tokens, token_ids)
     lookups, new = scratch.lookups, scratch.new
-    while first < len(offsets) - 1:
-        end = _portion_end(offsets, first)
+    while first < total:
+        end = _portion_end(offsets, first, total)
         size = offsets[end] - offsets[first]
         if size > scratch.size or not has_room(table, end - first, size):
             break
         found_end, gaps_end, piece = _look_up(table, lookups, text, pieces, first, end, piece)
         _key_gaps(table.slots, text, lookups.gaps, gaps_end)
         words = _enter_gaps(table, merger, text, lookups.gaps, gaps_end, new)
-        spelled = new.spelled[: words + 1]
-        merge_words(merger.ranks, scratch.group, new.symbols, spelled, new.symbols, new.merged)
+        spelled = new.offsets[: words + 1]
+        merge_words(merger.ranks, scratch.group, new.symbols, spelled, new.ids, new.id_offsets)
         _settle_words(table, new, words)
         first, count = end, _fill_gaps(table, lookups, found_end, gaps_end, ids, count, starts)
     starts[piece] = count

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_bpe.errors import InputError
-from ray_bpe.kernels.jit import Int32s
+from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.tokenizer.batches import encode_batch
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.forking import no_fork
 from ray_bpe.tokenizer.merge_rules import MergeRules, model_of
@@ -102,8 +102,7 @@ class Tokenizer:
         """
         with no_fork:
             encoder = self._plain_encoder if specials_as_text else self._encoder
-            pieces = encoder.pretokenizer.separator.separate_text(text)
-            ids = self._listed(encoder.encode_pieces(pieces).symbols)
+            ids = encoder.list_one(text)
         return self._in_template(ids) if add_special_tokens else ids
 
     def encode_batch(
@@ -112,20 +111,18 @@ class Tokenizer:
         *,
         specials_as_text: bool = False,
         add_special_tokens: bool = False,
+        threads: int | None = None,
     ) -> list[list[int]]:
+        """Encode each text. A large batch uses `threads`: by default one for each CPU, up to 4."""
         if isinstance(texts, str):
             raise TypeError("encode_batch takes several texts: use encode for one")
-        documents = Strings.of_texts(texts)
+        if threads is not None and not (isinstance(threads, int) and threads > 0):
+            raise ConfigError(f"threads is {threads!r}: use a whole number from 1 on")
+        listed = list(texts)
         with no_fork:
             encoder = self._plain_encoder if specials_as_text else self._encoder
-            ids, offsets = encoder.encode_each(documents)
-            rows = [self._listed(ids[start:end]) for start, end in pairwise(offsets.tolist())]
+            rows = encode_batch(encoder, listed, threads)
         return list(map(self._in_template, rows)) if add_special_tokens else rows
-
-    def _listed(self, ids: Int32s) -> list[int]:
-        """Sharing one object for each id is quicker than making new ones, and takes less memory."""
-        listed: list[int] = self._numbers.take(ids).tolist()
-        return listed
 
     def _in_template(self, ids: list[int]) -> list[int]:
         filled: list[int] = []
@@ -140,10 +137,10 @@ class Tokenizer:
     def decode_bytes(self, ids: Ids) -> bytes:
         if type(ids) is list and ids:  # making an array would take longer than this
             try:
-                tokens = self._model.tokens
-                spellings = [tokens[i] for i in ids]
-                if all(spellings) and min(ids) >= 0:
-                    return b"".join(spellings)
+                found = itemgetter(*ids)(self._spellings)
+                joined = b"".join(found if len(ids) > 1 else [found])
+                if min(ids) >= 0:
+                    return joined
             except (TypeError, IndexError):
                 pass  # the checks below name the cause
         array = np.asarray(ids)
@@ -174,8 +171,9 @@ class Tokenizer:
         return Encoder(self._model, match_specials=False)
 
     @functools.cached_property
-    def _numbers(self) -> NDArray[np.object_]:
-        return np.arange(self.vocab_size).astype(object)
+    def _spellings(self) -> list[Any]:
+        """An id that is not in use has None, which cannot be joined."""
+        return [token or None for token in self._model.tokens]
 
     @functools.cached_property
     def _tokens(self) -> Strings:

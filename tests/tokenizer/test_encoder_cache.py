@@ -60,7 +60,7 @@ def test_a_full_cache_starts_again(model):
     for length in 6, 60, 600_000:
         words = (b"%0*d" % (length, number) for number in range(3_000_000 // length))
         encoder.encode(Strings.of(words))
-        table = encoder._caches[0]._table
+        table = encoder._desks[0].cache._table
         assert table.slots.nbytes + table.bytes_beside_slots <= 2 << 20
 
 

@@ -1,11 +1,14 @@
+import gc
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ray_bpe
-from ray_bpe.tokenizer import encoder
+from ray_bpe.tokenizer import batches, encoder
+from ray_bpe.tokenizer.desk import DESK_CHARACTERS
 
 import naive
 from helpers import END, spelled
@@ -78,7 +81,7 @@ def test_decoding_replaces_invalid_utf8(tokenizer):
     assert tokenizer.decode_bytes([97, 0x80]) == b"a\x80"
 
 
-@pytest.mark.parametrize("ids", [[600], [-1], [1, 2**70], [1.5], [[1]]])
+@pytest.mark.parametrize("ids", [[600], [-1], [1, -2], [1, 2**70], [1.0], [[1]]])
 def test_an_unknown_id_is_a_clear_error(tokenizer, ids):
     with pytest.raises(ray_bpe.RayBpeError, match=r"no id|list of integers"):
         tokenizer.decode(ids)
@@ -95,3 +98,38 @@ def test_threads_processes_and_a_full_cache_change_nothing(tokenizer, real_docum
     copy = pickle.loads(pickle.dumps(tokenizer))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(copy.encode, real_documents)) == expected
+
+
+@pytest.mark.parametrize("threads", [None, 1, 3])
+def test_a_batch_in_blocks_gives_each_texts_ids(tokenizer, real_documents, threads, monkeypatch):
+    monkeypatch.setattr(batches, "_BLOCK_CHARACTERS", 3000)
+    texts = ["", *real_documents[:60], "", f"a{END}", ""]
+    expected = list(map(tokenizer.encode, texts))
+    assert tokenizer.encode_batch(iter(texts), threads=threads) == expected
+    with pytest.raises(ray_bpe.RayBpeError, match="surrogate at index 2"):
+        tokenizer.encode_batch([*texts, "ab\ud800", *texts], threads=threads)
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5])
+def test_a_batch_needs_a_whole_number_of_threads(tokenizer, threads):
+    with pytest.raises(ray_bpe.RayBpeError, match="whole number"):
+        tokenizer.encode_batch(["a"], threads=threads)
+
+
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 1001, DESK_CHARACTERS, DESK_CHARACTERS + 1])
+def test_what_a_desk_held_before_changes_nothing(tokenizer, length, rng):
+    texts = ["".join(rng.choices(each, k=length)) for each in ("😀", "é世 a", "the 'l\n", "<| a")]
+    texts += [text[1:] for text in texts] + [texts[2][len(END) :] + END]
+    assert list(map(tokenizer.encode, texts)) == tokenizer.encode_batch(texts)
+
+
+def test_lists_keep_their_ids_when_the_tokenizer_is_gone():
+    tokenizer = ray_bpe.Tokenizer.from_merges({(97, 97): 1000})
+    (ids,) = tokenizer.encode_batch(["aa " * 500])
+    number = ids[0]
+    del tokenizer
+    gc.collect()
+    assert ids == [1000, 32] * 500
+    held = sys.getrefcount(number)
+    ids.clear()
+    assert (held, sys.getrefcount(number)) == (502, 2)
