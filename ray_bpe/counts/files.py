@@ -15,6 +15,7 @@ from ray_bpe.counts.buckets import Bucketed, rows_for, within
 from ray_bpe.errors import FormatError, RayBpeError
 from ray_bpe.kernels.arrow import int64_array, int64s_of, is_utf8, string_array, strings_of
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
+from ray_bpe.kernels.jit import MutBytes
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.storage import versioned
 from ray_bpe.storage.exiting import delaying_exit
@@ -67,7 +68,8 @@ class NewFile:
             {_FOOTER_KEY: versioned.dump("count_file", VERSION, self._footer)},
         )
         columns = [string_array(counts.strings), int64_array(counts.counts)]
-        table, sink = pa.Table.from_arrays(columns, schema=schema), pa.BufferOutputStream()
+        table, space = pa.Table.from_arrays(columns, schema=schema), self._space()
+        sink = pa.FixedSizeBufferWriter(pa.py_buffer(space))
         # Pretokens are distinct and unsorted: dictionaries and statistics would only cost time.
         with pq.ParquetWriter(
             sink,
@@ -79,10 +81,12 @@ class NewFile:
         ) as writer:
             for first, end in pairwise(sorted(set(self._footer.bucket_starts))):
                 writer.write_table(table.slice(first, end - first), end - first)
-        (folder / self.file.name).write(memoryview(sink.getvalue()))
-        del sink, writer
-        # Arrow would keep these pages for itself, and the merge phase needs them.
-        pa.default_memory_pool().release_unused()
+        (folder / self.file.name).write(space[: sink.tell()].data)
+
+    def _space(self) -> MutBytes:
+        """Return more than the file can take. That costs less than growing, as pages are lazy."""
+        _, rows, text_bytes, buckets = self.file
+        return np.empty(text_bytes * 9 // 8 + 16 * rows + 4096 * (buckets + 4), np.uint8)
 
 
 def read_counts(

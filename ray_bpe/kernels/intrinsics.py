@@ -115,6 +115,19 @@ def _copy_vector(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
 
 
 @intrinsic
+def put_eight(_: Any, target: Any, to: Any, source: Any, start: Any, addend: Any) -> Any:
+    """Write `addend + source[start + i]` to `target[to + i]`, for eight bytes and eight int64s."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        narrow, wide = ir.VectorType(_I8, 8), ir.VectorType(_I64, 8)
+        items = builder.load(_address(context, builder, source, args[2], args[3], narrow), align=1)
+        sums = builder.add(builder.zext(items, wide), _splat(builder, wide, args[4]))
+        builder.store(sums, _address(context, builder, target, args[0], args[1], wide), align=1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring `array[index]` into the cache."""
 
@@ -139,6 +152,11 @@ def _bit_count(emit: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 trailing_zeros = _bit_count(lambda builder, mask: builder.cttz(mask, cgutils.false_bit))
 leading_zeros = _bit_count(lambda builder, mask: builder.ctlz(mask, cgutils.false_bit))
 count_ones = _bit_count(lambda builder, mask: builder.ctpop(mask))
+
+
+@inline
+def bits_below(bit: int) -> Mask:
+    return (ONE << bit) - ONE if bit < STRIDE else ~NONE
 
 
 @inline

@@ -21,6 +21,7 @@ END = 2**31 - 1
 
 # A slot is two int64s: a key and its value. A value of 0 marks an empty slot.
 _MAX_LOAD = 0.6
+_NEARLY_FULL = 0.5  # of that load
 _MIX = -0x61C8864680B583EB
 _RANGE_MIX = 0x2545F4914F6CDD1D  # another, so that a range of hashes spreads over a whole table
 _SLOT_BYTES = 16
@@ -82,10 +83,13 @@ class PairTable:
 
     def number(self, keys: Int64s) -> Int64s:
         """Return the number of each key. A table used so numbers its keys as they first come."""
-        while self._capacity < self.size + len(keys) and self._grow():
-            pass
-        numbers = np.empty(len(keys), np.int64)
-        self.size = _number(self.slots, self.size, keys, numbers)
+        numbers, done = np.empty(len(keys), np.int64), 0
+        while done < len(keys):
+            if self.size > self._capacity * _NEARLY_FULL:
+                self._grow()
+            end = done + self._capacity - self.size  # so that they fit even if all are new
+            self.size = _number(self.slots, self.size, keys[done:end], numbers[done:end])
+            done = end
         return numbers
 
     def keys_by_number(self) -> Int64s:

@@ -15,6 +15,7 @@ from ray_bpe.kernels.intrinsics import (
     ONE,
     STRIDE,
     Mask,
+    bits_below,
     leading_zeros,
     range_mask,
     trailing_zeros,
@@ -46,11 +47,6 @@ class _Stride(NamedTuple):
 
 
 @inline
-def _below(bit: int) -> Mask:
-    return (ONE << bit) - ONE if bit < STRIDE else ~NONE
-
-
-@inline
 def _first_of_runs(mask: Mask) -> Mask:
     return mask & ~(mask << 1)
 
@@ -76,10 +72,10 @@ def _classify_wide(piece: Piece, start: int, leads: Mask, marks_are_hard: bool) 
 @inline
 def _classify(piece: Piece, start: int, family: int) -> _Stride:
     data = piece.data
-    hard = ~_below(piece.end - start)
+    hard = ~bits_below(piece.end - start)
     hard |= range_mask(data, start, APOSTROPHE, APOSTROPHE)
     hard |= range_mask(data, start, _VERTICAL_TAB, _VERTICAL_TAB)
-    leads = range_mask(data, start, 0xC0, 0xFF) & _below(trailing_zeros(hard))
+    leads = range_mask(data, start, 0xC0, 0xFF) & bits_below(trailing_zeros(hard))
     upper, lower, hard_wide = _classify_wide(piece, start, leads, family == O200K_FAMILY)
     upper |= range_mask(data, start, 0x41, 0x5A)
     lower |= range_mask(data, start, 0x61, 0x7A)
@@ -197,5 +193,5 @@ def stride_starts(piece: Piece, start: int, dialect: Dialect) -> tuple[Mask, int
             hard |= more_hard
     first_hard = trailing_zeros(hard)
     # How whitespace splits depends on what follows it, so stop at the last byte that is not.
-    certain = STRIDE - leading_zeros(~stride.space & _below(first_hard))
-    return starts & _below(certain) & ~ONE, first_hard
+    certain = STRIDE - leading_zeros(~stride.space & bits_below(first_hard))
+    return starts & bits_below(certain) & ~ONE, first_hard

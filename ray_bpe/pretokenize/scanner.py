@@ -3,12 +3,12 @@
 import numpy as np
 
 from ray_bpe.kernels.intrinsics import (
-    ONE,
     STRIDE,
     Mask,
     count_ones,
     leading_zeros,
-    trailing_zeros,
+    put_eight,
+    signed,
     unsigned,
 )
 from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, inline, kernel
@@ -18,8 +18,11 @@ from ray_bpe.pretokenize.patterns import Dialect
 from ray_bpe.pretokenize.pieces import TEXT, Pieces
 from ray_bpe.pretokenize.scalar import Piece, pretoken_end
 
-_UNROLL = 8
-SPARE_OFFSETS = _UNROLL  # how many `append_starts` may write past the true ones
+SPARE_OFFSETS = 8  # how many `append_starts` may write past the true ones
+# Eight places for each byte, of which the first name its set bits.
+_SET_BITS = np.array(
+    [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
+).ravel()
 
 
 def scan(pieces: Pieces, classes: Bytes, dialect: Dialect) -> Strings:
@@ -32,14 +35,12 @@ def scan(pieces: Pieces, classes: Bytes, dialect: Dialect) -> Strings:
 
 @inline
 def append_starts(offsets: MutInt64s, count: int, origin: int, starts: Mask) -> int:
-    """Append a stride's starts. Writing a few too many keeps the loop predictable."""
-    total: int = count + count_ones(starts)
-    while count < total:
-        for i in range(_UNROLL):
-            offsets[unsigned(count + i)] = origin + trailing_zeros(starts)
-            starts &= starts - ONE
-        count += _UNROLL
-    return total
+    """Append a stride's starts. Writing a few too many takes no branch."""
+    for first in range(0, STRIDE, 8):
+        byte = signed(starts >> unsigned(first)) & 0xFF
+        put_eight(offsets, count, _SET_BITS, 8 * byte, origin + first)
+        count += count_ones(unsigned(byte))
+    return count
 
 
 @inline

@@ -2,23 +2,36 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ray_bpe.kernels.intrinsics import (
     NONE,
     ONE,
     STRIDE,
+    Mask,
     copy_bytes,
     count_ones,
     prefetch,
     range_mask,
+    signed,
     trailing_zeros,
     unsigned,
 )
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, kernel
+from ray_bpe.kernels.jit import (
+    Bytes,
+    Int32s,
+    Int64s,
+    MutBytes,
+    MutInt32s,
+    MutInt64s,
+    inline,
+    kernel,
+)
 from ray_bpe.kernels.pair_table import END
+from ray_bpe.kernels.signatures import Array
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.tokenizer.merge_table import MergeTable
@@ -30,6 +43,8 @@ from ray_bpe.training.packing import NARROW, WIDE, Packing, Symbols
 CHUNK_SYMBOLS = 1 << 18
 _PREFETCH_DISTANCE = 8
 _PADDING = np.full(2 * STRIDE, END, np.int32)
+_Narrow = Annotated[NDArray[np.uint16], Array(np.uint16)]
+_NO_NARROW, _NO_WIDE, _NARROW_END = np.empty(0, NARROW.type), np.empty(0, WIDE.type), NARROW.end
 
 
 class Sites(NamedTuple):
@@ -37,6 +52,15 @@ class Sites(NamedTuple):
 
     starts: Int32s  # in bytes
     fragments: Int32s  # entries of the shard's tally of fragments
+
+
+class _Found(NamedTuple):
+    """The occurrences of fragments. Starts and ends are in bytes."""
+
+    sites: MutInt32s  # the starts again, as they are kept
+    starts: MutInt64s
+    ends: MutInt64s
+    weights: MutInt64s
 
 
 class Replacements(NamedTuple):
@@ -82,18 +106,20 @@ class Chunk(NamedTuple):
 
     def extract(self, hot: HotFilter, fragments: Tally) -> Sites:
         """Tally each run of two or more symbols whose boundaries are all hot."""
-        data, packing = self.symbols.view(np.uint8), self.packing
-        is_hot, is_end = hot.test(self.symbols), (self.symbols == packing.end).view(np.uint8)
-        starts, ends, weights = np.empty((3, len(self.symbols) // 2), np.int64)
-        count = _find_fragments(is_hot, is_end, packing.width, self.counts, starts, ends, weights)
-        entries = fragments.enter(data, starts[:count], ends[:count], weights[:count])
-        return Sites(starts[:count].astype(np.int32), entries)
+        width, size = self.packing.width, len(self.symbols) // 2
+        found = _Found(np.empty(size, np.int32), *(np.empty(size, np.int64) for _ in range(3)))
+        narrow, wide = (self.symbols, _NO_WIDE) if width == 2 else (_NO_NARROW, self.symbols)
+        count = _find_fragments(narrow, wide, self.counts, hot.test(self.symbols), found)
+        ranges = found.starts[:count], found.ends[:count], found.weights[:count]
+        entries = fragments.enter(self.symbols.view(np.uint8), *ranges)
+        return Sites(found.sites[:count].copy(), entries)
 
     def rewritten(self, sites: Sites, replacements: Replacements) -> "Chunk":
         """Replace each fragment by what the merges made of it."""
         output = np.empty_like(self.symbols)
         size = _rewrite(self.symbols.view(np.uint8), *sites, *replacements, output.view(np.uint8))
-        return Chunk(output[: size // output.itemsize].copy(), self.counts)
+        output.resize(size // output.itemsize, refcheck=False)  # it frees the rest with no copy
+        return Chunk(output, self.counts)
 
     def merged(self, merges: MergeTable, packing: Packing) -> "Chunk":
         """Apply merges to whole words, when no fragment positions were saved."""
@@ -115,33 +141,37 @@ def runs_of(counts: Counts, size: int) -> Iterator[Counts]:
         yield counts.between(first, end)
 
 
+@inline
+def _word_ends(narrow: _Narrow, wide: Int32s, start: int) -> Mask:
+    ends: Mask = (
+        range_mask(narrow, start, _NARROW_END, _NARROW_END)
+        if len(narrow)
+        else range_mask(wide, start, END, END)
+    )
+    return ends
+
+
 @kernel
 def _find_fragments(
-    is_hot: Bytes,
-    is_end: Bytes,
-    width: int,
-    counts: Int64s,
-    starts: MutInt64s,
-    ends: MutInt64s,
-    weights: MutInt64s,
+    narrow: _Narrow, wide: Int32s, counts: Int64s, is_hot: Bytes, found: _Found
 ) -> int:
-    """Each run of hot boundaries is a fragment. Its start and end are written in bytes."""
+    """Each run of hot boundaries is a fragment. One of the two arrays of symbols is empty."""
     begun = ended = words_before = 0
-    carry = NONE
-    for stride in range(len(is_hot) // STRIDE - 1):
-        origin = stride * STRIDE
-        word_ends = range_mask(is_end, origin, 1, 1)
-        between_words = word_ends | range_mask(is_end, origin + 1, 1, 1)
+    width, carry, next_ends = 2 if len(narrow) else 4, NONE, _word_ends(narrow, wide, signed(0))
+    for origin in range(0, len(is_hot) - 2 * STRIDE + 1, STRIDE):
+        word_ends, next_ends = next_ends, _word_ends(narrow, wide, origin + STRIDE)
+        between_words = word_ends | word_ends >> 1 | next_ends << (STRIDE - 1)
         hot = range_mask(is_hot, origin, 1, 1) & ~between_words
         follows_hot = hot << 1 | carry
         firsts, lasts = hot & ~follows_hot, follows_hot & ~hot
         while firsts:
             word = words_before + count_ones(word_ends & (firsts ^ (firsts - ONE)))
-            starts[unsigned(begun)] = (origin + trailing_zeros(firsts)) * width
-            weights[unsigned(begun)] = counts[unsigned(word)]
+            start, at = (origin + trailing_zeros(firsts)) * width, unsigned(begun)
+            found.sites[at], found.starts[at] = start, start
+            found.weights[at] = counts[unsigned(word)]
             begun, firsts = begun + 1, firsts & (firsts - ONE)
         while lasts:
-            ends[unsigned(ended)] = (origin + trailing_zeros(lasts) + 1) * width
+            found.ends[unsigned(ended)] = (origin + trailing_zeros(lasts) + 1) * width
             ended, lasts = ended + 1, lasts & (lasts - ONE)
         carry, words_before = hot >> (STRIDE - 1), words_before + count_ones(word_ends)
     return ended

@@ -35,7 +35,9 @@ class Report(NamedTuple):
         if len(self.keys) <= size:
             return self
         dropped = int(np.partition(self.at_most, -size - 1)[-size - 1])
-        return self.where(self.at_most > dropped)._replace(left_out=max(self.left_out, dropped))
+        return self.where(np.flatnonzero(self.at_most > dropped))._replace(
+            left_out=max(self.left_out, dropped)
+        )
 
     def threshold(self, rank: int) -> int:
         """Return a count that `rank` pairs are sure to reach, or 1 if there are fewer."""
@@ -56,6 +58,7 @@ def sum_reports(reports: Iterable[Report], size: int) -> Report:
     numbers, left_out = PairTable(), 0
     at_least = excess = _NONE  # by number; the excess is over the sum of all `left_out`
     for report in reports:
+        numbers = numbers if numbers.size else PairTable(2 * len(report.keys))
         rows = numbers.number(report.keys)
         if numbers.size > len(at_least):
             at_least, excess = (

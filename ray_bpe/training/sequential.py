@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import copy_bytes, prefetch, signed, unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes, load_int64, prefetch, signed, unsigned
 from ray_bpe.kernels.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.pair_table import END
 from ray_bpe.kernels.signatures import Array
@@ -68,18 +68,39 @@ def _count_occurrence(window: Window, position: int, number: int, fresh: int) ->
     return fresh + 1
 
 
+@inline
+def _put_node(window: Window, position: int, symbol: int, weight: int) -> None:
+    node = window.nodes[unsigned(position)]
+    node.weight, node.symbol, node.pair = weight, symbol, NO_PAIR
+    node.before, node.after = position - 1, position + 1
+
+
 @kernel
-def load(window: Window, symbols: Int32s, weights: Int64s, starts: Int64s, numbers: Int32s) -> int:
-    """Link the nodes and count their pairs. Return the number of fresh positions."""
-    for i in range(len(symbols)):
-        node = window.nodes[i]
-        node.weight, node.symbol, node.pair = weights[i], symbols[i], NO_PAIR
-        node.before, node.after = i - 1, i + 1
-    for i in range(len(starts)):
-        number = numbers[i] + NO_PAIR + 1
-        _count_occurrence(window, starts[i], number, i)
-        window.used[PAIRS] = max(window.used[PAIRS], number + 1)
-    return len(starts)
+def link(window: Window, symbols: Int32s, offsets: Int64s, counts: Int64s, keys: MutInt64s) -> int:
+    """Make the nodes, and list each pair's position as fresh, with its key. Return how many."""
+    fresh = 0
+    for word in range(len(counts)):
+        end = offsets[word + 1]
+        _put_node(window, offsets[word] + word, signed(END), signed(0))
+        for i in range(offsets[word], end):
+            _put_node(window, i + word + 1, signed(symbols[unsigned(i)]), counts[word])
+            if i + 1 < end:
+                window.fresh[unsigned(fresh)] = i + word + 1
+                keys[unsigned(fresh)] = load_int64(symbols, i)
+                fresh += 1
+    _put_node(window, len(window.nodes) - 1, signed(END), signed(0))
+    return fresh
+
+
+@kernel
+def count_linked(window: Window, numbers: Int64s, first: int) -> None:
+    """Count the fresh positions from `first` on. Their pairs are new, and numbered from 0."""
+    first_new = window.used[PAIRS]
+    for i in range(len(numbers)):
+        _count_occurrence(
+            window, signed(window.fresh[first + i]), first_new + numbers[i], first + i
+        )
+        window.used[PAIRS] = max(window.used[PAIRS], first_new + numbers[i] + 1)
 
 
 @inline

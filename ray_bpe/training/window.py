@@ -9,10 +9,9 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.jit import Int64s, MutInt64s
-from ray_bpe.kernels.pair_table import END, pair_keys
+from ray_bpe.kernels.pair_table import PairTable, pair_keys
 from ray_bpe.kernels.strings import Strings, with_room
-from ray_bpe.kernels.tally import Tally
-from ray_bpe.tokenizer.words import SYMBOL_BYTES, Merges, Words
+from ray_bpe.tokenizer.words import Merges, Words
 from ray_bpe.training import sequential
 from ray_bpe.training.heap import LARGEST_CONTENT, TIE_RULES, Heap
 from ray_bpe.training.history import Request
@@ -21,6 +20,7 @@ from ray_bpe.training.shapes import ANY_SHAPE
 from ray_bpe.training.taken import spelling_hashes
 from ray_bpe.training.threshold import Threshold
 
+_USUAL_REPEATS = 16  # of a pair in a window
 _ONE_TEXT = np.empty(0, np.int64)
 
 
@@ -80,16 +80,15 @@ def laid_out(
     """Return also the number of fresh positions. At each node in `text_starts` a new text begins,
     whose pairs are counted apart from those before it.
     """
-    symbols = np.insert(words.symbols, words.offsets, END)
-    weights = np.repeat(np.append(0, counts), np.diff(words.offsets, prepend=0) + 1)
-    window, heap = _allocate(len(symbols), min(request.wanted, len(symbols)), request, threshold)
-    starts = np.flatnonzero((symbols[:-1] != END) & (symbols[1:] != END))
-    numbers, first_number = np.empty(len(starts), np.int32), 0
-    for first, end in pairwise([0, *np.searchsorted(starts, text_starts), len(starts)]):
-        pairs, at = Tally(), starts[first:end] * SYMBOL_BYTES
-        entries = pairs.enter(symbols.view(np.uint8), at, at + 2 * SYMBOL_BYTES)
-        numbers[first:end], first_number = entries + first_number, first_number + len(pairs)
-    return window, heap, sequential.load(window, symbols, weights, starts, numbers)
+    size = len(words.symbols) + len(counts) + 1
+    window, heap = _allocate(size, min(request.wanted, size), request, threshold)
+    keys = np.empty(len(words.symbols), np.int64)
+    fresh = sequential.link(window, *words, counts, keys)
+    for first, end in pairwise([0, *np.searchsorted(window.fresh[:fresh], text_starts), fresh]):
+        sequential.count_linked(
+            window, PairTable(int(end - first) // _USUAL_REPEATS).number(keys[first:end]), first
+        )
+    return window, heap, fresh
 
 
 def _allocate(

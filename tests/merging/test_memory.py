@@ -55,7 +55,7 @@ def test_a_reader_needs_only_its_own_buckets(tmp_path):
 
 def test_the_latest_split_can_be_told_from_the_earlier_ones(rng, monkeypatch):
     monkeypatch.setattr("ray_bpe.counts.marks._SHORTEST_FOLDED_JOURNAL", 1000)
-    vocabulary = [rng.randbytes(rng.randint(1, 12)) for _ in range(5000)]
+    vocabulary = [rng.randbytes(6).hex()[: rng.randint(1, 12)].encode() for _ in range(5000)]
     counter, expected = MarkedCounter([vocabulary[0]], 1 << 40), [Counter(), Counter()]
     for batch in range(20):
         if batch in (2, 9):

@@ -114,7 +114,10 @@ def test_tally_equals_counter_at_every_key_length(rng):
 
 
 def test_counter_equals_counter_across_elections(rng):
-    vocabulary = [bytes(rng.choices(b"\0ab\xff", k=rng.randint(1, 12))) for _ in range(30_000)]
+    vocabulary = [
+        "".join(rng.choices("\0ab\xff\U0010ffff", k=rng.randint(1, 10))).encode()
+        for _ in range(30_000)
+    ]
     frequencies = [1 / rank for rank in range(1, len(vocabulary) + 1)]
     counter, expected = PretokenCounter([vocabulary[0]]), Counter()
     for _ in range(20):
