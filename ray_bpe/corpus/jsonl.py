@@ -41,10 +41,8 @@ class _Blocks:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._totals, options = reading, reading.totals, reading.options
-        self._conditions, self._optional_fields = (
-            conditions_of(options.where),
-            options.optional_fields,
-        )
+        self._conditions = conditions_of(options.where)
+        self._optional_fields = options.optional_fields
         self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
         self._shape = NO_RECORD if reading.keep else self._paths.shape
         self._scanner, self._records, self._lines_before = Scanner(), _Lines(reading), 0
@@ -61,12 +59,13 @@ class _Blocks:
         self._lines_before += scan.line_count
         if not len(chosen):
             return self._records.take_batch()
-        if len(lines_of_others):
-            lines = np.concatenate((scan.values["line"][chosen], lines_of_others))
-            chosen = np.append(chosen, scan.texts.size + np.arange(len(lines_of_others)))
-            texts = _end_to_end(scan.texts, self._records.take_batch().documents)
-            return Batch(_taken(texts, chosen[np.argsort(lines, kind="stable")]))
-        return Batch(_taken(scan.texts, chosen))
+        if not lines_of_others:
+            return Batch(_taken(scan.texts, chosen))
+        # The kernel's documents and Python's go back into the order of their lines.
+        texts = _end_to_end(scan.texts, self._records.take_batch().documents)
+        lines = np.append(scan.values["line"][chosen], lines_of_others)
+        chosen = np.append(chosen, np.arange(scan.texts.size, texts.size))
+        return Batch(_taken(texts, chosen[np.argsort(lines, kind="stable")]))
 
     def _passing_lines(self, scan: Scan, block: Block) -> Flags | None:
         """Say which lines the kernel read and the filter keeps, or None if a value is unfit."""
@@ -74,7 +73,7 @@ class _Blocks:
         view = block.data.data
         for condition in self._conditions:
             found = self._values_of(condition.field, scan)
-            spellings = map(view.__getitem__, map(slice, found["start"], found["end"]))
+            spellings = [view[start:end] for start, end in found[["start", "end"]].tolist()]
             try:
                 values = msgspec.json.decode(b"[%b]" % b",".join(spellings))
             except ValueError:
@@ -101,7 +100,7 @@ class _Blocks:
         totals.empty_records += scan.line_count - len(scan.lines) + empty_texts
         totals.filtered_records += read - int(passes.sum())
         for field in self._optional_fields if read else ():
-            having = len(np.unique(self._values_of(field, scan)["line"]))
+            having = int(np.count_nonzero(np.bincount(self._values_of(field, scan)["line"])))
             totals.records_with_field[field] = totals.records_with_field.get(field, 0) + having
 
     def _add_refused_lines(self, scan: Scan, block: Block) -> list[int]:
@@ -111,9 +110,8 @@ class _Blocks:
         for line, row in zip(refused.tolist(), scan.lines[refused].tolist(), strict=True):
             number, start, end, _ = row
             number += self._lines_before + 1
-            records.add(
-                view[start:end], partial(_name_line, self._reading, number, block.offset + start)
-            )
+            place = partial(_name_line, self._reading, number, block.offset + start)
+            records.add(view[start:end], place)
             lines += [line] * (len(records.documents) - len(lines))
         return lines
 
