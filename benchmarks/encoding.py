@@ -9,6 +9,7 @@ figure is a median of measurements that were taken in turn.
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import re
@@ -139,13 +140,15 @@ def batch(case, repeats):
     def seconds(threads, callers):
         tokenizer = case.ours()
 
-        def encode(texts):
-            with ThreadPoolExecutor(callers) as pool:
-                shares = (texts[caller::callers] for caller in range(callers))
-                return list(pool.map(lambda s: tokenizer.encode_batch(s, threads=threads), shares))
-
+        encode = functools.partial(tokenizer.encode_batch, threads=threads)
         kept = []  # so that freeing the lists, which is the caller's work, is not timed
-        return seconds_for_each(lambda t: kept.append(encode(t)), [case.documents], case.others)
+
+        def call(texts):
+            with ThreadPoolExecutor(callers) as pool:
+                others = [pool.submit(encode, texts[i::callers]) for i in range(1, callers)]
+                kept.append([encode(texts[::callers]), *(other.result() for other in others)])
+
+        return seconds_for_each(call, [case.documents], case.others)
 
     ways = {"threads=1": (1, 1), "threads=2": (2, 1), "2 callers with threads=1": (1, 2)}
     times = medians([lambda way=way: seconds(*way) for way in ways.values()], repeats)

@@ -23,8 +23,15 @@ def encode_batch(encoder: Encoder, texts: list[str], threads: int | None) -> lis
     threads = min(threads or min(usable_cpus(), _USUAL_THREADS), len(blocks))
     if threads == 1:
         return list(chain.from_iterable(map(encoder.list_each, blocks)))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(chain.from_iterable(pool.map(encoder.list_each, blocks)))
+    pool = ThreadPoolExecutor(threads - 1)
+    try:
+        futures = [pool.submit(encoder.list_each, block) for block in blocks]
+        # This thread takes each block that no other has begun. If it only waited for results, each
+        # would wake it to contend for the GIL.
+        own = {i: encoder.list_each(blocks[i]) for i, job in enumerate(futures) if job.cancel()}
+        return [row for i, job in enumerate(futures) for row in own.get(i) or job.result()]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _blocks_of(texts: list[str]) -> list[list[str]]:
