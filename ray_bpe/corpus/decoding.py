@@ -4,11 +4,12 @@ import bz2
 import codecs
 import functools
 import gzip
+import io
 import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.reading import Reading
@@ -26,7 +27,9 @@ else:
 _LONGEST_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
 # A decompressor loses what it decoded in the call that meets the damage, so calls are short.
 _READ_BYTES = 1 << 16
-_DECOMPRESSORS: dict[str | None, Callable[[Stream], Iterator[bytes]]] = {
+# Each read of the file itself goes through the retries, which cost more than a short read does.
+_BUFFER_BYTES = 1 << 20
+_DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
     None: lambda stream: _reads(stream.read),
     "gzip": lambda stream: _reads(gzip.GzipFile(fileobj=stream).read1),
     "zstd": lambda stream: _all_members(
@@ -49,7 +52,7 @@ def _decompressed(stream: Stream, reading: Reading) -> Iterator[bytes]:
     try:
         if file.size == 0:
             raise EOFError("it has no bytes")
-        for run in _DECOMPRESSORS[file.compression](stream):
+        for run in _DECOMPRESSORS[file.compression](io.BufferedReader(stream, _BUFFER_BYTES)):
             done += len(run)
             yield run
     except RayBpeError:
@@ -67,7 +70,7 @@ def _reads(read: Callable[[int], bytes]) -> Iterator[bytes]:
     return iter(functools.partial(read, _READ_BYTES), b"")
 
 
-def _all_members(stream: Stream, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+def _all_members(stream: BinaryIO, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
     """Unpack every member. `BZ2File` and `LZMAFile` stop silently at padding or later damage."""
     decompressor = new_decompressor()
     for data in _reads(stream.read):
