@@ -127,18 +127,31 @@ def put_eight(_: Any, target: Any, to: Any, source: Any, start: Any, addend: Any
     return types.void(target, types.int64, source, types.int64, types.int64), generate
 
 
+def _call_prefetch(builder: Any, address: Any) -> None:
+    prototype = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+    for_reading, keep_close, as_data = _I32(0), _I32(3), _I32(1)
+    builder.call(function, [address, for_reading, keep_close, as_data])
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring `array[index]` into the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, array, args[0], args[1], _I8)
-        prototype = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        for_reading, keep_close, as_data = _I32(0), _I32(3), _I32(1)
-        builder.call(function, [address, for_reading, keep_close, as_data])
+        _call_prefetch(builder, _address(context, builder, array, args[0], args[1], _I8))
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic
+def prefetch_address(_: Any, address: Any) -> Any:
+    """Start to bring memory outside any array into the cache. No address can make this fail."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _call_prefetch(builder, builder.inttoptr(args[0], _I8.as_pointer()))
+
+    return types.void(types.int64), generate
 
 
 def _bit_count(emit: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -4,8 +4,9 @@ Turning texts into UTF-8 and ids into lists needs the GIL, and the kernels betwe
 small blocks, one thread makes its lists while the others are in kernels.
 """
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,19 +18,21 @@ _USUAL_THREADS = 4  # more would mostly wait for the GIL
 
 
 def encode_batch(encoder: Encoder, texts: list[str], threads: int | None) -> list[list[int]]:
+    """The calling thread is one of the `threads`, and takes each block that no other has begun.
+
+    If it only waited for results, each would wake it to contend for the GIL.
+    """
     if sum(map(len, texts)) <= _BLOCK_CHARACTERS:
         return encoder.list_each(texts)
-    blocks = _blocks_of(texts)
-    threads = min(threads or min(usable_cpus(), _USUAL_THREADS), len(blocks))
-    if threads == 1:
-        return list(chain.from_iterable(map(encoder.list_each, blocks)))
-    pool = ThreadPoolExecutor(threads - 1)
+    blocks, helpers = _blocks_of(texts), (threads or min(usable_cpus(), _USUAL_THREADS)) - 1
+    pool, jobs = ThreadPoolExecutor(max(helpers, 1)), {}
     try:
-        futures = [pool.submit(encoder.list_each, block) for block in blocks]
-        # This thread takes each block that no other has begun. If it only waited for results, each
-        # would wake it to contend for the GIL.
-        own = {i: encoder.list_each(blocks[i]) for i, job in enumerate(futures) if job.cancel()}
-        return [row for i, job in enumerate(futures) for row in own.get(i) or job.result()]
+        with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread ends
+            for i in range(1, len(blocks) if helpers else 0):
+                jobs[i] = pool.submit(encoder.list_each, blocks[i])
+        unclaimed = (i for i in range(len(blocks)) if i not in jobs or jobs[i].cancel())
+        own = {i: encoder.list_each(blocks[i]) for i in unclaimed}
+        return [row for i in range(len(blocks)) for row in own.get(i) or jobs[i].result()]
     finally:
         pool.shutdown(cancel_futures=True)
 

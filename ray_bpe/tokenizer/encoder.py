@@ -26,7 +26,7 @@ _MOST_DESKS = 8
 class Encoder:
     """Threads may share an encoder. Without `match_specials`, special tokens are plain text.
 
-    Threads that encode at the same time each use a cache of their own, of about `cache_bytes`.
+    Threads that encode at the same time each use a desk, with a cache of about `cache_bytes`.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import unsigned
+from ray_bpe.kernels.intrinsics import prefetch_address, unsigned
 from ray_bpe.kernels.jit import Int32s, Int64s, MutInt64s, kernel
 
 _FEW_IDS = 128  # up to here, new objects cost less than the view
@@ -42,3 +42,5 @@ def _gather(addresses: Int64s, ids: Int32s, chosen: MutInt64s) -> None:
     last = unsigned(len(addresses) - 1)  # not even a wrong id may give a wrong address
     for i in range(len(ids)):
         chosen[i] = addresses[min(unsigned(ids[i]), last)]
+    for i in range(len(ids)):
+        prefetch_address(chosen[i])  # for its reference count

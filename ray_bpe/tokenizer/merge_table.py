@@ -2,17 +2,17 @@
 
 Each merge must wait for the ranks of the two pairs that the last one made, which are seldom in the
 CPU's cache. So the words of a group go in step, one merge each, and their waits overlap. A step is
-three short loops with no branch on the outcome: choose the pairs, join them, and rank the new ones.
+three short loops: choose the pairs, join them, and rank the new ones.
 
 A group is one linked list. Here it holds "low" and "so", with the ranks (o, w) = 2 and (l, o) = 5:
 
-    node      0    1    2    3    4    5    6
-    symbols   l    o    w   EDGE  s    o   EDGE         firsts = [0, 4, 7]
+    node      0    1    2    3    4    5    6    7
+    symbols  EDGE  l    o    w   EDGE  s    o   EDGE        firsts = [1, 5, 8]
     after     1    2    3    4    5    6    7
-    ranks     5    2    -    -    -    -    -           of the pair that starts here
+    ranks     -    5    2    -    -    -    -               of the pair that starts here
 
-The least rank of "low" is at node 1. So that becomes "ow", after[1] and before[3] pass over node 2,
-and the pairs at nodes 0 and 1 are ranked again.
+The least rank of "low" is at node 2. So that becomes "ow", after[2] and before[4] pass over node 3,
+and the pairs at nodes 1 and 2 are ranked again.
 
 One vector operation finds the least of 32 ranks. A longer word keeps levels above its ranks, where
 each item is the least of 32 in the level below, so that n symbols merge in n log n time.
@@ -28,8 +28,8 @@ from ray_bpe.kernels.pair_table import PairTable, expect_lookup, pair_key, pair_
 from ray_bpe.tokenizer.words import Merges, Words
 
 _GROUP_WORDS = 128
-_EDGE = -1  # the symbol after each word
-_NO_MERGE = 2 ** (31 - LEAST_BITS) - 1  # the most that `least` takes; four times the largest id
+_EDGE = -1  # the symbol on both sides of each word
+_NO_MERGE = 2 ** (31 - LEAST_BITS) - 1  # the most that `least` takes
 _LOW_SYMBOLS = 256  # in most vocabularies these are the bytes
 _SIEVE_BITS_PER_PAIR = 8  # at least
 _SIEVE_MIX = 0x2545F4914F6CDD1D
@@ -159,7 +159,7 @@ def _rank_pairs(ranks: Ranks, group: Group, waiting: int) -> None:
 
 @inline
 def _level_start(group: Group, first: int, size: int, level: int) -> int:
-    """Each level fits in the gap that halving `size` once more leaves."""
+    """Level 0 is the ranks. The others lie in the second half of that array, each in its gap."""
     return first + (len(group.symbols) + (size >> level) if level else 0)
 
 
@@ -173,6 +173,7 @@ def _least_of_block(group: Group, first: int, size: int, level: int, block: int)
 
 @inline
 def _update_levels(group: Group, first: int, size: int, block: int) -> None:
+    """Set the items above a word's ranks from `LEAST_WIDTH * block` on, which have changed."""
     level = signed(0)
     while (size - 1) >> LEAST_BITS * (level + 1):
         rank = _least_of_block(group, first, size, level, block) >> LEAST_BITS
@@ -184,12 +185,8 @@ def _update_levels(group: Group, first: int, size: int, block: int) -> None:
 def _choose_in_long(group: Group, word: int, first: int, size: int, is_new: bool) -> int:
     """Bring the word's levels up to date, and follow them down to its least rank."""
     updated = -1
-    for i in range((size + LEAST_WIDTH - 1) // LEAST_WIDTH if is_new else 3):
-        block = (
-            i
-            if is_new
-            else min(max(group.changed[3 * word + i] - first, 0), size - 1) >> LEAST_BITS
-        )
+    for i in range((size - 1) // LEAST_WIDTH + 1 if is_new else 3):
+        block = i if is_new else max(group.changed[3 * word + i] - first, 0) >> LEAST_BITS
         if block != updated:
             _update_levels(group, first, size, block)
         updated = block
@@ -274,4 +271,5 @@ def _merge_words(
         _unlink(group, nodes, merged, offsets, done)
 
 
+# The encoder runs the same code within its own kernel.
 _apply, merge_words = kernel(_merge_words), inline(_merge_words)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.kernels.intrinsics import signed, unsigned
-from ray_bpe.kernels.jit import Bytes, MutBytes, MutInt32s, inline
+from ray_bpe.kernels.jit import Bytes, Int32s, MutBytes, MutInt32s, inline
 from ray_bpe.tokenizer.merge_table import MergeTable, Ranks
 from ray_bpe.tokenizer.words import MISSING, Alphabet, Merges, spell_word
 
@@ -15,8 +15,8 @@ _LEFT_OUT = -1
 class Merger(NamedTuple):
     """A byte without a token is left out or becomes the unknown token, as in Hugging Face."""
 
-    of_byte: MutInt32s  # as in `Alphabet`, but byte b without a token is MISSING - b
-    of_character: MutInt32s
+    of_byte: Int32s  # as in `Alphabet`, but byte b without a token is MISSING - b
+    of_character: Int32s
     unknown_id: int  # or _LEFT_OUT
     lost: MutBytes  # by byte: 1 once it was met and had no token; empty if all bytes have one
     ranks: Ranks
@@ -26,7 +26,7 @@ class Merger(NamedTuple):
         is_missing = alphabet.of_byte == MISSING
         return Merger(
             alphabet.of_byte - is_missing * np.arange(256, dtype=np.int32),
-            alphabet.of_character.copy(),
+            alphabet.of_character,
             _LEFT_OUT if unknown_id is None else unknown_id,
             np.zeros(256 * is_missing.any(), np.uint8),
             MergeTable(merges).ranks,

@@ -1,9 +1,9 @@
 """This module is the kernel that turns pretokens into ids, a portion of them at a time.
 
-Most pretokens find their ids in the first slot that they try. The first pass copies those with no
-branch that the CPU could mispredict, and leaves a gap for any other pretoken. Later passes find
-the gaps' slots, merge the pretokens that are new, all together, and copy the ids with the gaps
-filled. A portion is small enough for all of this to stay in the CPU's cache.
+Most pretokens find their ids in the first slot that they try. The first pass copies those, and
+leaves a gap for any other pretoken. Later passes find the gaps' slots, merge all the new pretokens
+together, and copy the ids with the gaps filled. A portion is small enough for all of this to stay
+in the CPU's cache.
 
     pretokens   The   _quokka   _is   _a   _quokka
     found       464           | 318   257        |     two gaps, which will name one slot

@@ -31,3 +31,22 @@ os._exit(0)
 def test_no_child_hangs_when_forked_while_another_thread_encodes():
     model = ROOT / "tests/fixtures/model-v1"
     assert subprocess.run([sys.executable, "-c", SCRIPT, model], timeout=300).returncode == 0
+
+
+LATE_BATCH = """
+import threading
+import ray_bpe
+
+tokenizer = ray_bpe.Tokenizer.from_merges({(97, 98): 256})
+
+def encode_late():
+    threading.main_thread().join()
+    print(tokenizer.encode_batch(["ab" * 50] * 9000, threads=2) == [[256] * 50] * 9000)
+
+threading.Thread(target=encode_late).start()
+"""
+
+
+def test_a_thread_may_encode_a_batch_after_the_main_one_has_ended():
+    ran = subprocess.run([sys.executable, "-c", LATE_BATCH], timeout=300, capture_output=True)
+    assert ran.stdout.strip() == b"True", ran.stderr
