@@ -105,8 +105,10 @@ class _Entry(_Writer):
             for i, parameter in enumerate(parameters)
         ]
         thread = self.call(_OBJECT, "PyEval_SaveThread")
-        status, result = self._context.call_internal_no_propagate(
-            builder, self._kernel.fndesc, signature, arguments
+        callee = self._context.declare_function(builder.module, self._kernel.fndesc)
+        # Inlined here, a kernel of many arrays runs a tenth slower.
+        status, result = self._context.call_conv.call_function(
+            builder, callee, signature.return_type, signature.args, arguments, attrs=["noinline"]
         )
         self.call(ir.VoidType(), "PyEval_RestoreThread", thread)
         with builder.if_then(status.is_error, likely=False):

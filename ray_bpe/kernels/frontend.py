@@ -100,12 +100,14 @@ def type_of_intrinsic(define: Callable[..., Any]) -> Any:
 
 @functools.cache
 def type_of_inline(function: Callable[..., Any]) -> Any:
+    """Return the type of an intrinsic that calls the function, translated for its arguments."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
     def define(_: Any, *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        arguments = [given.get(p.name) or typeof(p.default) for p in signature.parameters.values()]
+        every = signature.parameters.items()
+        arguments = (given[name] if name in given else typeof(p.default) for name, p in every)
         result = translate(function, tuple(arguments))
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -114,6 +116,7 @@ def type_of_inline(function: Callable[..., Any]) -> Any:
 
         return result.signature, generate
 
+    # Numba matches keywords and defaults against this, less its first parameter.
     context = inspect.Parameter("_context", inspect.Parameter.POSITIONAL_ONLY)
     parameters = [context, *signature.parameters.values()]
     define.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
