@@ -3,6 +3,8 @@
 They hold no pattern, and mark no token as special.
 """
 
+from operator import countOf
+
 import msgspec
 import numpy as np
 
@@ -28,7 +30,7 @@ def render(export: Export) -> dict[str, bytes]:
         raise FormatError(
             "the model takes whole words before merging, which this format cannot say"
         )
-    if sum(len(token) > 1 for token in export.ordinary) > np.count_nonzero(
+    if len(export.ordinary) - countOf(map(len, export.ordinary), 1) > np.count_nonzero(
         np.bincount(export.byte_merges[:, 2])
     ):
         raise FormatError("a token comes from no merge, which in this format makes it special")

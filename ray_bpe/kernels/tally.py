@@ -128,7 +128,6 @@ class Tally:
     def _make_room(self, key_bytes: int, entries: int = 0) -> None:
         slots, arena, offsets, size, queue = self._table
         used = int(offsets[len(self)])
-        arena = with_room(arena, used, used + key_bytes + 4096)
         if max(len(self), entries) + 1 >= len(offsets):
             count = len(slots) // _SLOT_INT64S
             may_leap = count < 1 << 22 and 6 * slots.nbytes <= self._limit
@@ -138,6 +137,10 @@ class Tally:
             _rehash(self._table.slots, slots)
             offsets = np.empty(int(count * _MAX_LOAD), np.int64)
             offsets[: len(self) + 1] = self._table.offsets[: len(self) + 1]
+            key_bytes = max(
+                key_bytes, 4 * used * may_leap
+            )  # pages cost nothing until they are used
+        arena = with_room(arena, used, used + key_bytes + 4096)
         self._table = _Table(slots, arena, offsets, size, queue)
 
 

@@ -33,9 +33,10 @@ from ray_bpe.training.threshold import Threshold
 from ray_bpe.training.window import learn_in_window
 
 # A round learns about 0.6 K merges and costs every shard a pass over its words, so K grows fast.
-_FIRST_WINDOW_SIZE = 32
+_FIRST_WINDOW_SIZE = 64
 _WINDOW_GROWTH = 4
-_PAIRS_PER_WANTED_MERGE = 2.5
+# For each merge that is still wanted: the K that mostly suffices, and the K that surely does.
+_USUAL_PAIRS, _AMPLE_PAIRS = 1.6, 2.5
 # A tie that no threshold can divide may take this many budgets. Past that it goes a merge a round,
 # which is hopeless for a long one.
 _BUDGETS_FOR_A_WHOLE_TIE = 8
@@ -141,9 +142,11 @@ class Coordinator:
         if self._narrowings:
             outer = self._narrowings[-1].size
             return max(1, min(max(outer // _WINDOW_GROWTH, self._fitting_size), outer // 2))
-        grown = _WINDOW_GROWTH * len(request.history.merges)
-        useful = int(_PAIRS_PER_WANTED_MERGE * request.wanted)
-        size = request.rules.window_size or max(_FIRST_WINDOW_SIZE, min(grown, useful))
+        grown = _FIRST_WINDOW_SIZE + _WINDOW_GROWTH * len(request.history.merges)
+        if 2 * grown >= _USUAL_PAIRS * request.wanted:  # a larger window spares a whole round
+            grown = max(grown, int(_USUAL_PAIRS * request.wanted))
+        useful = max(_FIRST_WINDOW_SIZE, int(_AMPLE_PAIRS * request.wanted))
+        size = request.rules.window_size or min(grown, useful)
         return min(size, max(1, request.rules.bounds.reported_pairs // 2))
 
     def _fragments(

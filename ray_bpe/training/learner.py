@@ -6,9 +6,11 @@ in falling order of count, and each character goes in before the first that it e
 
 import heapq
 import math
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from operator import le
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.model import Merge, Model
-from ray_bpe.tokenizer.words import Alphabet, Merges
+from ray_bpe.tokenizer.words import NO_MERGES, Alphabet, Merges
 from ray_bpe.training.history import NO_LENGTH_CAP, History, Request, Rules
 from ray_bpe.training.shapes import WordLimit
 from ray_bpe.training.threshold import Threshold
@@ -45,13 +47,13 @@ class Learner:
         self._base, self._next_merges, self._rules = base, next_merges, rules
         self.tokens, self.merges = list(base.tokens), list(base.merges)
         self._last_count = 0
-        self._unused: deque[list[int]] = deque()  # learned, but not in the vocabulary yet
+        self._unused = NO_MERGES  # learned, but not in the vocabulary yet
         self._exhausted = False
 
         known = base.characters()
         symbols = {code: i for i, code in enumerate(sorted({*known, *characters}))}
         self._spellings = [*(chr(code).encode() for code in symbols), *base.tokens]
-        self._ids = [*(known.get(code, _NO_ID) for code in symbols), *range(len(base.tokens))]
+        self._ids = np.array([*(known.get(c, _NO_ID) for c in symbols), *range(len(base.tokens))])
         self._history = _first_history(base, symbols, self._spellings, max_token_length)
         if max_words:
             limit = WordLimit.of(self._spellings, max_words, len(base.merges))
@@ -78,20 +80,17 @@ class Learner:
 
         A round is asked for at least `lookahead` merges, which makes many small calls cheap.
         """
-        tokens, ids, unused, waiting = self.tokens, self._ids, self._unused, self._waiting
+        tokens, waiting = self.tokens, self._waiting
         while len(tokens) < size:
-            if not unused and not self._exhausted:
+            if len(self._unused) == 0 and not self._exhausted:
                 self._learn(max(size - len(tokens), lookahead))
-            pair_count = unused[0][3] if unused else 0
-            if waiting and waiting[-1][0] >= pair_count:
+            unused = self._unused
+            if waiting and waiting[-1][0] >= (unused[0, 3] if len(unused) else 0):
                 self._last_count, symbol = waiting.pop()
-            elif unused and pair_count >= cutoff:
-                left, right, symbol, self._last_count = unused.popleft()
-                self.merges.append(Merge(ids[left], ids[right], len(tokens), pair_count))
-            else:
+                self._ids[symbol] = len(tokens)
+                tokens.append(self._spellings[symbol])
+            elif not self._take_merges(size, max(cutoff, waiting[-1][0] + 1 if waiting else 0)):
                 return
-            ids[symbol] = len(tokens)
-            tokens.append(self._spellings[symbol])
 
     def primary_size(self, size: int, ratio: float) -> int:
         """The size at which byte fallback takes over."""
@@ -119,21 +118,34 @@ class Learner:
     def _learn(self, wanted: int) -> None:
         merges = self._next_merges(Request(self._history, self._rules, self._spellings, wanted))
         self._exhausted = len(merges) == 0
-        rows, spellings = merges.tolist(), self._spellings
-        for left, right, _, _ in rows:
+        spellings = self._spellings
+        for left, right in zip(merges[:, 0].tolist(), merges[:, 1].tolist(), strict=True):
             spellings.append(spellings[left] + spellings[right])
         lengths = np.fromiter(map(len, spellings[len(self._ids) :]), np.int64)
         self._history = self._history.extended(merges, lengths)
-        self._ids += [_NO_ID] * len(rows)
-        self._unused += rows
+        self._ids = np.append(self._ids, np.full(len(merges), _NO_ID))
+        self._unused = merges
+
+    def _take_merges(self, size: int, least: int) -> bool:
+        """Add the next merges that count at least so much. Return whether there was one."""
+        fitting = self._unused[: size - len(self.tokens)]
+        count = len(list(takewhile(partial(le, least), fitting[:, 3].data)))
+        taken, self._unused = self._unused[:count], self._unused[count:]
+        if count:
+            self._ids[taken[:, 2]] = len(self.tokens) + np.arange(count)
+            columns = *self._ids[taken[:, :3].T].tolist(), taken[:, 3].tolist()
+            self.merges += map(Merge._make, zip(*columns, strict=True))
+            self.tokens += self._spellings[taken[0, 2] : taken[-1, 2] + 1]
+            self._last_count = int(taken[-1, 3])
+        return count > 0
 
     def _bar_waiting_characters(self) -> None:
         """Merges learned ahead may use those characters, so they are forgotten."""
         kept = len(self._ids) - len(self._unused)
         barred = [symbol for _, symbol in self._waiting]
         self._history = self._history.without_last(len(self._unused)).barring(barred)
-        del self._ids[kept:], self._spellings[kept:]
-        self._unused.clear()
+        del self._spellings[kept:]
+        self._ids, self._unused = self._ids[:kept], NO_MERGES
         self._waiting.clear()
 
     def _learner_over_missing_characters(self) -> "Learner":
