@@ -13,14 +13,17 @@ from ray_bpe.kernels.intrinsics import (
     ONE,
     STRIDE,
     bits_below,
+    leading_zeros,
     load_int64,
+    prefetch,
     range_mask,
+    signed,
     trailing_zeros,
     unsigned,
 )
 from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.pair_table import mix
-from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.kernels.strings import Counts, Strings, with_room
 from ray_bpe.kernels.tally import Tally
 
 # A key is up to eight bytes, filled up with 0xFF. UTF-8 has neither that byte nor 0xFE.
@@ -28,14 +31,13 @@ _LONGEST_KEY = 8
 _TOO_LONG, _NO_KEY = -1, -2
 _FILLINGS = np.array([-1 << 8 * length for length in range(_LONGEST_KEY)] + [0, _TOO_LONG])
 _SLOT_BITS = 16
-_KEYS_AT_ONCE = 8 * STRIDE
+_KEYS_AT_ONCE = 4 * STRIDE
 _FIRST_ELECTION = 100_000  # in pretokens
 _ELECTION_GROWTH = 4
 
 
 class _Common(NamedTuple):
-    keys: MutInt64s  # by slot
-    hits: MutInt64s  # by slot: those that the tally lacks
+    slots: MutInt64s  # in twos: a key, and the hits that the tally lacks
     batch: MutInt64s  # scratch: the keys of some pretokens
     is_hit: MutBytes  # scratch, for the same
 
@@ -46,11 +48,11 @@ class PretokenCounter:
     def __init__(self, ignored: Iterable[bytes] = ()) -> None:
         self.tally = Tally(ignored)
         self._common = _Common(
-            keys=np.full(1 << _SLOT_BITS, _NO_KEY),
-            hits=np.zeros(1 << _SLOT_BITS, np.int64),
+            slots=np.tile([_NO_KEY, 0], 1 << _SLOT_BITS),
             batch=np.empty(_KEYS_AT_ONCE, np.int64),
             is_hit=np.empty(_KEYS_AT_ONCE, np.uint8),
         )
+        self._starts, self._ends = np.empty((2, 0), np.int64)  # scratch, for the other pretokens
         self._seen, self._next_election = 0, _FIRST_ELECTION
 
     def add(self, pretokens: Strings) -> None:
@@ -58,9 +60,10 @@ class PretokenCounter:
             # Each election reads the whole tally, so they grow rare.
             self._next_election = _ELECTION_GROWTH * self._seen
             strings, counts = self.counts()
-            _elect(*strings, counts, self._common.keys, np.zeros(1 << _SLOT_BITS, np.int64))
+            _elect(*strings, counts, self._common.slots, np.zeros(1 << _SLOT_BITS, np.int64))
         self._seen += pretokens.size
-        starts, ends = np.empty(pretokens.size, np.int64), np.empty(pretokens.size, np.int64)
+        starts = self._starts = with_room(self._starts, 0, pretokens.size)
+        ends = self._ends = with_room(self._ends, 0, pretokens.size)
         others = _count_common(*pretokens, self._common, starts, ends)
         self.tally.add_ranges(pretokens.data, starts[:others], ends[:others])
 
@@ -69,11 +72,12 @@ class PretokenCounter:
         return self.tally.counts()
 
     def _pass_hits_on(self) -> None:
-        slots = np.flatnonzero(self._common.hits != 0)
-        spellings, starts = self._common.keys[slots].view(np.uint8), 8 * np.arange(len(slots))
-        ends = starts + np.count_nonzero(spellings.reshape(-1, _LONGEST_KEY) != 0xFF, axis=1)
-        self.tally.add_ranges(spellings, starts, ends, self._common.hits[slots])
-        self._common.hits[slots] = 0
+        slots = self._common.slots
+        starts, ends, hits = np.empty((3, 1 << _SLOT_BITS), np.int64)
+        count = _take_hits(slots, starts, ends, hits)
+        self.tally.add_ranges(
+            slots.view(np.uint8), starts[:count], ends[:count], hits[:count].copy()
+        )
 
 
 @inline
@@ -84,20 +88,22 @@ def _key(data: Bytes, start: int, end: int) -> int:
 
 @inline
 def _slot(key: int) -> np.uint64:
-    slot: np.uint64 = mix(key) >> unsigned(64 - _SLOT_BITS)
+    slot: np.uint64 = mix(key) >> unsigned(64 - _SLOT_BITS) << ONE
     return slot
 
 
 @inline
-def _make_keys(data: Bytes, offsets: Int64s, first: int, size: int, keys: MutInt64s) -> None:
+def _make_keys(data: Bytes, offsets: Int64s, first: int, size: int, common: _Common) -> None:
     """Pretokens too near the end of the data to load get a key that no slot holds."""
     while size and offsets[first + size - 1] + _LONGEST_KEY > len(data):
         size -= 1
-        keys[size] = _TOO_LONG
+        common.batch[size] = _TOO_LONG
     start = offsets[first]
     for i in range(size):
         end = offsets[unsigned(first + i + 1)]
-        keys[i], start = _key(data, start, end), end
+        key = common.batch[i] = _key(data, start, end)
+        prefetch(common.slots, signed(_slot(key)))
+        start = end
 
 
 @inline
@@ -105,8 +111,8 @@ def _count_hits(common: _Common, size: int) -> None:
     """Misses are unpredictable, so there is no branch."""
     for i in range(size):
         key = common.batch[i]
-        is_hit = common.is_hit[i] = common.keys[_slot(key)] == key
-        common.hits[_slot(key)] += is_hit
+        is_hit = common.is_hit[i] = common.slots[_slot(key)] == key
+        common.slots[_slot(key) + ONE] += is_hit
 
 
 @kernel
@@ -117,7 +123,7 @@ def _count_common(
     others = 0
     for first in range(0, len(offsets) - 1, _KEYS_AT_ONCE):
         size = min(_KEYS_AT_ONCE, len(offsets) - 1 - first)
-        _make_keys(data, offsets, first, size, common.batch)
+        _make_keys(data, offsets, first, size, common)
         _count_hits(common, size)
         for stride in range(0, size, STRIDE):
             misses = range_mask(common.is_hit, stride, 0, 0) & bits_below(size - stride)
@@ -130,11 +136,23 @@ def _count_common(
 
 
 @kernel
-def _elect(data: Bytes, offsets: Int64s, counts: Int64s, keys: MutInt64s, best: MutInt64s) -> None:
+def _take_hits(slots: MutInt64s, starts: MutInt64s, ends: MutInt64s, hits: MutInt64s) -> int:
+    """List the keys that have hits, as ranges of the slots' own bytes, and return their number."""
+    count = 0
+    for slot in range(0, len(slots), 2):
+        length = _LONGEST_KEY - leading_zeros(~unsigned(slots[slot])) // 8
+        starts[count], ends[count], hits[count] = 8 * slot, 8 * slot + length, slots[slot + 1]
+        count += slots[slot + 1] != 0
+        slots[slot + 1] = 0
+    return count
+
+
+@kernel
+def _elect(data: Bytes, offsets: Int64s, counts: Int64s, slots: MutInt64s, best: MutInt64s) -> None:
     """Give each slot to its most frequent pretoken."""
     for i in range(len(counts)):
         start, end = offsets[i], offsets[i + 1]
         if 0 < end - start <= _LONGEST_KEY and start + _LONGEST_KEY <= len(data):
             key = _key(data, start, end)
-            if counts[i] > best[_slot(key)]:
-                keys[_slot(key)], best[_slot(key)] = key, counts[i]
+            if counts[i] > best[_slot(key) >> ONE]:
+                slots[_slot(key)], best[_slot(key) >> ONE] = key, counts[i]

@@ -40,6 +40,8 @@ class TokenCuts:
 
     def adjust(self, data: bytes, is_cut: _Marks) -> None:
         starts, ends, tokens = self._raw.occurrences(data)
+        if not (len(starts) or self._strips or self._normal or self._normalizer):
+            return
         after_space, before_space = self._beside_whitespace(data)
         # Whitespace may be swallowed from any distance.
         is_cut &= ~(after_space & (before_space | self._rstrip.any()))
