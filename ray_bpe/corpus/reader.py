@@ -14,6 +14,7 @@ from ray_bpe.corpus.readers import read_batches
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
+from ray_bpe.kernels.jit import Int64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
@@ -30,6 +31,7 @@ class Reader:
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
         self._separator = pretokenizer.separator
         self._cuts = {only: TextCuts(pretokenizer, at_specials_only=only) for only in (False, True)}
+        self._space = np.empty(3 * blocks.BLOCK_BYTES, np.int64)  # for a batch's offsets
 
     def batches(
         self, segment: Segment, reading: ReadOptions, totals: Totals, keep: Sequence[str] = ()
@@ -67,7 +69,7 @@ class Reader:
             batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
         for documents, continues in batches:
             pieces = self._separator.separate(documents)
-            pretokens = self._pretokenizer.pretokenize_pieces(pieces)
+            pretokens = self._pretokenizer.pretokenize_pieces(pieces, self._space)
             if excerpt:
                 edges = (self._separated_length(documents, at - seen) for at in excerpt)
                 pretokens = _within(pretokens, *edges)
@@ -107,16 +109,31 @@ def _within(pretokens: Strings, start: int, end: int) -> Strings:
 
 
 def _add_totals(totals: Totals, pieces: Pieces, pretokens: Strings, continues: bool) -> None:
-    offsets = pieces.strings.offsets
-    bounds = np.minimum(np.maximum(offsets, pretokens.offsets[0]), pretokens.offsets[-1])
-    text_lengths = (bounds[1:] - bounds[:-1]) * (pieces.kinds != SPECIAL)
-    totals.bytes += int(text_lengths.sum())
-    # Text starts a document unless it follows text of the same one, as it may at an added token.
-    has_text = text_lengths > 0
-    follows_text = np.concatenate(([False], has_text))
-    follows_text[offsets.searchsorted(pieces.documents)] = False
-    follows_text[0] = continues
-    totals.documents += int(np.count_nonzero(has_text & ~follows_text[:-1]))
+    offsets, first, end = pieces.strings.offsets, pretokens.offsets[0], pretokens.offsets[-1]
+    size, documents = _measure(offsets, pieces.kinds, pieces.documents, first, end, continues)
+    totals.bytes += size
+    totals.documents += documents
+
+
+@kernel
+def _measure(
+    offsets: Int64s, kinds: Int64s, documents: Int64s, first: int, end: int, continues: bool
+) -> tuple[int, int]:
+    """Return the bytes of the pieces' text between two offsets, and the documents that it begins.
+
+    Text begins a document unless it follows text of the same one, as it may at an added token.
+    """
+    size = begun = document = 0
+    follows_text = continues
+    for piece in range(len(kinds)):
+        while document < len(documents) and documents[document] <= offsets[piece]:
+            follows_text, document = follows_text and piece == 0, document + 1
+        length = min(offsets[piece + 1], end) - max(offsets[piece], first)
+        has_text = length > 0 and kinds[piece] != SPECIAL
+        size += length * has_text
+        begun += has_text and not follows_text
+        follows_text = has_text
+    return size, begun
 
 
 def check_lengths(pretokens: Strings, origin: Segment | str) -> None:

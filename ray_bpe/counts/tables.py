@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 from ray_bpe import limits
 from ray_bpe.corpus.delimited import SEPARATORS, rows_of
 from ray_bpe.errors import InputError
-from ray_bpe.kernels.arrow import int64s_of, is_text, is_utf8, strings_of
+from ray_bpe.kernels.arrow import int64s_of, is_text, strings_of
 from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.streams import read_whole
 

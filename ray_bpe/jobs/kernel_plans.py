@@ -14,7 +14,7 @@ from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.recipe import Recipe
 
 _SEPARATING = ("kernels.strings", "kernels.utf8", "pretokenize.specials", "pretokenize.pieces")
-_COUNTING = (*_SEPARATING, "kernels.tally", "pretokenize.counter", "counts")
+_COUNTING = (*_SEPARATING, "corpus.reader", "kernels.tally", "pretokenize.counter", "counts")
 _MERGING = ("training", "kernels.pair_table", "tokenizer.merge_table", "tokenizer.words")
 _ENCODING = ("tokenizer", *_SEPARATING, "kernels.pair_table")
 

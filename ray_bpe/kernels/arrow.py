@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.kernels.utf8 import is_utf8 as is_utf8
 
 
 def string_array(strings: Strings) -> Any:

@@ -72,6 +72,18 @@ def range_mask(_: Any, data: Any, start: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
+def sealed(_: Any, mask: Any) -> Any:
+    """Return a mask unchanged. A `range_mask` needs this where two branches or turns meet, since
+    LLVM would otherwise carry it as 64 separate bits.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", args, side_effect=False)
+
+    return types.uint64(types.uint64), generate
+
+
+@intrinsic
 def least(_: Any, data: Any, start: Any, count: Any) -> Any:
     """Return the least `item << LEAST_BITS | i` of `count` int32s, of which item i is one.
 

@@ -24,7 +24,7 @@ class SlowStep:
         self.step, self.reason = step, reason  # the reason completes "the pattern has ..."
         self._pattern = compile_pattern(step)
 
-    def scan(self, strings: Strings, kinds: Int64s) -> Strings:
+    def scan(self, strings: Strings, kinds: Int64s, _space: object = None) -> Strings:
         deadline = time.thread_time() + PATIENCE_SECONDS
         # Edges are found in characters. The end of the text counts as the start of one more.
         starts = np.flatnonzero(np.append(strings.joined() & 0xC0 != 0x80, True))

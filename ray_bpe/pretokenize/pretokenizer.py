@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from ray_bpe.kernels.jit import MutInt64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.added import AddedToken
 from ray_bpe.pretokenize.backtracking import SlowStep
@@ -13,7 +14,7 @@ from ray_bpe.pretokenize.doubts import doubt_about
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.pretokenize.scanner import scan
+from ray_bpe.pretokenize.scanner import NO_SPACE, scan
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.pretokenize.stages import run_stages, stages_of
 from ray_bpe.pretokenize.syntax import compile_pattern
@@ -77,10 +78,11 @@ class Pretokenizer:
     def separate_specials(self, documents: Strings) -> Pieces:
         return self.separator.separate(documents)
 
-    def pretokenize_pieces(self, pieces: Pieces) -> Strings:
+    def pretokenize_pieces(self, pieces: Pieces, space: MutInt64s = NO_SPACE) -> Strings:
+        """The offsets may be written in `space`, since new pages cost as much as the scan."""
         if self.dialect:
-            return scan(pieces, self.classes, self.dialect)
-        return run_stages(self.stages, pieces.strings, pieces.kinds)
+            return scan(pieces, self.classes, self.dialect, space)
+        return run_stages(self.stages, pieces.strings, pieces.kinds, space)
 
 
 @functools.cache

@@ -19,16 +19,23 @@ from ray_bpe.pretokenize.pieces import TEXT, Pieces
 from ray_bpe.pretokenize.scalar import Piece, pretoken_end
 
 SPARE_OFFSETS = 8  # how many `append_starts` may write past the true ones
+NO_SPACE = np.empty(0, np.int64)
 # Eight places for each byte, of which the first name its set bits.
 _SET_BITS = np.array(
     [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
 ).ravel()
 
 
-def scan(pieces: Pieces, classes: Bytes, dialect: Dialect) -> Strings:
+def room_for_offsets(strings: Strings, space: MutInt64s) -> MutInt64s:
+    """Return `space` if a scanner's offsets are sure to fit it, and else a new array."""
+    needed = strings.total_bytes + 1 + SPARE_OFFSETS
+    return space if needed <= len(space) else np.empty(needed, np.int64)
+
+
+def scan(pieces: Pieces, classes: Bytes, dialect: Dialect, space: MutInt64s) -> Strings:
     """Return the pretokens of valid UTF-8. A special token is one pretoken."""
     data, bounds = pieces.strings
-    offsets = np.empty(pieces.strings.total_bytes + 1 + SPARE_OFFSETS, np.int64)
+    offsets = room_for_offsets(pieces.strings, space)
     count = scan_into(data, bounds, pieces.kinds, classes, dialect, offsets)
     return Strings(data, offsets[:count])
 
@@ -66,7 +73,7 @@ def _scan_piece(piece: Piece, start: int, dialect: Dialect, offsets: MutInt64s, 
 def scan_into(
     data: Bytes, bounds: Int64s, kinds: Int64s, classes: Bytes, dialect: Dialect, offsets: MutInt64s
 ) -> int:
-    """Return the number of offsets. There must be room as `scan` makes it."""
+    """Return the number of offsets. There must be room as `room_for_offsets` makes it."""
     offsets[0] = bounds[0]
     count = 1
     for i in range(len(kinds)):

@@ -11,7 +11,7 @@ import regex
 from numpy.typing import NDArray
 
 from ray_bpe.kernels.cache import cached_bytes
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.kernels.jit import Int64s, MutInt64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.backtracking import SlowStep
 from ray_bpe.pretokenize.compiler import scanner
@@ -19,6 +19,7 @@ from ray_bpe.pretokenize.compiler.choices import machine_of
 from ray_bpe.pretokenize.compiler.folding import fold
 from ray_bpe.pretokenize.compiler.machine import Machine
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
+from ray_bpe.pretokenize.scanner import NO_SPACE
 from ray_bpe.pretokenize.syntax import compile_pattern
 
 
@@ -30,8 +31,8 @@ class CompiledSteps(NamedTuple):
     def of(machine: Machine) -> "CompiledSteps":
         return CompiledSteps(scanner.pack(machine), machine.cuts())
 
-    def scan(self, strings: Strings, kinds: Int64s) -> Strings:
-        return scanner.scan(strings, kinds, self.tables)
+    def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s = NO_SPACE) -> Strings:
+        return scanner.scan(strings, kinds, self.tables, space)
 
 
 Stage = CompiledSteps | SlowStep
@@ -67,9 +68,10 @@ def build_stages(steps: tuple[str, ...]) -> list[Stage]:
     return stages
 
 
-def run_stages(stages: list[Stage], strings: Strings, kinds: Int64s) -> Strings:
-    for i, stage in enumerate(stages, 1):
+def run_stages(
+    stages: list[Stage], strings: Strings, kinds: Int64s, space: MutInt64s = NO_SPACE
+) -> Strings:
+    for stage in stages[:-1]:
         bounds, strings = strings.offsets, stage.scan(strings, kinds)
-        if i < len(stages):
-            kinds = np.repeat(kinds, np.diff(np.searchsorted(strings.offsets, bounds)))
-    return strings
+        kinds = np.repeat(kinds, np.diff(np.searchsorted(strings.offsets, bounds)))
+    return stages[-1].scan(strings, kinds, space) if stages else strings

@@ -16,7 +16,7 @@ from ray_bpe.kernels.intrinsics import (
     count_ones,
     prefetch,
     range_mask,
-    signed,
+    sealed,
     trailing_zeros,
     unsigned,
 )
@@ -144,9 +144,9 @@ def runs_of(counts: Counts, size: int) -> Iterator[Counts]:
 @inline
 def _word_ends(narrow: _Narrow, wide: Int32s, start: int) -> Mask:
     ends: Mask = (
-        range_mask(narrow, start, _NARROW_END, _NARROW_END)
+        sealed(range_mask(narrow, start, _NARROW_END, _NARROW_END))
         if len(narrow)
-        else range_mask(wide, start, END, END)
+        else sealed(range_mask(wide, start, END, END))
     )
     return ends
 
@@ -157,11 +157,11 @@ def _find_fragments(
 ) -> int:
     """Each run of hot boundaries is a fragment. One of the two arrays of symbols is empty."""
     begun = ended = words_before = 0
-    width, carry, next_ends = 2 if len(narrow) else 4, NONE, _word_ends(narrow, wide, signed(0))
+    width, carry = 2 if len(narrow) else 4, NONE
     for origin in range(0, len(is_hot) - 2 * STRIDE + 1, STRIDE):
-        word_ends, next_ends = next_ends, _word_ends(narrow, wide, origin + STRIDE)
-        between_words = word_ends | word_ends >> 1 | next_ends << (STRIDE - 1)
-        hot = range_mask(is_hot, origin, 1, 1) & ~between_words
+        word_ends = _word_ends(narrow, wide, origin)
+        ends_next = _word_ends(narrow, wide, origin + 1)
+        hot = range_mask(is_hot, origin, 1, 1) & ~word_ends & ~ends_next
         follows_hot = hot << 1 | carry
         firsts, lasts = hot & ~follows_hot, follows_hot & ~hot
         while firsts:

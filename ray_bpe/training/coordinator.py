@@ -36,7 +36,7 @@ from ray_bpe.training.window import learn_in_window
 _FIRST_WINDOW_SIZE = 64
 _WINDOW_GROWTH = 4
 # For each merge that is still wanted: the K that mostly suffices, and the K that surely does.
-_USUAL_PAIRS, _AMPLE_PAIRS = 1.6, 2.5
+_USUAL_PAIRS, _AMPLE_PAIRS = 1.5, 2.5
 # A tie that no threshold can divide may take this many budgets. Past that it goes a merge a round,
 # which is hopeless for a long one.
 _BUDGETS_FOR_A_WHOLE_TIE = 8

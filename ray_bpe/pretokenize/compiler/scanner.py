@@ -17,7 +17,7 @@ from ray_bpe.pretokenize.compiler.charsets import distinct_rows
 from ray_bpe.pretokenize.compiler.machine import Machine, Pass
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 from ray_bpe.pretokenize.pieces import TEXT
-from ray_bpe.pretokenize.scanner import SPARE_OFFSETS, append_starts
+from ray_bpe.pretokenize.scanner import append_starts, room_for_offsets
 
 # The codes: a byte that starts no character, the first byte of a special token, and then two for
 # each class. The second of those is for a piece's first character.
@@ -68,12 +68,12 @@ def _entries(tables: Pass) -> Int32s:
     return np.asarray(after * after.shape[1] << 8 | output, np.int32).ravel()
 
 
-def scan(strings: Strings, kinds: Int64s, tables: Tables) -> Strings:
+def scan(strings: Strings, kinds: Int64s, tables: Tables, space: MutInt64s) -> Strings:
     """Divide the strings of the kind TEXT, which are valid UTF-8. None may be empty."""
     size = strings.total_bytes
     codes, prospects = np.empty((2, size + STRIDE), np.uint8)
     scratch = codes, prospects, np.empty(_LANES, np.int64)
-    offsets = np.empty(size + 1 + SPARE_OFFSETS, np.int64)
+    offsets = room_for_offsets(strings, space)
     count = _scan(strings.joined(), strings.offsets, kinds, *tables, *scratch, offsets)
     return Strings(strings.data, offsets[:count])
 
