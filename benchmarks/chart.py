@@ -2,7 +2,7 @@
 
 from html import escape
 
-_WIDTH, _LABELS, _BARS, _ROW = 720, 170, 430, 24
+_WIDTH, _LABELS, _BARS, _ROW = 760, 240, 430, 24
 _OURS, _THEIRS = "#2563eb", "#9ca3af"
 
 

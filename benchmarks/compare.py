@@ -2,17 +2,21 @@
 
     python benchmarks/compare.py text.txt code.txt --ray
 
+Ours runs warm, with an empty cache of kernels, and as release 0.1.0.
+
 A corpus is one UTF-8 file with <|endoftext|> between documents. It installs nothing: the peers and
 GNU time must be there. It fails if our merges differ from those of a peer that should equal them.
 """
 
 import argparse
 import contextlib
+import os
 import pickle
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import chart
 import harness
@@ -21,31 +25,42 @@ import peers
 import ray_bpe
 from ray_bpe.formats.spelling import unspell
 
-THREADS, RAY = "ray_bpe, threads", "ray_bpe, running Ray"
+THREADS, COLD = "ray_bpe, threads", "ray_bpe, threads, first run"
+RAY, COLD_RAY = "ray_bpe, running Ray", "ray_bpe, running Ray, first run"
+RELEASE = "release 0.1.0, threads"
 
 
 def learned(output):
     return list(ray_bpe.load(output).vocab)[256:-1]
 
 
+def time_ours(name, corpus, size, scratch):
+    """A first run has an empty cache of kernels. An idle Ray takes CPU, so each run has its own."""
+    with contextlib.ExitStack() as stack:
+        if name in (COLD, COLD_RAY):
+            empty = tempfile.mkdtemp(dir=scratch)
+            stack.enter_context(mock.patch.dict(os.environ, RAY_BPE_CACHE=empty))
+        if name == RELEASE:
+            stack.enter_context(harness.using(scratch / "release"))
+        on_ray = name in (RAY, COLD_RAY)
+        flags = ["--address", stack.enter_context(harness.ray_address(2))] if on_ray else []
+        return harness.train(corpus, scratch / "raw", *flags, size=size)
+
+
 def compare(corpus, arguments, scratch):
     """Returns the timed runs by trainer, and a line about each check."""
-    size, runs, checks = arguments.vocab_size, defaultdict(list), []
+    size, runs, results = arguments.vocab_size, defaultdict(list), []
+    harness.unpack_release(harness.RELEASE, scratch / "release")
+    time_ours(RELEASE, corpus, size, scratch)  # it compiles, and brings the corpus into memory
     for repeat in range(arguments.repeats):
-        runs[THREADS].append(harness.train(corpus, scratch / "raw", size=size))
         for peer in arguments.peers + (arguments.once if repeat == 0 else []):
             command = [sys.executable, peers.__file__, peer, corpus, size, scratch / peer]
             if None not in runs[peer]:
                 runs[peer].append(harness.measure(command, arguments.timeout))
-        # An idle Ray takes some CPU, so it runs for our turn only.
-        with harness.ray_address(2) if arguments.ray else contextlib.nullcontext() as address:
-            if address:
-                runs[RAY].append(
-                    harness.train(corpus, scratch / "ray", "--address", address, size=size)
-                )
-                checks.append(
-                    ("Ray and threads", learned(scratch / "ray") == learned(scratch / "raw"))
-                )
+        for name in [*[COLD_RAY, RAY] * arguments.ray, COLD, RELEASE, THREADS]:
+            runs[name].append(time_ours(name, corpus, size, scratch))
+            results.append(harness.tokenizer_files(scratch / "raw"))
+    checks = [("all our runs", all(files == results[0] for files in results))]
     harness.train(corpus, scratch / "byte_level", "--initial-alphabet", "byte_level", size=size)
     for peer, alphabet in peers.ALPHABETS.items():
         if peer in runs and None not in runs[peer]:
@@ -57,14 +72,14 @@ def compare(corpus, arguments, scratch):
 
 def report(corpus, runs, timeout, facts):
     ours, rows = harness.median(runs[THREADS]).seconds, []
-    for name, measured in runs.items():
+    for name, measured in sorted(runs.items(), key=lambda item: "ray_bpe" not in item[0]):
         if None in measured:
             rows.append([name, f"over {timeout}", "", f"over {timeout / ours:.1f}", ""])
             continue
         seconds, megabytes = harness.median(measured)
-        each = ", ".join(f"{run.seconds:.1f}" for run in measured)
-        memory = "" if name == RAY else f"{megabytes:,.0f}"
-        rows.append([name, f"{seconds:.1f}", each, f"{seconds / ours:.1f}", memory])
+        each = ", ".join(f"{run.seconds:.2f}" for run in measured)
+        memory = "" if name in (RAY, COLD_RAY, COLD) else f"{megabytes:,.0f}"
+        rows.append([name, f"{seconds:.2f}", each, f"{seconds / ours:.2f}", memory])
     title = f"{corpus.name}, {corpus.stat().st_size / 1e6:,.0f} MB"
     harness.print_table([title, "Median s", "Runs", "× ours", "Peak MB"], rows)
     print(f"\nOur last run: {facts['rounds']} rounds; seconds by phase: {facts['seconds']}")
@@ -72,7 +87,7 @@ def report(corpus, runs, timeout, facts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpora", nargs="+", type=Path)
+    parser.add_argument("corpora", nargs="+", type=lambda path: Path(path).resolve())
     parser.add_argument("--peers", nargs="*", choices=peers.PEERS, default=["gigabpe", "gigatoken"])
     parser.add_argument("--once", nargs="*", choices=peers.PEERS, default=[], help="slow peers")
     parser.add_argument("--ray", action="store_true", help="also on a running Ray, 2 workers")

@@ -6,8 +6,6 @@ Each ratio compares measurements that were taken in turn, in this one run.
 """
 
 import argparse
-import itertools
-import json
 import os
 import statistics
 import tempfile
@@ -18,12 +16,9 @@ from unittest import mock
 
 import harness
 import peers
-import pyarrow as pa
-import pyarrow.parquet as pq
 import regex
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
-import ray_bpe
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.counts.worker import Target
@@ -125,21 +120,6 @@ def remote(corpus, scratch, repeats):
     harness.print_table([f"Requests at a time for {corpus.name}, simulated", "MB/s", "× one"], rows)
 
 
-def formats(corpus, scratch, repeats):
-    paths = {"text": corpus, "jsonl": scratch / "a.jsonl", "parquet": scratch / "a.parquet"}
-    documents, schema = peers.documents(corpus), pa.schema({"text": pa.string()})
-    with paths["jsonl"].open("w") as lines, pq.ParquetWriter(paths["parquet"], schema) as table:
-        while group := list(itertools.islice(documents, 1000)):
-            lines.writelines(json.dumps({"text": d}, ensure_ascii=False) + "\n" for d in group)
-            table.write_table(pa.table({"text": group}))
-    os.sync()
-    runs = {name: lambda n=name: harness.train(paths[n], scratch / n).seconds for name in paths}
-    seconds = in_turn(runs, repeats)
-    assert len({(scratch / name / "model.json").read_bytes() for name in paths}) == 1
-    rows = [[name, f"{s:.1f}", f"{s / seconds['text']:.2f}"] for name, s in seconds.items()]
-    harness.print_table([f"{corpus.name} as", "Seconds", "× text"], rows)
-
-
 def sizes(corpus, scratch, repeats):
     def run(size):
         return harness.train(corpus, scratch / str(size), size=size).seconds
@@ -157,48 +137,6 @@ def sizes(corpus, scratch, repeats):
     harness.print_table([f"Tokens from {corpus.name}", "Seconds", "× 50,000", "Rounds"], rows)
 
 
-def encoding(corpus, scratch, repeats):
-    """The first 20 MB, a document a call, by a new encoder whose tokenizer was trained without."""
-    import gigatoken
-    import tiktoken
-
-    documents, size = first_documents(corpus, 20e6)
-    rest = itertools.islice(peers.documents(corpus), len(documents), 6 * len(documents))
-    (scratch / "rest.txt").write_text(peers.END.join(rest))
-    harness.train(scratch / "rest.txt", scratch / "model")
-    model = ray_bpe.load(scratch / "model")
-    ranks = {token: i for token, i in model.vocab.items() if token != peers.END.encode()}
-
-    def new_tiktoken():
-        options = {"pat_str": model.pattern, "mergeable_ranks": ranks, "special_tokens": {}}
-        return tiktoken.Encoding("ours", **options).encode_ordinary
-
-    def new_gigatoken():
-        tokenizer = gigatoken.Tokenizer(str(scratch / "model/tokenizer.json"))
-        return lambda text: tokenizer.encode(text).tolist()
-
-    encoders = {
-        "tiktoken": new_tiktoken,
-        "ray_bpe": lambda: ray_bpe.load(scratch / "model").encode,
-        "gigatoken": new_gigatoken,
-    }
-    digests = set()
-
-    def rate(make):
-        encode = make()
-        encode("warm up")
-        seconds = sum(seconds_of(encode, document) for document in documents)
-        digests.add(hash(tuple(i for document in documents[:200] for i in encode(document))))
-        return size / 1e6 / seconds
-
-    rates = in_turn(
-        {name: lambda make=make: rate(make) for name, make in encoders.items()}, repeats
-    )
-    assert len(digests) == 1, "the encoders disagree"
-    rows = [[name, f"{r:.1f}", f"{r / rates['tiktoken']:.1f}"] for name, r in rates.items()]
-    harness.print_table([f"Encoding {corpus.name}", "MB/s", "× tiktoken"], rows)
-
-
 def startup(corpus, scratch, repeats):
     (tiny := scratch / "tiny.txt").write_text(first_documents(corpus, 20_000)[0][0])
 
@@ -208,14 +146,14 @@ def startup(corpus, scratch, repeats):
     cases = {
         "--help": lambda: harness.measure([*harness.CLI, "--help"]).seconds,
         "A tiny corpus": run,
-        "The same, compiling": lambda: run(XDG_CACHE_HOME=tempfile.mkdtemp(dir=scratch)),
+        "The same, compiling": lambda: run(RAY_BPE_CACHE=tempfile.mkdtemp(dir=scratch)),
     }
     rows = [[name, f"{seconds:.2f}"] for name, seconds in in_turn(cases, repeats).items()]
     harness.print_table(["Whole process", "Seconds"], rows)
 
 
 def main():
-    parts = {part.__name__: part for part in (counting, remote, formats, sizes, encoding, startup)}
+    parts = {part.__name__: part for part in (counting, remote, sizes, startup)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

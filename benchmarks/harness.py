@@ -1,5 +1,6 @@
 """This module holds what the benchmarks share: timing a process, a Ray on loopback, and tables."""
 
+import compileall
 import contextlib
 import itertools
 import os
@@ -11,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 
@@ -19,6 +21,8 @@ import loopback
 from helpers import CLI, ROOT, run_facts, running_cluster, tokenizer_files  # noqa: F401
 
 loopback.apply()
+
+RELEASE = "facc091"  # 0.1.0
 
 
 class Measured(NamedTuple):
@@ -56,10 +60,28 @@ def train(corpus, output, *flags, size=50_000, program=CLI, **options):
 
 
 def compile_kernels():
-    """A run large enough to need all of them, so that no timed run compiles."""
-    with tempfile.TemporaryDirectory() as scratch:
-        (corpus := Path(scratch, "corpus.txt")).write_text(Path(__file__).read_text() * 1000)
-        train(corpus, Path(scratch, "out"), "--workers", 1, size=400)
+    """Compile all that the checkout has, with its bytecode, so that no timed run compiles."""
+    from ray_bpe.kernels import ahead, crew
+
+    compileall.compile_dir(ROOT / "ray_bpe", quiet=1)
+    ahead.start_compiling(ahead.every_kernel())
+    crew.CREW.finish()
+
+
+def unpack_release(commit, folder):
+    """Put a commit's package in a new folder, with bytecode as pip leaves it."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "ray_bpe"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return folder
+
+
+@contextlib.contextmanager
+def using(code):
+    """Processes that start meanwhile, Ray's too, import ray_bpe from the folder `code`."""
+    with mock.patch.dict(os.environ, PYTHONPATH=str(code)), contextlib.chdir(code):
+        yield
 
 
 @contextlib.contextmanager

@@ -9,18 +9,17 @@ from pathlib import Path
 import harness
 
 import ray_bpe
-from ray_bpe.kernels import jit
+from ray_bpe.kernels.compiled import Kernel
 
 calls = defaultdict(list)  # CPU seconds, by kernel
 
 
-def timed(dispatcher, signature, compile_once=jit.compile_once):
-    kernel = compile_once(dispatcher, signature)
-    name = f"{dispatcher.py_func.__module__.rpartition('.')[2]}.{dispatcher.__name__}"
+def timed(kernel, load=Kernel.load):
+    entry, name = load(kernel), ".".join(kernel.name.split(".")[-2:])
 
     def call(*args):
         started = time.thread_time()
-        result = kernel(*args)
+        result = entry(*args)
         calls[name].append(time.thread_time() - started)
         return result
 
@@ -29,7 +28,7 @@ def timed(dispatcher, signature, compile_once=jit.compile_once):
 
 if __name__ == "__main__":
     harness.compile_kernels()
-    jit.compile_once = timed
+    Kernel.load = timed
     with tempfile.TemporaryDirectory() as scratch:
         ray_bpe.train(sys.argv[1], vocab_size=50_000, output=Path(scratch, "out"))
         phases = harness.run_facts(Path(scratch, "out"))["seconds"]

@@ -5,26 +5,16 @@ python benchmarks/release.py text.txt code.txt [--commit facc091] [--ray]
 
 import argparse
 import contextlib
-import os
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import harness
 
 
-@contextlib.contextmanager
-def using(code, scratch):
-    """Both the driver and any Ray that is started meanwhile import ray_bpe from `code`."""
-    with mock.patch.dict(os.environ, PYTHONPATH=str(code)), contextlib.chdir(scratch):
-        yield
-
-
 def run(corpus, code, scratch, on_ray):
-    with using(code, scratch), contextlib.ExitStack() as stack:
+    with harness.using(code), contextlib.ExitStack() as stack:
         flags = ["--address", stack.enter_context(harness.ray_address(2))] if on_ray else []
         return harness.train(corpus, scratch / "out", *flags), harness.tokenizer_files(
             scratch / "out"
@@ -34,19 +24,17 @@ def run(corpus, code, scratch, on_ray):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=lambda path: Path(path).resolve())
-    parser.add_argument("--commit", default="facc091", help="by default, release 0.1.0")
+    parser.add_argument("--commit", default=harness.RELEASE, help="by default, release 0.1.0")
     parser.add_argument("--ray", action="store_true", help="on a running Ray, with 2 workers")
     parser.add_argument("--repeats", type=int, default=5)
     arguments, rows = parser.parse_args(), []
     harness.print_machine()
     with tempfile.TemporaryDirectory() as folder:
-        scratch, codes = Path(folder), {"now": harness.ROOT, "then": Path(folder, "release")}
-        archive = subprocess.check_output(["git", "archive", arguments.commit], cwd=harness.ROOT)
-        codes["then"].mkdir()
-        subprocess.run(["tar", "-x", "-C", codes["then"]], input=archive, check=True)
-        for code in codes.values():
-            with using(code, scratch):
-                harness.compile_kernels()
+        scratch = Path(folder)
+        then = harness.unpack_release(arguments.commit, scratch / "release")
+        codes = {"now": harness.ROOT, "then": then}
+        harness.compile_kernels()
+        run(arguments.corpora[0], then, scratch, on_ray=False)  # so that it compiles too
         for corpus in arguments.corpora:
             runs, results = defaultdict(list), []
             for name in [*codes] * arguments.repeats:
