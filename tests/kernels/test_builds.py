@@ -13,6 +13,8 @@ def test_kernels_pass_with_bounds_checks_on_a_generic_cpu():
         "tests/kernels/test_utf8.py",
         "tests/pretokenize",
         "tests/training/test_rounds.py",
+        "tests/tokenizer/test_encoder_cache.py",
+        "tests/tokenizer/test_merge_table.py",
         "tests/tokenizer/test_tokenizer.py",
     ]
     probe = (
