@@ -28,7 +28,8 @@ def encode_batch(encoder: Encoder, texts: list[str], threads: int | None) -> lis
     pool, jobs = ThreadPoolExecutor(max(helpers, 1)), {}
     try:
         with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread ends
-            for i in range(1, len(blocks) if helpers else 0):
+            # Neighbours have words in common, which each cache must merge: so start far apart.
+            for i in reversed(range(1, len(blocks) if helpers else 0)):
                 jobs[i] = pool.submit(encoder.list_each, blocks[i])
         unclaimed = (i for i in range(len(blocks)) if i not in jobs or jobs[i].cancel())
         own = {i: encoder.list_each(blocks[i]) for i in unclaimed}
