@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
+from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt64s
 from ray_bpe.kernels.strings import Counts
-from ray_bpe.kernels.tally import ONE_EACH, Tally
+from ray_bpe.kernels.tally import ONE_EACH, Tally, add_up
 from ray_bpe.pretokenize.counter import PretokenCounter
 
 _SHORTEST_FOLDED_JOURNAL = 1 << 20
@@ -27,20 +27,22 @@ class _JournalledTally(Tally):
         self._journal: list[tuple[Int32s, Int64s]] = []  # entries, and their weights
         self._journal_length = 0
 
-    def add_ranges(
+    def enter(
         self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = ONE_EACH
-    ) -> None:
-        self._journal.append((self.enter(data, starts, ends, weights), weights))
+    ) -> Int32s:
+        entries = super().enter(data, starts, ends, weights)
+        self._journal.append((entries, weights))
         self._journal_length += len(starts)
         if self._journal_length > max(2 * len(self), _SHORTEST_FOLDED_JOURNAL):
             self._journal = [(np.arange(len(self), dtype=np.int32), self.additions())]
             self._journal_length = 0
+        return entries
 
     def additions(self) -> MutInt64s:
         """By entry."""
         totals = np.zeros(len(self), np.int64)
         for entries, weights in self._journal:
-            _add_up(entries, weights, totals)
+            add_up(entries, weights, totals)
         return totals
 
 
@@ -59,9 +61,3 @@ class MarkedCounter(PretokenCounter):
         since = self._journalled.additions()[len(self.tally) - len(counts) :]
         before, after = Counts(strings, counts - since), Counts(strings, since)
         return before.where(before.counts > 0), after.where(since > 0)
-
-
-@kernel
-def _add_up(entries: Int32s, weights: Int64s, totals: MutInt64s) -> None:
-    for i in range(len(entries)):
-        totals[entries[i]] += weights[i] if len(weights) else 1

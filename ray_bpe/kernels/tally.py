@@ -1,7 +1,8 @@
 """This module is a hash table that counts byte strings, such as pretokens and fragments.
 
-Counting is bound by cache misses. So a key of up to 15 bytes sits in its 32-byte slot beside its
-count, and the slots of a batch of keys are prefetched before any is read.
+Counting is bound by cache misses. So a key of up to 11 bytes sits whole in its 16-byte slot, and
+the slots of a batch of keys are prefetched before any is read. The counts lie apart, in order of
+first appearance, which keeps those of common keys close together.
 """
 
 from collections.abc import Iterable
@@ -30,20 +31,23 @@ from ray_bpe.kernels.jit import (
 )
 from ray_bpe.kernels.strings import Counts, Strings, with_room
 
-# The four int64s of a slot. A short key is its bytes, with its length + 1 in the top byte of HIGH.
-# A long key is a hash of its bytes and its negated length. HIGH is 0 in an empty slot.
-_LOW, _HIGH, _COUNT, _ENTRY = range(4)
-_SLOT_INT64S = 4
-_LONGEST_SHORT_KEY = 15
-_LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(16)], np.uint64).view(np.int64)
-_HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 for n in range(16)], np.int64)
+# A slot is two int64s, and the second is 0 while it is empty:
+#
+#                   first            second, from its highest byte down
+#     short key     bytes 0 to 7     length + 1, bytes 10 to 8, and four bytes of entry
+#     long key      a hash           _LONG, and four bytes of entry
+_SLOT_INT64S = 2
+_LONGEST_SHORT_KEY = 11
+_LONG, _ENTRY_BITS = -1 << 32, 0xFFFFFFFF
+_LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(12)], np.uint64).view(np.int64)
+_HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 << 32 for n in range(12)], np.int64)
 _MIX_LOW, _MIX_HIGH = -0x61C8864680B583EB, 0x2545F4914F6CDD1D
 
 _BATCH = 64
+_SLOTS_A_LINE = 4  # of the CPU's cache
 _MAX_LOAD = 0.75
 _NEARLY_FULL = 0.8  # of that load
 ONE_EACH = np.empty(0, np.int64)
-_NO_ENTRIES = np.empty(0, np.int32)
 
 
 class _Table(NamedTuple):
@@ -51,7 +55,7 @@ class _Table(NamedTuple):
     arena: MutBytes  # the distinct keys, in order of first appearance
     offsets: MutInt64s  # entry i is arena[offsets[i]:offsets[i + 1]]; its length caps the load
     size: MutInt64s  # one item: the number of entries
-    queue: MutInt64s  # scratch: LOW, HIGH and the home slot of each waiting key
+    batch: MutInt64s  # scratch: the two halves and the home slot of each key
 
 
 class Tally:
@@ -64,12 +68,13 @@ class Tally:
     def __init__(self, ignored: Iterable[bytes] = (), limit: int = 1 << 62) -> None:
         self._limit = limit
         self._table = _Table(
-            slots=_empty_slots(1),
+            slots=np.zeros(_SLOT_INT64S, np.int64),
             arena=np.empty(0, np.uint8),
             offsets=np.zeros(1, np.int64),
             size=np.zeros(1, np.int64),
-            queue=np.empty(3 * _BATCH, np.int64),
+            batch=np.empty(3 * _BATCH, np.int64),
         )
+        self._counts = np.zeros(0, np.int64)
         self.add(Strings.of(ignored))
         self._ignored = len(self)
 
@@ -78,34 +83,32 @@ class Tally:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._table)
+        return sum(array.nbytes for array in self._table) + self._counts.nbytes
 
     @property
     def is_full(self) -> bool:
         """Whether it has passed its limit, or is about to grow and would then."""
         slots, _, offsets, _, _ = self._table
-        size = slots.nbytes + offsets.nbytes + int(offsets[len(self)])
+        tables = slots.nbytes + offsets.nbytes + self._counts.nbytes
         will_grow = len(self) > _NEARLY_FULL * len(offsets)
-        return len(self) > self._ignored and size + will_grow * slots.nbytes > self._limit
+        size = tables * (1 + will_grow) + int(offsets[len(self)])
+        return len(self) > self._ignored and size > self._limit
 
     def reserve(self, strings: int, total_bytes: int) -> None:
         """Make room for so many more at once, which spares growing by steps."""
         self._make_room(total_bytes, len(self) + strings)
 
     def add(self, strings: Strings, weights: Int64s = ONE_EACH) -> None:
-        self.add_ranges(strings.data, strings.offsets[:-1], strings.offsets[1:], weights)
-
-    def add_ranges(
-        self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = ONE_EACH
-    ) -> None:
-        self._add(data, starts, ends, weights, _NO_ENTRIES)
+        self.enter(strings.data, strings.offsets[:-1], strings.offsets[1:], weights)
 
     def enter(
         self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = ONE_EACH
     ) -> Int32s:
         """Add each `data[start:end]`, and return its entry."""
-        entries = np.empty(len(starts), np.int32)
-        self._add(data, starts, ends, weights, entries)
+        entries, done = np.empty(len(starts), np.int32), 0
+        while (done := _enter(self._table, data, starts, ends, entries, done)) < len(starts):
+            self._make_room(int(ends[done] - starts[done]))
+        add_up(entries, weights, self._counts)
         return entries
 
     def strings(self) -> Strings:
@@ -114,101 +117,86 @@ class Tally:
         return Strings(self._table.arena[: offsets[-1]], offsets)
 
     def counts(self) -> Counts:
-        counts = np.empty(len(self), np.int64)
-        _gather_counts(self._table.slots, counts)
+        counts = self._counts[: len(self)].copy()
         return Counts(self.strings(), counts).between(self._ignored, len(self))
 
-    def _add(
-        self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s, entries: Int32s
-    ) -> None:
-        done = 0
-        while (done := _add(self._table, data, starts, ends, weights, entries, done)) < len(starts):
-            self._make_room(int(ends[done] - starts[done]))
-
     def _make_room(self, key_bytes: int, entries: int = 0) -> None:
-        slots, arena, offsets, size, queue = self._table
+        slots, arena, offsets, size, batch = self._table
         used = int(offsets[len(self)])
         if max(len(self), entries) + 1 >= len(offsets):
             count = len(slots) // _SLOT_INT64S
-            may_leap = count < 1 << 22 and 6 * slots.nbytes <= self._limit
+            may_leap = count < 1 << 22 and 12 * slots.nbytes <= self._limit
             count = max(1024, count * (4 if may_leap else 2))
             count = max(count, 1 << int(entries / _MAX_LOAD).bit_length())
-            slots = _empty_slots(count)
+            slots = np.zeros(count * _SLOT_INT64S, np.int64)
             _rehash(self._table.slots, slots)
-            offsets = np.empty(int(count * _MAX_LOAD), np.int64)
-            offsets[: len(self) + 1] = self._table.offsets[: len(self) + 1]
+            offsets = _longer(offsets, len(self) + 1, int(count * _MAX_LOAD))
+            self._counts = _longer(self._counts, len(self), len(offsets))
             key_bytes = max(
                 key_bytes, 4 * used * may_leap
             )  # pages cost nothing until they are used
         arena = with_room(arena, used, used + key_bytes + 4096)
-        self._table = _Table(slots, arena, offsets, size, queue)
+        self._table = _Table(slots, arena, offsets, size, batch)
 
 
-def _empty_slots(count: int) -> MutInt64s:
-    """Aligned, so that no slot straddles two cache lines."""
-    int64s = np.zeros((count + 1) * _SLOT_INT64S, np.int64)
-    skip = -int64s.ctypes.data % 32 // 8
-    return int64s[skip : skip + count * _SLOT_INT64S]
+def _longer(array: Int64s, used: int, length: int) -> MutInt64s:
+    longer = np.zeros(length, np.int64)
+    longer[:used] = array[:used]
+    return longer
 
 
 @inline
 def _long_key(data: Bytes, start: int, end: int) -> tuple[int, int]:
-    mixed = load_int64(data, end - 8)
+    mixed = load_int64(data, end - 8) + end - start
     position = start
     while position < end - 8:
         mixed *= _MIX_LOW
         mixed = (mixed ^ mixed >> 32) + load_int64(data, position)
         position += 8
-    return mixed, start - end
+    return mixed, _LONG
 
 
 @inline
 def _key(data: Bytes, start: int, end: int) -> tuple[int, int]:
+    """Return a slot's two halves, without the entry."""
     length = end - start
     if length > _LONGEST_SHORT_KEY:
         return _long_key(data, start, end)
-    if start + 16 <= len(data):
+    if start + 12 <= len(data):
         low = load_int64(data, start) & _LOW_MASKS[unsigned(length)]
-        high = load_int64(data, start + 8) & _HIGH_MASKS[unsigned(length)]
+        high = load_int64(data, start + 4) & _HIGH_MASKS[unsigned(length)]
     else:
         low = high = 0
         while end > start:
             end -= 1
-            high = high << 8 | low >> 56 & 0xFF
+            high = high << 8 | (low >> 56 & 0xFF) << 32
             low = low << 8 | signed(data[end])
     return low, high | (length + 1) << 56
 
 
 @inline
 def _home(slots: Int64s, low: int, high: int) -> int:
-    mixed = unsigned(low * _MIX_LOW + high * _MIX_HIGH)
+    mixed = unsigned(low * _MIX_LOW + (high >> 32) * _MIX_HIGH)
     slot: int = signed(mixed >> 1 >> leading_zeros(len(slots))) & -_SLOT_INT64S
     return slot
 
 
 @inline
-def _next(slots: Int64s, slot: int) -> int:
-    return (slot + _SLOT_INT64S) & (len(slots) - 1)
+def _after(slots: Int64s, slot: int, steps: int) -> int:
+    return (slot + steps * _SLOT_INT64S) & (len(slots) - 1)
 
 
 @inline
-def _spells(table: _Table, slot: int, data: Bytes, start: int, length: int) -> bool:
-    stored = table.offsets[unsigned(table.slots[unsigned(slot + _ENTRY)])]
-    return same_bytes(table.arena, stored, data, start, length)
+def _differences(slots: Int64s, slot: int, low: int, high: int) -> int:
+    bits: int = slots[unsigned(slot)] ^ low | (slots[unsigned(slot + 1)] ^ high) >> 32
+    return bits
 
 
 @inline
-def _find(table: _Table, slot: int, low: int, high: int, data: Bytes, start: int) -> int:
-    """The slot that holds the key, or else the empty slot where it belongs."""
-    slots = table.slots
-    while True:
-        stored_high = slots[unsigned(slot + _HIGH)]
-        if stored_high == high and slots[unsigned(slot + _LOW)] == low:
-            if high > 0 or _spells(table, slot, data, start, -high):
-                return slot
-        elif stored_high == 0:
-            return slot
-        slot = _next(slots, slot)
+def _spells(table: _Table, slot: int, data: Bytes, start: int, end: int) -> bool:
+    entry = table.slots[unsigned(slot + 1)] & _ENTRY_BITS
+    first, last = table.offsets[unsigned(entry)], table.offsets[unsigned(entry + 1)]
+    return last - first == end - start and same_bytes(table.arena, first, data, start, end - start)
 
 
 @inline
@@ -224,73 +212,66 @@ def _append(table: _Table, data: Bytes, start: int, end: int) -> int:
 
 
 @inline
-def _enqueue(table: _Table, place: int, data: Bytes, start: int, end: int) -> None:
-    low, high = _key(data, start, end)
-    home, queue = _home(table.slots, low, high), table.queue
-    prefetch(table.slots, home)
-    prefetch(table.slots, _next(table.slots, home))
-    queue[3 * place], queue[3 * place + 1], queue[3 * place + 2] = low, high, home
-
-
-@inline
-def _claim(table: _Table, place: int, data: Bytes, starts: Int64s, ends: Int64s, index: int) -> int:
-    """The slot of a queued key, which it takes if it is new. -1 if the table must grow first."""
-    slots, queue = table.slots, table.queue
-    low, high, slot = queue[3 * place], queue[3 * place + 1], int(queue[3 * place + 2])
-    differences = slots[unsigned(slot + _LOW)] ^ low | slots[unsigned(slot + _HIGH)] ^ high
-    if (differences | high >> 63) == 0:  # a short key at home, as most are
-        return slot
-    start, end = starts[unsigned(index)], ends[unsigned(index)]
-    slot = _find(table, slot, low, high, data, start)
-    if slots[unsigned(slot + _HIGH)] == 0:
-        entry = _append(table, data, start, end)
-        if entry < 0:
-            return -1
-        slots[slot + _LOW], slots[slot + _HIGH], slots[slot + _ENTRY] = low, high, entry
+def _claim(table: _Table, slot: int, low: int, high: int, data: Bytes, start: int, end: int) -> int:
+    """Probe for a key's slot, which it takes if it is new. -1 if the table must grow first."""
+    slots = table.slots
+    while slots[unsigned(slot + 1)]:
+        if not _differences(slots, slot, low, high) and (
+            high != _LONG or _spells(table, slot, data, start, end)
+        ):
+            return slot
+        slot = _after(slots, slot, 1)
+    entry = _append(table, data, start, end)
+    if entry < 0:
+        return -1
+    slots[slot], slots[slot + 1] = low, high | entry
     return slot
 
 
+@inline
+def _prepare(table: _Table, place: int, data: Bytes, start: int, end: int) -> None:
+    low, high = _key(data, start, end)
+    home, batch = _home(table.slots, low, high), table.batch
+    prefetch(table.slots, home)
+    prefetch(table.slots, _after(table.slots, home, _SLOTS_A_LINE // 2))
+    batch[3 * place], batch[3 * place + 1], batch[3 * place + 2] = low, high, home
+
+
 @kernel
-def _add(
-    table: _Table,
-    data: Bytes,
-    starts: Int64s,
-    ends: Int64s,
-    weights: Int64s,
-    entries: MutInt32s,
-    first: int,
+def _enter(
+    table: _Table, data: Bytes, starts: Int64s, ends: Int64s, entries: MutInt32s, first: int
 ) -> int:
-    """Add keys from `first` on, and return the index of the first that did not fit."""
+    """Find the entries of the keys from `first` on. Return the index of one that does not fit."""
+    slots, batch = table.slots, table.batch
     while first < len(starts):
         size = min(_BATCH, len(starts) - first)
         for place in range(size):
             index = unsigned(first + place)
-            _enqueue(table, place, data, starts[index], ends[index])
+            _prepare(table, place, data, starts[index], ends[index])
         for place in range(size):
             index = unsigned(first + place)
-            slot = _claim(table, place, data, starts, ends, first + place)
-            if slot < 0:
-                return first + place
-            table.slots[unsigned(slot + _COUNT)] += weights[index] if len(weights) else 1
-            if len(entries):
-                entries[index] = table.slots[unsigned(slot + _ENTRY)]
+            low, high, slot = batch[3 * place], batch[3 * place + 1], batch[3 * place + 2]
+            if _differences(slots, slot, low, high) | high >> 63:  # not a short key at home
+                slot = _claim(table, slot, low, high, data, starts[index], ends[index])
+                if slot < 0:
+                    return first + place
+            entries[index] = slots[unsigned(slot + 1)] & _ENTRY_BITS
         first += size
     return first
 
 
 @kernel
-def _rehash(old: Int64s, new: MutInt64s) -> None:
-    for source in range(0, len(old), _SLOT_INT64S):
-        if old[source + _HIGH] != 0:
-            slot = _home(new, old[source + _LOW], old[source + _HIGH])
-            while new[slot + _HIGH] != 0:
-                slot = _next(new, slot)
-            for item in range(_SLOT_INT64S):
-                new[slot + item] = old[source + item]
+def add_up(entries: Int32s, weights: Int64s, totals: MutInt64s) -> None:
+    for i in range(len(entries)):
+        totals[unsigned(entries[i])] += weights[i] if len(weights) else 1
 
 
 @kernel
-def _gather_counts(slots: Int64s, counts: MutInt64s) -> None:
-    for slot in range(0, len(slots), _SLOT_INT64S):
-        if slots[slot + _HIGH] != 0:
-            counts[slots[slot + _ENTRY]] = slots[slot + _COUNT]
+def _rehash(old: Int64s, new: MutInt64s) -> None:
+    for source in range(0, len(old), _SLOT_INT64S):
+        low, high = old[source], old[source + 1]
+        if high:
+            slot = _home(new, low, high)
+            while new[slot + 1]:
+                slot = _after(new, slot, 1)
+            new[slot], new[slot + 1] = low, high

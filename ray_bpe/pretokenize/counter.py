@@ -65,7 +65,7 @@ class PretokenCounter:
         starts = self._starts = with_room(self._starts, 0, pretokens.size)
         ends = self._ends = with_room(self._ends, 0, pretokens.size)
         others = _count_common(*pretokens, self._common, starts, ends)
-        self.tally.add_ranges(pretokens.data, starts[:others], ends[:others])
+        self.tally.enter(pretokens.data, starts[:others], ends[:others])
 
     def counts(self) -> Counts:
         self._pass_hits_on()
@@ -75,9 +75,7 @@ class PretokenCounter:
         slots = self._common.slots
         starts, ends, hits = np.empty((3, 1 << _SLOT_BITS), np.int64)
         count = _take_hits(slots, starts, ends, hits)
-        self.tally.add_ranges(
-            slots.view(np.uint8), starts[:count], ends[:count], hits[:count].copy()
-        )
+        self.tally.enter(slots.view(np.uint8), starts[:count], ends[:count], hits[:count].copy())
 
 
 @inline

@@ -7,7 +7,7 @@ from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, kernel
 from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.training.packing import Packing, Symbols
 
-_FILTER_BYTES_A_PAIR = 32
+_FILTER_BYTES_A_PAIR = 64
 _SMALLEST_FILTER = 1 << 17
 _MIX = -0x61C8864680B583EB
 

@@ -1,7 +1,7 @@
 """This module says how shards hold symbols: in two bytes each, until there are too many for that.
 
 Most of the work is in the first rounds, whatever the size of the vocabulary. Two bytes halve the
-memory of those, and let fragments of up to seven symbols be short keys of a tally.
+memory of those, and let fragments of up to five symbols be short keys of a tally.
 """
 
 from typing import Any, NamedTuple

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import copy_bytes, load_int64, prefetch, signed, unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes, prefetch, signed, unsigned
 from ray_bpe.kernels.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.pair_table import END
+from ray_bpe.kernels.pair_table import END, pair_key
 from ray_bpe.kernels.signatures import Array
 from ray_bpe.training.heap import FIRST_SEEN, LARGEST_CONTENT, Heap, pop, push
 from ray_bpe.training.shapes import joined_shape
@@ -30,7 +30,7 @@ NOT_POSTED = -1
 PAIRS, _POSTINGS, MERGES, TOKEN_BYTES, SUSPECT, CLEARED, _COUNTERS = range(7)
 # Why `learn` returns.
 DONE, NEEDS_SPELLING_ROOM, MAY_BE_TAKEN, TOO_MANY_BYTES = range(4)
-_PREFETCH_DISTANCE = 6
+_PREFETCH_DISTANCE = 16
 
 
 class Window(NamedTuple):
@@ -76,31 +76,34 @@ def _put_node(window: Window, position: int, symbol: int, weight: int) -> None:
 
 
 @kernel
-def link(window: Window, symbols: Int32s, offsets: Int64s, counts: Int64s, keys: MutInt64s) -> int:
-    """Make the nodes, and list each pair's position as fresh, with its key. Return how many."""
+def link(window: Window, symbols: Int32s, offsets: Int64s, counts: Int64s) -> int:
+    """Make the nodes, and list the position of each pair as fresh. Return how many there are."""
     fresh = 0
     for word in range(len(counts)):
-        end = offsets[word + 1]
         _put_node(window, offsets[word] + word, signed(END), signed(0))
-        for i in range(offsets[word], end):
+        for i in range(offsets[word], offsets[word + 1]):
             _put_node(window, i + word + 1, signed(symbols[unsigned(i)]), counts[word])
-            if i + 1 < end:
-                window.fresh[unsigned(fresh)] = i + word + 1
-                keys[unsigned(fresh)] = load_int64(symbols, i)
-                fresh += 1
+            window.fresh[unsigned(fresh)] = i + word + 1
+            fresh += i + 1 < offsets[word + 1]
     _put_node(window, len(window.nodes) - 1, signed(END), signed(0))
     return fresh
 
 
 @kernel
-def count_linked(window: Window, numbers: Int64s, first: int) -> None:
-    """Count the fresh positions from `first` on. Their pairs are new, and numbered from 0."""
-    first_new = window.used[PAIRS]
+def list_keys(window: Window, first: int, keys: MutInt64s) -> None:
+    """Write the keys of the fresh pairs from `first` on."""
+    for i in range(len(keys)):
+        position = window.fresh[unsigned(first + i)]
+        left, right = window.nodes[unsigned(position)], window.nodes[unsigned(position + 1)]
+        keys[i] = pair_key(left.symbol, right.symbol)
+
+
+@kernel
+def count_numbered(window: Window, first: int, numbers: Int64s, first_number: int) -> None:
+    """Count the fresh pairs from `first` on, whose numbers are counted from `first_number`."""
     for i in range(len(numbers)):
-        _count_occurrence(
-            window, signed(window.fresh[first + i]), first_new + numbers[i], first + i
-        )
-        window.used[PAIRS] = max(window.used[PAIRS], first_new + numbers[i] + 1)
+        position = signed(window.fresh[unsigned(first + i)])
+        _count_occurrence(window, position, first_number + numbers[i], first + i)
 
 
 @inline
@@ -182,6 +185,8 @@ def _replace(window: Window, number: int, symbol: int) -> None:
     """Merge a pair from left to right, and leave just the merged positions as its postings."""
     nodes, postings, pair = window.nodes, window.postings, window.pairs[unsigned(number)]
     end: int = signed(pair.first)
+    for i in range(pair.first, min(pair.first + _PREFETCH_DISTANCE, pair.end)):
+        prefetch(nodes, postings[unsigned(i)])
     for i in range(pair.first, pair.end):
         if i + _PREFETCH_DISTANCE < pair.end:
             prefetch(nodes, postings[unsigned(i + _PREFETCH_DISTANCE)])

@@ -15,11 +15,12 @@ from ray_bpe.tokenizer.words import Merges, Words
 from ray_bpe.training import sequential
 from ray_bpe.training.heap import LARGEST_CONTENT, TIE_RULES, Heap
 from ray_bpe.training.history import Request
-from ray_bpe.training.sequential import CLEARED, MERGES, SUSPECT, TOKEN_BYTES, Window
+from ray_bpe.training.sequential import CLEARED, MERGES, PAIRS, SUSPECT, TOKEN_BYTES, Window
 from ray_bpe.training.shapes import ANY_SHAPE
 from ray_bpe.training.taken import spelling_hashes
 from ray_bpe.training.threshold import Threshold
 
+_PAIRS_AT_A_TIME = 1 << 14
 _USUAL_REPEATS = 16  # of a pair in a window
 _ONE_TEXT = np.empty(0, np.int64)
 
@@ -82,13 +83,20 @@ def laid_out(
     """
     size = len(words.symbols) + len(counts) + 1
     window, heap = _allocate(size, min(request.wanted, size), request, threshold)
-    keys = np.empty(len(words.symbols), np.int64)
-    fresh = sequential.link(window, *words, counts, keys)
+    fresh = sequential.link(window, *words, counts)
     for first, end in pairwise([0, *np.searchsorted(window.fresh[:fresh], text_starts), fresh]):
-        sequential.count_linked(
-            window, PairTable(int(end - first) // _USUAL_REPEATS).number(keys[first:end]), first
-        )
+        _count_text(window, int(first), int(end))
     return window, heap, fresh
+
+
+def _count_text(window: Window, first: int, end: int) -> None:
+    """Give numbers to the pairs at a range of the fresh positions, and count them."""
+    numbers = PairTable((end - first) // _USUAL_REPEATS)
+    for start in range(first, end, _PAIRS_AT_A_TIME):
+        keys = np.empty(min(_PAIRS_AT_A_TIME, end - start), np.int64)
+        sequential.list_keys(window, start, keys)
+        sequential.count_numbered(window, start, numbers.number(keys), window.used[PAIRS])
+    window.used[PAIRS] += numbers.size
 
 
 def _allocate(
