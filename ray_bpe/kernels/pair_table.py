@@ -15,6 +15,7 @@ from ray_bpe.kernels.intrinsics import (
     unsigned,
 )
 from ray_bpe.kernels.jit import Int32s, Int64s, MutInt64s, inline, kernel
+from ray_bpe.kernels.pages import zeroed
 
 # In training this symbol follows each word, so that a pass over many words is one flat loop.
 END = 2**31 - 1
@@ -43,7 +44,7 @@ class PairTable:
     def __init__(self, expected: int = 0, most_bytes: int = 1 << 62) -> None:
         self._most_slots = 1 << max(most_bytes // _SLOT_BYTES, 16).bit_length() - 1
         slots = min(1 << int(expected / _MAX_LOAD + 16).bit_length(), self._most_slots)
-        self.slots = np.zeros(2 * slots, np.int64)
+        self.slots = zeroed(2 * slots, np.int64)
         self.size = 0
 
     @staticmethod
@@ -123,7 +124,7 @@ class PairTable:
     def _grow(self) -> bool:
         if len(self.slots) // 2 >= self._most_slots:
             return False
-        grown = np.zeros(2 * len(self.slots), np.int64)
+        grown = zeroed(2 * len(self.slots), np.int64)
         for stretch in self.stretches(_INT64S_IN_CACHE):
             _fill(grown, *self.items(1, stretch))
         self.slots = grown

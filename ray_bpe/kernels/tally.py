@@ -29,6 +29,7 @@ from ray_bpe.kernels.jit import (
     inline,
     kernel,
 )
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.strings import Counts, Strings, with_room
 
 # A slot is two int64s, and the second is 0 while it is empty:
@@ -128,7 +129,7 @@ class Tally:
             may_leap = count < 1 << 22 and 12 * slots.nbytes <= self._limit
             count = max(1024, count * (4 if may_leap else 2))
             count = max(count, 1 << int(entries / _MAX_LOAD).bit_length())
-            slots = np.zeros(count * _SLOT_INT64S, np.int64)
+            slots = zeroed(count * _SLOT_INT64S, np.int64)
             _rehash(self._table.slots, slots)
             offsets = _longer(offsets, len(self) + 1, int(count * _MAX_LOAD))
             self._counts = _longer(self._counts, len(self), len(offsets))
@@ -140,7 +141,7 @@ class Tally:
 
 
 def _longer(array: Int64s, used: int, length: int) -> MutInt64s:
-    longer = np.zeros(length, np.int64)
+    longer = zeroed(length, np.int64)
     longer[:used] = array[:used]
     return longer
 

@@ -22,6 +22,7 @@ from ray_bpe.kernels.intrinsics import (
     unsigned,
 )
 from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import mix
 from ray_bpe.kernels.strings import Counts, Strings, with_room
 from ray_bpe.kernels.tally import Tally
@@ -48,10 +49,11 @@ class PretokenCounter:
     def __init__(self, ignored: Iterable[bytes] = ()) -> None:
         self.tally = Tally(ignored)
         self._common = _Common(
-            slots=np.tile([_NO_KEY, 0], 1 << _SLOT_BITS),
+            slots=zeroed(2 << _SLOT_BITS, np.int64),
             batch=np.empty(_KEYS_AT_ONCE, np.int64),
             is_hit=np.empty(_KEYS_AT_ONCE, np.uint8),
         )
+        self._common.slots[::2] = _NO_KEY
         self._starts, self._ends = np.empty((2, 0), np.int64)  # scratch, for the other pretokens
         self._seen, self._next_election = 0, _FIRST_ELECTION
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from ray_bpe.kernels.intrinsics import leading_zeros, load_int64, unsigned
 from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, kernel
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.training.packing import Packing, Symbols
 
@@ -17,7 +18,7 @@ class HotFilter:
 
     def __init__(self, keys: Int64s, packing: Packing, most_bytes: int) -> None:
         size = max(min(len(keys) * _FILTER_BYTES_A_PAIR, most_bytes // 2), _SMALLEST_FILTER)
-        self._marks, self._width = np.zeros(1 << (size - 1).bit_length(), np.uint8), packing.width
+        self._marks, self._width = zeroed(1 << (size - 1).bit_length(), np.uint8), packing.width
         lefts, rights = split_keys(keys)
         pairs = (lefts | rights << 8 * self._width).view(np.uint64)
         hashes = pairs * np.uint64(_multiplier(self._width) % 2**64)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ray_bpe.kernels.intrinsics import load_int64, unsigned
 from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, kernel
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import PairTable, pair_keys
 from ray_bpe.training.chunk import Chunk
 
@@ -20,7 +21,7 @@ class PairGrid:
 
     def __init__(self, vocabulary: int) -> None:
         self._side = vocabulary + 1
-        self._cells = np.zeros(self._side**2, np.int64)
+        self._cells = zeroed(self._side**2, np.int64)
 
     @staticmethod
     def serves(vocabulary: int, expected_symbols: int, table_bytes: int) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.jit import Int64s, MutInt64s
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import PairTable, pair_keys
 from ray_bpe.kernels.strings import Strings, with_room
 from ray_bpe.tokenizer.words import Merges, Words
@@ -106,10 +107,10 @@ def _allocate(
     most_pairs = 3 * size + 1
     symbols, limit = len(request.spellings) + wanted, request.history.word_limit
     window = Window(
-        nodes=np.empty(size, sequential.NODE),
-        pairs=np.zeros(most_pairs, sequential.PAIR),
-        postings=np.empty(most_pairs, np.int32),
-        fresh=np.empty(size, np.int32),
+        nodes=zeroed(size, sequential.NODE),
+        pairs=zeroed(most_pairs, sequential.PAIR),
+        postings=zeroed(most_pairs, np.int32),
+        fresh=zeroed(size, np.int32),
         pair_before=np.zeros(symbols, np.int32),
         pair_after=np.zeros(symbols, np.int32),
         lengths=np.pad(request.history.lengths, (0, wanted)),
@@ -126,7 +127,7 @@ def _allocate(
     tie_rule = TIE_RULES[request.rules.tie_break]
     spellings = Strings.of(request.spellings if tie_rule == LARGEST_CONTENT else [])
     heap = Heap(
-        entries=np.empty(3 * most_pairs, np.int64),
+        entries=zeroed(3 * most_pairs, np.int64),
         size=np.zeros(1, np.int64),
         tie_rule=tie_rule,
         spellings=np.frombuffer(request.rules.byte_ranks, np.uint8)[spellings.data],
