@@ -33,7 +33,7 @@ from ray_bpe.training.threshold import Threshold
 from ray_bpe.training.window import learn_in_window
 
 # A round learns about 0.6 K merges and costs every shard a pass over its words, so K grows fast.
-_FIRST_WINDOW_SIZE = 64
+_FIRST_WINDOW_SIZE = 96
 _WINDOW_GROWTH = 4
 # For each merge that is still wanted: the K that mostly suffices, and the K that surely does.
 _USUAL_PAIRS, _AMPLE_PAIRS = 1.5, 2.5

@@ -118,7 +118,10 @@ class Level:
         self._last_fragments = 0 if full_tables else len(table)
         tables = [*full_tables, keep_counts(keeper, last)]
         self._extract = _Extract(self.history, threshold, tables, sites, symbols)
-        return None if full_tables or symbols > budget else last
+        if full_tables or symbols > budget:
+            return None
+        self._pairs.release()  # on one machine, the window needs that memory next
+        return last
 
     def _after(self, merges: Merges, history: History) -> Iterator[Chunk]:
         """Merging each distinct fragment once is several times faster than merging every word."""

@@ -18,6 +18,7 @@ from ray_bpe.training.packing import NARROW, Packing
 from ray_bpe.training.reports import Report, joined
 
 _SLOTS_AT_A_TIME = 1 << 17
+_LARGEST_IDLE_BYTES = 8 << 20
 
 
 class PairCounts:
@@ -25,29 +26,30 @@ class PairCounts:
         self._table_bytes = table_bytes
         self._widest_pass = 1.0  # of all hashes
         self._table: PairTable | None = None
+        self._size: int | None = None  # the number of pairs, if they all fit one table
         self._leading: tuple[int, Report] | None = None  # worth keeping if it took passes
 
     def count(self, chunks: Iterable[Chunk], history: History, expected_symbols: int) -> None:
         """Replace the counts. Those of the round before tell how large these will be."""
-        vocabulary, expected = len(history.lengths), 2 * self._table.size if self._table else 0
-        may_fit = self._table is not None or self._widest_pass >= 0.5
+        vocabulary, expected = len(history.lengths), 2 * (self._size or 0)
+        may_fit = self._size is not None or self._widest_pass >= 0.5
         self._table = self._leading = None
         if Packing.of(history) == NARROW and PairGrid.serves(
             vocabulary, expected_symbols, self._table_bytes
         ):
-            grid = PairGrid(vocabulary)
+            self._table = _counted_in_grid(chunks, vocabulary)
+        else:
+            self._table = PairTable(expected, self._table_bytes) if may_fit else None
             for chunk in chunks:
-                grid.add(chunk)
-            self._table = grid.table()
-            return
-        self._table = PairTable(expected, self._table_bytes) if may_fit else None
-        for chunk in chunks:
-            if self._table and not self._table.count_adjacent(*chunk.as_int32s()):
-                self._table, self._widest_pass = None, min(self._widest_pass, 0.5)
+                if self._table and not self._table.count_adjacent(*chunk.as_int32s()):
+                    self._table, self._widest_pass = None, min(self._widest_pass, 0.5)
+        self._size = self._table.size if self._table else None
 
     def release(self) -> None:
-        """Free the table, while a narrower level needs the memory. Passes can stand in for it."""
-        if self._table and self._table.slots.nbytes > self._table_bytes // 8:
+        """Free a large table, which is seldom asked again. A pass can stand in for it."""
+        if self._table and self._table.slots.nbytes > min(
+            self._table_bytes // 8, _LARGEST_IDLE_BYTES
+        ):
             self._table = None
 
     def forget_leading(self) -> None:
@@ -88,7 +90,7 @@ class PairCounts:
         if self._table:
             yield self._table
             return
-        pending, table = [hashes], PairTable(self._table_bytes, self._table_bytes)
+        pending, table = [hashes], PairTable(self._size or self._table_bytes, self._table_bytes)
         while pending:
             some = pending.pop()
             if some.fraction <= self._widest_pass:
@@ -98,6 +100,13 @@ class PairCounts:
                     continue
                 self._widest_pass = some.fraction / 2
             pending += some.divide(2)
+
+
+def _counted_in_grid(chunks: Iterable[Chunk], vocabulary: int) -> PairTable:
+    grid = PairGrid(vocabulary)
+    for chunk in chunks:
+        grid.add(chunk)
+    return grid.table()
 
 
 def _leading(tables: Iterable[PairTable], history: History, size: int) -> Report:
