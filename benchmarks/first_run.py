@@ -12,7 +12,6 @@ import contextlib
 import os
 import shutil
 import statistics
-import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -33,13 +32,9 @@ def seconds_of(corpus, scratch, on_ray, settings, program=harness.CLI):
 
 def copy_packages(scratch, commit):
     """Return the folders of the checkout's package and the release's, with bytecode as pip's."""
-    now, then = scratch / "now", scratch / "then"
-    shutil.copytree(harness.ROOT / "ray_bpe", now / "ray_bpe")
-    then.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "ray_bpe"], cwd=harness.ROOT)
-    subprocess.run(["tar", "-x", "-C", then], input=archive, check=True)
-    compileall.compile_dir(scratch, quiet=1)
-    return now, then
+    shutil.copytree(harness.ROOT / "ray_bpe", scratch / "now/ray_bpe")
+    compileall.compile_dir(scratch / "now", quiet=1)
+    return scratch / "now", harness.unpack_release(commit, scratch / "then")
 
 
 def build_image(scratch, package):
@@ -57,7 +52,7 @@ def build_image(scratch, package):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=lambda path: Path(path).resolve())
-    parser.add_argument("--commit", default="facc091", help="by default, release 0.1.0")
+    parser.add_argument("--commit", default=harness.RELEASE, help="by default, release 0.1.0")
     parser.add_argument("--ray", action="store_true", help="on a running Ray, with 2 workers")
     parser.add_argument("--repeats", type=int, default=3)
     arguments, runs = parser.parse_args(), defaultdict(list)

@@ -21,7 +21,7 @@ import psutil
 import ray_bpe
 from ray_bpe.counts import scheduler
 from ray_bpe.merging import supervisor
-from ray_bpe.merging.workers import CoordinatorServer
+from ray_bpe.merging.coordinating import CoordinatorServer
 from ray_bpe.runtime import pool
 from ray_bpe.runtime.base import Actor, WorkerLostError
 from ray_bpe.runtime.host import Call

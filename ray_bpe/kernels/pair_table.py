@@ -26,7 +26,7 @@ _NEARLY_FULL = 0.5  # of that load
 _MIX = -0x61C8864680B583EB
 _RANGE_MIX = 0x2545F4914F6CDD1D  # another, so that a range of hashes spreads over a whole table
 _SLOT_BYTES = 16
-_PREFETCH_DISTANCE = 16
+_PREFETCH_DISTANCE = 40
 _INT64S_IN_CACHE = 1 << 17
 
 

@@ -14,8 +14,8 @@ from ray_bpe.counts.store import read_if_sound
 from ray_bpe.errors import PassingStorageError
 from ray_bpe.kernels.jit import Int64s
 from ray_bpe.logs import plural
+from ray_bpe.merging.coordinating import CoordinatorServer
 from ray_bpe.merging.supervisor import ShardSupervisor
-from ray_bpe.merging.workers import CoordinatorServer
 from ray_bpe.runtime.pool import patiently
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.storage import versioned

@@ -13,7 +13,8 @@ from ray_bpe.counts.shelf import Shelved
 from ray_bpe.errors import FormatError, MissingFileError, PassingStorageError
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
 from ray_bpe.kernels.strings import Counts, Strings
-from ray_bpe.merging.workers import CoordinatorServer, CountingShard, Inventory, ShardServer
+from ray_bpe.merging.coordinating import CoordinatorServer
+from ray_bpe.merging.workers import CountingShard, Inventory, ShardServer
 from ray_bpe.runtime.base import Actor, P, R, WorkerLostError
 from ray_bpe.runtime.blame import Failure
 from ray_bpe.runtime.host import CallCancelledError

@@ -1,4 +1,4 @@
-"""This module holds what actors run while merging: a shard's server, and the coordinator's."""
+"""This module holds what a worker's actor runs: it counts, and then serves a shard."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, NamedTuple
@@ -6,16 +6,13 @@ from typing import Concatenate, NamedTuple
 from ray_bpe.counts.shelf import Shelf, Shelved
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.kernels.hash_range import HashRange
-from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.merging.loading import refusing_long_words, summed_words
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.runtime.base import Group, P, R, Shared
+from ray_bpe.runtime.base import P, R, Shared
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.storage.spool import Spool
 from ray_bpe.training.bounds import KEEPER_FRACTION, ShardBounds
-from ray_bpe.training.coordinator import Coordinator, Round
-from ray_bpe.training.history import Request
 from ray_bpe.training.shard import Shard
 
 
@@ -78,38 +75,3 @@ class CountingShard(CountWorker, ShardServer):
         shelf = Shelf(spool)
         CountWorker.__init__(self, pretokenizer, shelf, memory, allowance.record_limit)
         ShardServer.__init__(self, shelf, spool, allowance)
-
-
-class ServedShards:
-    """The shards that have certain numbers, on all servers."""
-
-    def __init__(self, servers: Group[ShardServer], numbers: Sequence[int] = (0,)) -> None:
-        self._servers, self._numbers = servers, numbers
-
-    def reduce(
-        self,
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[Shard, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        ask, numbers = ShardServer.ask, self._numbers
-        return self._servers.reduce(total, ask, numbers, total, method, *args, **kwargs)
-
-
-class CoordinatorServer:
-    """A `Coordinator` that starts while the workers still count, and is given its shards later."""
-
-    def attach(self, servers: Group[ShardServer]) -> None:
-        self._coordinator = Coordinator(self._coordinate(servers))
-
-    def _coordinate(self, servers: Group[ShardServer]) -> ServedShards:
-        """Return the shards that ordinary rounds run on."""
-        return ServedShards(servers)
-
-    def character_counts(self) -> tuple[Int64s, ...]:
-        return self._coordinator.character_counts()
-
-    def round(self, request: Request) -> Round:
-        return self._coordinator.round(request)

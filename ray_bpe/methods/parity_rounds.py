@@ -6,11 +6,10 @@ from typing import Any, cast
 import numpy as np
 
 from ray_bpe.kernels.jit import Int64s
+from ray_bpe.merging.coordinating import CoordinatorServer, ServedShards, Servers
 from ray_bpe.merging.rounds import Ledger, Rounds
-from ray_bpe.merging.workers import CoordinatorServer, ServedShards, ShardServer
 from ray_bpe.methods.parity import ParityCoordinator
 from ray_bpe.methods.turns import Balance
-from ray_bpe.runtime.base import Group
 from ray_bpe.training.coordinator import Round
 from ray_bpe.training.history import Request
 
@@ -21,7 +20,7 @@ class ParityServer(CoordinatorServer):
     def __init__(self, balance: Balance) -> None:
         self._balance = balance
 
-    def _coordinate(self, servers: Group[ShardServer]) -> ServedShards:
+    def _coordinate(self, servers: Servers) -> ServedShards:
         texts = [ServedShards(servers, [text]) for text in range(self._balance.texts)]
         self._parity = ParityCoordinator(texts, self._balance)
         return ServedShards(servers, range(self._balance.languages))

@@ -5,16 +5,22 @@ matches that overlap it. And the search goes on from a token's own end, so that 
 match within the whitespace that `rstrip` swallowed.
 """
 
-import copy
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import regex
 
 from ray_bpe.kernels.intrinsics import NONE, ONE, STRIDE, Mask, range_mask, trailing_zeros, unsigned
-from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
+from ray_bpe.kernels.jit import (
+    Bytes,
+    Int32s,
+    Int64s,
+    MutInt64s,
+    inline,
+    kernel,
+)
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
 from ray_bpe.pretokenize.added import AddedToken
@@ -28,18 +34,16 @@ _ALL_TEXT = np.empty(0, np.int64)  # in place of each piece's token
 
 
 class _Trie(NamedTuple):
-    columns: MutBytes  # by byte; all bytes that no token holds share one column
+    columns: Bytes  # by byte; all bytes that no token holds share one column
     width: int  # the number of columns
-    children: MutInt32s  # node n goes on to children[n * width + column], which may be _DEAD
-    tokens: MutInt32s  # by node: the token that ends there, or NO_TOKEN
-    openings: (
-        MutInt64s  # in fours: the lowest and highest first byte of some tokens, and second byte
-    )
+    children: Int32s  # node n goes on to children[n * width + column], which may be _DEAD
+    tokens: Int32s  # by node: the token that ends there, or NO_TOKEN
+    openings: Int64s  # in fours: the lowest and highest first byte of some tokens, and second byte
 
 
 class _Rules(NamedTuple):
-    flags: MutBytes  # by token: _LSTRIP, _RSTRIP and _SINGLE_WORD
-    classes: MutBytes  # by code point; empty if no token has a flag
+    flags: Bytes  # by token: _LSTRIP, _RSTRIP and _SINGLE_WORD
+    classes: Bytes  # by code point; empty if no token has a flag
 
 
 class TokenFinder:
@@ -61,10 +65,6 @@ class TokenFinder:
             for spelling, i in spellings.items()
         )
         self._bytes_per_piece = 256 if all(token.special for token in tokens) else 8
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Ray hands over read-only arrays, which within a tuple have another type for Numba.
-        vars(self).update(copy.deepcopy(state))
 
     def separate(self, documents: Strings) -> Pieces:
         return self._separate(documents, _ALL_TEXT, documents.offsets)

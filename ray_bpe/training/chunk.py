@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ray_bpe.kernels.intrinsics import (
     NONE,
@@ -31,19 +30,17 @@ from ray_bpe.kernels.jit import (
     kernel,
 )
 from ray_bpe.kernels.pair_table import END
-from ray_bpe.kernels.signatures import Array
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.words import Words
 from ray_bpe.training.filter import HotFilter
 from ray_bpe.training.history import History
-from ray_bpe.training.packing import NARROW, WIDE, Packing, Symbols
+from ray_bpe.training.packing import NARROW, WIDE, NarrowSymbols, Packing, Symbols
 
 CHUNK_SYMBOLS = 1 << 18
 _PREFETCH_DISTANCE = 8
 _PADDING = np.full(2 * STRIDE, END, np.int32)
-_Narrow = Annotated[NDArray[np.uint16], Array(np.uint16)]
 _NO_NARROW, _NO_WIDE, _NARROW_END = np.empty(0, NARROW.type), np.empty(0, WIDE.type), NARROW.end
 
 
@@ -142,7 +139,7 @@ def runs_of(counts: Counts, size: int) -> Iterator[Counts]:
 
 
 @inline
-def _word_ends(narrow: _Narrow, wide: Int32s, start: int) -> Mask:
+def _word_ends(narrow: NarrowSymbols, wide: Int32s, start: int) -> Mask:
     ends: Mask = (
         sealed(range_mask(narrow, start, _NARROW_END, _NARROW_END))
         if len(narrow)
@@ -153,7 +150,7 @@ def _word_ends(narrow: _Narrow, wide: Int32s, start: int) -> Mask:
 
 @kernel
 def _find_fragments(
-    narrow: _Narrow, wide: Int32s, counts: Int64s, is_hot: Bytes, found: _Found
+    narrow: NarrowSymbols, wide: Int32s, counts: Int64s, is_hot: Bytes, found: _Found
 ) -> int:
     """Each run of hot boundaries is a fragment. One of the two arrays of symbols is empty."""
     begun = ended = words_before = 0

@@ -5,11 +5,12 @@ That takes half the time of a hash table, in the rounds whose words are longest.
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import load_int64, unsigned
-from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, kernel
+from ray_bpe.kernels.intrinsics import signed, unsigned
+from ray_bpe.kernels.jit import Int64s, MutInt64s, kernel
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import PairTable, pair_keys
 from ray_bpe.training.chunk import Chunk
+from ray_bpe.training.packing import NarrowSymbols
 
 _MOST_CELLS = 1 << 21  # more would miss the cache as often as a hash table does
 _ALWAYS_WORTH_CELLS = 1 << 17
@@ -32,7 +33,12 @@ class PairGrid:
 
     def add(self, chunk: Chunk) -> None:
         """The chunk is narrow, as so few symbols always are."""
-        _count(chunk.symbols.view(np.uint8), chunk.counts, self._side, self._cells)
+        _count(
+            chunk.symbols[: chunk.symbol_count + len(chunk.counts)],
+            chunk.counts,
+            self._side,
+            self._cells,
+        )
 
     def table(self) -> PairTable:
         cells = np.flatnonzero(self._cells != 0)
@@ -40,12 +46,11 @@ class PairGrid:
 
 
 @kernel
-def _count(symbols: Bytes, counts: Int64s, side: int, cells: MutInt64s) -> None:
-    word, position, end = 0, 0, side - 1
-    left = min(load_int64(symbols, position) & 0xFFFF, end)
-    while word < len(counts):
-        position += 2
-        right = min(load_int64(symbols, position) & 0xFFFF, end)
-        cells[unsigned(left * side + right)] += counts[unsigned(word)]
+def _count(symbols: NarrowSymbols, counts: Int64s, side: int, cells: MutInt64s) -> None:
+    word, end = -1, side - 1
+    left = end
+    for i in range(len(symbols)):
         word += left == end
+        right = min(signed(symbols[i]), end)
+        cells[unsigned(left * side + right)] += counts[unsigned(word)]
         left = right

@@ -4,17 +4,19 @@ Most of the work is in the first rounds, whatever the size of the vocabulary. Tw
 memory of those, and let fragments of up to five symbols be short keys of a tally.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.kernels.pair_table import END
+from ray_bpe.kernels.signatures import Array
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.words import Words
 from ray_bpe.training.history import History
 
 Symbols = NDArray[Any]  # of a packing's type
+NarrowSymbols = Annotated[NDArray[np.uint16], Array(np.uint16)]
 
 
 class Packing(NamedTuple):

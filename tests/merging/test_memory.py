@@ -16,6 +16,7 @@ from ray_bpe.counts.marks import MarkedCounter
 from ray_bpe.kernels.hash_range import ALL_HASHES
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.merging import workers
+from ray_bpe.merging.coordinating import CoordinatorServer
 from ray_bpe.merging.supervisor import assign
 from ray_bpe.runtime import memory
 from ray_bpe.storage.location import Location
@@ -117,9 +118,9 @@ def scratch_files(folder):
 def test_shards_stream_from_scratch_files_that_have_no_names(
     no_checkpoint, corpus, clean_files, tmp_path, monkeypatch
 ):
-    scratch, seen, round = tmp_path / "scratch", [], workers.CoordinatorServer.round
+    scratch, seen, round = tmp_path / "scratch", [], CoordinatorServer.round
     monkeypatch.setattr(
-        workers.CoordinatorServer,
+        CoordinatorServer,
         "round",
         lambda *args: (
             seen.append((scratch_files(scratch), list(scratch.iterdir()))) or round(*args)

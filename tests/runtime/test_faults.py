@@ -11,8 +11,9 @@ from ray_bpe import RayBpeError, pulse
 from ray_bpe.counts import scheduler
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.errors import PassingStorageError
+from ray_bpe.merging.coordinating import CoordinatorServer
 from ray_bpe.merging.supervisor import ShardSupervisor
-from ray_bpe.merging.workers import CoordinatorServer, ShardServer
+from ray_bpe.merging.workers import ShardServer
 from ray_bpe.runtime import pool
 from ray_bpe.runtime.base import WorkerLostError
 from ray_bpe.runtime.blame import Blame, Failure

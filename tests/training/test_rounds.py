@@ -12,7 +12,7 @@ from ray_bpe.runtime.tree import sum_in_tree
 from ray_bpe.storage.spool import Spool
 from ray_bpe.tokenizer.model import Model, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
-from ray_bpe.training import level, packing
+from ray_bpe.training import level, packing, pairs
 from ray_bpe.training import shard as shard_module
 from ray_bpe.training import taken as taken_module
 from ray_bpe.training.bounds import CoordinatorBounds, ShardBounds
@@ -319,3 +319,12 @@ def test_the_encoder_equals_the_naive_one(rng):
         expected = [[vocab[token] for token in encode(text.encode())] for text in texts]
         assert [tokenizer.encode(text) for text in texts] == expected
         assert tokenizer.encode_batch(texts) == expected
+
+
+def test_a_shard_that_has_freed_its_pair_counts_still_answers(rng, monkeypatch):
+    monkeypatch.setattr(pairs, "_LARGEST_IDLE_BYTES", 0)
+    inventory = zipf_words(rng, 300)
+    for budget in (1, 40, 400):
+        rules = Rules(bounds=CoordinatorBounds(budget))
+        found = learn(Shards(scatter(rng, inventory, 3)), 40, rules)
+        assert spelled(found) == naive.train(inventory, 40)
