@@ -31,7 +31,8 @@ class ServedShards:
         **kwargs: P.kwargs,
     ) -> R:
         ask = methodcaller("ask", self._numbers, total, method, *args, **kwargs)
-        return self._servers.reduce(total, ask)
+        reply: R = self._servers.reduce(total, ask)
+        return reply
 
 
 class CoordinatorServer:
