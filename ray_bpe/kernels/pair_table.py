@@ -22,7 +22,6 @@ END = 2**31 - 1
 
 # A slot is two int64s: a key and its value. A value of 0 marks an empty slot.
 _MAX_LOAD = 0.6
-_NEARLY_FULL = 0.5  # of that load
 _MIX = -0x61C8864680B583EB
 _RANGE_MIX = 0x2545F4914F6CDD1D  # another, so that a range of hashes spreads over a whole table
 _SLOT_BYTES = 16
@@ -86,8 +85,9 @@ class PairTable:
         """Return the number of each key. A table used so numbers its keys as they first come."""
         numbers, done = np.empty(len(keys), np.int64), 0
         while done < len(keys):
-            if self.size > self._capacity * _NEARLY_FULL:
-                self._grow()
+            if self._capacity - self.size < min(len(keys) - done, self._capacity // 4):
+                has_grown = self._grow()
+                assert has_grown, "a table that numbers keys has no bound"
             end = done + self._capacity - self.size  # so that they fit even if all are new
             self.size = _number(self.slots, self.size, keys[done:end], numbers[done:end])
             done = end

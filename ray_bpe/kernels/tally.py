@@ -123,7 +123,7 @@ class Tally:
 
     def _make_room(self, key_bytes: int, entries: int = 0) -> None:
         slots, arena, offsets, size, batch = self._table
-        used = int(offsets[len(self)])
+        used, spare = int(offsets[len(self)]), 4096
         if max(len(self), entries) + 1 >= len(offsets):
             count = len(slots) // _SLOT_INT64S
             may_leap = count < 1 << 22 and 12 * slots.nbytes <= self._limit
@@ -133,10 +133,8 @@ class Tally:
             _rehash(self._table.slots, slots)
             offsets = _longer(offsets, len(self) + 1, int(count * _MAX_LOAD))
             self._counts = _longer(self._counts, len(self), len(offsets))
-            key_bytes = max(
-                key_bytes, 4 * used * may_leap
-            )  # pages cost nothing until they are used
-        arena = with_room(arena, used, used + key_bytes + 4096)
+            spare = max(spare, 4 * used * may_leap)  # pages cost nothing until they are used
+        arena = with_room(arena, used, used + key_bytes + spare)
         self._table = _Table(slots, arena, offsets, size, batch)
 
 

@@ -58,7 +58,7 @@ def sum_reports(reports: Iterable[Report], size: int) -> Report:
     numbers, left_out = PairTable(), 0
     at_least = excess = _NONE  # by number; the excess is over the sum of all `left_out`
     for report in reports:
-        numbers = numbers if numbers.size else PairTable(2 * len(report.keys))
+        numbers = numbers if numbers.size else PairTable(len(report.keys))
         rows = numbers.number(report.keys)
         if numbers.size > len(at_least):
             at_least, excess = (
