@@ -43,10 +43,9 @@ class Crew:
             self._queue += new
             self._unfinished.update(new)
             wanted = min(len(self._unfinished), usable_cpus(), _MOST_PROCESSES)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):  # at a limit on processes or threads
                 while self._queue and len(self._processes) < wanted:
-                    self._processes.add(process := _start_builder())
-                    threading.Thread(target=self._serve, args=(process,), daemon=True).start()
+                    self._hire()
             self._drop_orphans()
 
     def hurry(self, order: Order) -> None:
@@ -80,13 +79,23 @@ class Crew:
                 for process in self._processes:
                     process.kill()
 
+    def _hire(self) -> None:
+        """A process is listed only once it has a thread, since nothing else would unlist it."""
+        process = _start_builder()
+        try:
+            threading.Thread(target=self._serve, args=(process,), daemon=True).start()
+        except BaseException:
+            _end(process)
+            raise
+        self._processes.add(process)
+
     def _serve(self, process: subprocess.Popen[str]) -> None:
         is_alive = True
         while True:
             with self._changed:
                 if not (is_alive and self._queue):
                     _end(process)
-                    self._processes.remove(process)
+                    self._processes.discard(process)
                     self._drop_orphans()
                     self._changed.notify_all()
                     return

@@ -1,6 +1,7 @@
 """This module turns text into ids. It merges each distinct pretoken once, and caches the ids."""
 
 import logging
+import threading
 from collections.abc import Iterable
 from itertools import chain, count
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 256 << 20
 _MOST_DESKS = 8
+_ADDING_A_DESK = threading.Lock()
 
 
 class Encoder:
@@ -108,11 +110,12 @@ class Encoder:
         for desk in self._desks:
             if not desk.lock.locked():
                 return desk
-        if len(self._desks) >= self._most_desks:
-            return self._desks[next(self._turns) % len(self._desks)]
-        desk = Desk(Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size)
-        self._desks.append(desk)
-        return desk
+        with _ADDING_A_DESK:
+            if len(self._desks) >= self._most_desks:
+                return self._desks[next(self._turns) % len(self._desks)]
+            desk = Desk(Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size)
+            self._desks.append(desk)
+            return desk
 
     def _warn_of_lost_bytes(self) -> None:
         lost, reported = self._merger.lost.tobytes(), self._reported
