@@ -20,8 +20,10 @@ from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.scanner import NO_SPACE, room_for_offsets
 
 _SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none
+_MOST_BLOCKS_OF_SPACE = 3  # a larger batch is rare, so its offsets' space is not kept
 
 
 class Reader:
@@ -31,7 +33,7 @@ class Reader:
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
         self._separator = pretokenizer.separator
         self._cuts = {only: TextCuts(pretokenizer, at_specials_only=only) for only in (False, True)}
-        self._space = np.empty(3 * blocks.BLOCK_BYTES, np.int64)  # for a batch's offsets
+        self._space = NO_SPACE  # for a batch's offsets
 
     def batches(
         self, segment: Segment, reading: ReadOptions, totals: Totals, keep: Sequence[str] = ()
@@ -69,6 +71,8 @@ class Reader:
             batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
         for documents, continues in batches:
             pieces = self._separator.separate(documents)
+            if pieces.strings.total_bytes < _MOST_BLOCKS_OF_SPACE * blocks.BLOCK_BYTES:
+                self._space = room_for_offsets(pieces.strings, self._space)
             pretokens = self._pretokenizer.pretokenize_pieces(pieces, self._space)
             if excerpt:
                 edges = (self._separated_length(documents, at - seen) for at in excerpt)
