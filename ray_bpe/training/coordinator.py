@@ -126,6 +126,7 @@ class Coordinator:
                 return None
             if window := self._fragments(request, hot, budget, stats):
                 self._fitting_size = max(size + 1, size * budget // max(stats.window_symbols, 1))
+                self._loosen_narrowing(size)
                 return window
             is_tied = request.divides_ties and (is_tied or len(hot.keys) > 2 * size)
             if size == 1 and (hot.is_exact or not is_tied):
@@ -133,6 +134,15 @@ class Coordinator:
             size = min(size, len(hot.keys))
             self._fitting_size = min(self._fitting_size, size // 2)
             self._narrowings.append(_Narrowing(hot.threshold, size, is_tied))
+
+    def _loosen_narrowing(self, size: int) -> None:
+        """Let K double after a window with much room to spare.
+
+        A narrowing lasts to the end of the run if all pairs were hot, as the first 16 of DNA are.
+        """
+        if self._narrowings and self._fitting_size >= _WINDOW_GROWTH * size:
+            last = self._narrowings[-1]
+            self._narrowings[-1] = last._replace(size=max(last.size, _WINDOW_GROWTH * size))
 
     def _floor(self, request: Request) -> Threshold:
         return self._narrowings[-1].floor if self._narrowings else Threshold(request.rules.floor)
