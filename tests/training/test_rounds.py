@@ -331,7 +331,7 @@ def test_a_shard_that_has_freed_its_pair_counts_still_answers(rng, monkeypatch):
 
 
 def test_rounds_grow_after_a_start_at_which_every_pair_is_hot(rng):
-    inventory = {bytes(rng.choices(b"ACGT", k=1000)): 1 for _ in range(40)}
+    inventory = {bytes(rng.choices(b"ACGT", k=1000)): rng.randint(1, 10**6) for _ in range(40)}
     stats, rules = [], Rules(bounds=CoordinatorBounds(16_000))
     narrowed = learn(Shards([inventory]), 1000, rules, stats=stats)
     assert spelled(narrowed) == spelled(learn(Shards([inventory]), 1000))
