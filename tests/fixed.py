@@ -33,6 +33,19 @@ SETTINGS = {
         "regex": r" ?\p{L}+|\s",
     },
 }
+_LANGUAGES = [
+    {"name": name, "paths": f"fixed://corpus/{seed}.txt", "parity_ratio": 1}
+    for seed, name in enumerate("ab")
+]
+# What else the second release was run with, by the name of the output.
+METHODS = {
+    "plain": SETTINGS["whole"],
+    "chat": SETTINGS["whole"] | {"normalize": "nfc", "bos_token": "<s>", "add_bos": True},
+    "parity": _RUN | {"sources": _LANGUAGES, "parity": True},
+    "superwords": SETTINGS["whole"] | {"superwords_after": 280},
+    "extended": _RUN | {"inputs": "fixed://corpus", "from_tokenizer": "plain", "vocab_size": 310},
+}
+SHARDS = {"inputs": "fixed://corpus/0.txt", "shard_size": "9kB"}
 
 
 class FixedFileSystem(fsspec.AbstractFileSystem):

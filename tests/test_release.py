@@ -1,44 +1,66 @@
-"""What release 0.1.0 offered still works, and what it stored still opens.
+"""What each release's docs showed still works, and what each release stored still opens.
 
-Release 0.1.0 itself made every file in fixtures/release-0.1.0. Never make them again.
+The releases themselves made every file in fixtures/release-*, from `fixed`. Never make them again.
 """
 
-import gzip
 import inspect
 import json
-import pickle
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import ray_bpe
+from ray_bpe.cli import cli
 
+import fixed
 import surface
-from helpers import END, ROOT, run_facts, tokenizer_files
+from helpers import ROOT, run_facts, stored_counts, tokenizer_files
 
-RELEASE = ROOT / "tests/fixtures/release-0.1.0"
-RELEASED = json.loads((RELEASE / "surface.json").read_text())
+FIRST, SECOND = (ROOT / f"tests/fixtures/release-{commit}" for commit in ("facc091", "34f13bd"))
 COUNTS = ROOT / "tests/fixtures/checkpoint-v1"
 REQUIRED = repr(inspect.Parameter.empty)
+# `run.json` lists the settings of its own job. These were never among those of `train`.
+OF_OTHER_JOBS = ("tokenizer", "layout", "shard_size", "id_bits", "no_eos", "match_specials", "keep")
 
 
-def unpickled(name):
-    return pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+@pytest.fixture(params=[FIRST, SECOND], ids=lambda folder: folder.name)
+def released(request):
+    return json.loads((request.param / "surface.json").read_text())
 
 
-@pytest.mark.parametrize("name", RELEASED["python_names"])
-def test_a_python_name_takes_the_arguments_that_it_took(name):
-    then, now = RELEASED["python_names"][name] or [], surface.python_names()[name] or []
-    positional = [p for p in then if p["kind"].startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
-    assert [p for p in then if p not in now] == []
-    assert [p for p in now if p not in then and p["default"] == REQUIRED] == []
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """A copy of the second release's folders, as the working folder."""
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "stored"))
+    return tmp_path / "stored"
 
 
-def test_every_flag_is_still_accepted():
-    then, now = RELEASED["flags"], surface.flags()
+def snapshot(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != "_status.json")
+    return {file.relative_to(folder): file.read_bytes() for file in files}
+
+
+def assert_same_tokenizer(new, old):
+    """`model.json` may be of another version."""
+    files = [tokenizer_files(folder) | {"model.json": b""} for folder in (new, old)]
+    assert files[0] == files[1]
+    assert ray_bpe.load(new / "model.json")._model == ray_bpe.load(old / "model.json")._model
+
+
+def test_python_names_take_the_arguments_that_they_took(released):
+    names = surface.python_names()
+    for name, then in released["python_names"].items():
+        if name.startswith("Config."):  # no doc showed a member, and its keys are checked below
+            continue
+        then, now = then or [], names[name] or []
+        positional = [p for p in then if p["kind"].startswith("POSITIONAL")]
+        assert now[: len(positional)] == positional, name
+        assert [p for p in then if p not in now] == [], name
+        assert [p for p in now if p not in then and p["default"] == REQUIRED] == [], name
+
+
+def test_every_flag_is_still_accepted(released):
+    then, now = released["flags"], surface.flags()
     for flag, old in then.items():
         assert now[flag]["takes_value"] == old["takes_value"], flag
         assert now[flag]["repeats"] >= old["repeats"], flag
@@ -48,70 +70,77 @@ def test_every_flag_is_still_accepted():
     assert [flag for flag in added if now[flag]["required"]] == []
 
 
-def test_every_config_key_keeps_its_default():
+def test_every_config_key_keeps_its_default(released):
     now = surface.config_defaults()
-    assert {key: now[key] for key in RELEASED["config_defaults"]} == RELEASED["config_defaults"]
+    assert {key: now[key] for key in released["config_defaults"]} == released["config_defaults"]
 
 
-def test_run_json_keeps_its_keys():
-    assert set(RELEASED["run_keys"]) - set(surface.run_keys()) == set()
+def test_json_documents_keep_their_keys(released):
+    for name, now in surface.outputs().items():
+        gone = set(released.get(f"{name}_keys", ())) - set(now)
+        assert gone <= {f"/settings/{key}" for key in OF_OTHER_JOBS}, name
 
 
-def test_the_same_settings_give_the_same_files(tmp_path):
+def test_the_first_releases_output_is_made_again_recognised_and_resumed(tmp_path, caplog):
+    shutil.copytree(FIRST / "output.checkpoint", tmp_path / "out.checkpoint")
     ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "out")
-    assert tokenizer_files(tmp_path / "out") == tokenizer_files(RELEASE / "output")
-
-
-def test_an_old_output_is_recognised(tmp_path, caplog):
-    shutil.copytree(RELEASE / "output", tmp_path / "out")
+    assert_same_tokenizer(tmp_path / "out", FIRST / "output")
+    assert run_facts(tmp_path / "out")["rounds"] == 0
+    shutil.copytree(FIRST / "output", tmp_path / "old")
     with caplog.at_level("INFO", "ray_bpe"):
-        ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "out")
+        ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "old")
     assert "already holds the result" in caplog.text
 
 
-def test_old_merges_are_resumed(tmp_path):
-    shutil.copytree(RELEASE / "output.checkpoint", tmp_path / "out.checkpoint")
-    ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "out")
-    assert run_facts(tmp_path / "out")["rounds"] == 0
+@pytest.mark.parametrize("name", fixed.METHODS)
+def test_an_output_is_recognised_and_made_again(name, stored):
+    ray_bpe.train(output=name, **fixed.METHODS[name])
+    assert snapshot(stored / name) == snapshot(SECOND / name)
+    ray_bpe.train(output="new", **fixed.METHODS[name])
+    assert_same_tokenizer(stored / "new", SECOND / name)
 
 
-def test_a_pickled_tokenizer_opens_in_a_process_that_has_imported_nothing():
-    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).encode(sys.argv[1]))"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script, f"low été{END}"],
-        input=(RELEASE / "Tokenizer.pickle").read_bytes(),
-    )
-    assert json.loads(printed) == ray_bpe.load(RELEASE / "output").encode(f"low été{END}")
+@pytest.mark.parametrize("name", ["plain", "parity", "superwords"])
+def test_a_finished_checkpoint_leaves_nothing_to_do(name, stored):
+    ray_bpe.train(output="new", checkpoint=f"{name}.checkpoint", **fixed.METHODS[name])
+    assert_same_tokenizer(stored / "new", SECOND / name)
+    assert [run_facts("new")[key] for key in ("splits_counted", "rounds")] == [0, 0]
 
 
-def test_a_pickled_tokenizer_opens_whole():
-    old, stored = unpickled("Tokenizer"), ray_bpe.load(RELEASE / "output")
-    assert type(old) is ray_bpe.Tokenizer
-    for member in ("vocab", "merges", "special_tokens", "pattern", "unit"):
-        assert getattr(old, member) == getattr(stored, member)
-    assert pickle.loads(pickle.dumps(old)).merges == stored.merges
+@pytest.mark.parametrize("name", fixed.SETTINGS)
+def test_an_unfinished_checkpoint_resumes(name, stored):
+    ray_bpe.train(output="clean", **fixed.SETTINGS[name])
+    found = ray_bpe.train(output="new", checkpoint=f"unfinished/{name}", **fixed.SETTINGS[name])
+    expected = json.loads((SECOND / "unfinished/merges.json").read_text())[name]
+    assert list(map(list, found.merges)) == expected
+    counted = run_facts("clean")["splits_counted"] - run_facts("new")["splits_counted"]
+    assert counted == fixed.SPLITS_BEFORE_THE_STOP
 
 
-def test_a_pickled_library_model_opens_whole():
-    model = unpickled("BpeModel")
-    assert type(model) is ray_bpe.BpeModel
-    assert (model.encode(f"slow{END}"), model.last_merge_freq) == ([116, 258, 0], 3)
+def test_a_half_written_output_is_finished(stored):
+    ray_bpe.train(output="unfinished/output", **fixed.METHODS["plain"])
+    assert_same_tokenizer(stored / "unfinished/output", SECOND / "plain")
 
 
-def test_a_pickled_word_counter_goes_on_counting():
-    counter = pickle.loads(gzip.decompress((RELEASE / "WordCounter.pickle.gz").read_bytes()))
-    counter.add_text(f"low{END} slow")
-    assert counter.words() == {
-        "low": 2,
-        " lower": 1,
-        " lowest": 1,
-        "slow": 1,
-        " slower": 1,
-        " slow": 1,
-    }
+@pytest.mark.parametrize("name", ["counts", "text-counts"])
+def test_counts_train(name, stored):
+    assert ray_bpe.train(counts=name, vocab_size=300).merges == ray_bpe.load("plain").merges
 
 
-def test_a_pickled_config_opens_whole():
-    config = unpickled("Config")
-    assert (config.sources[0].name, config.sources[0].weight) == ("web", 2)
-    assert (config.vocab_size, config.pattern, config.workers) == ((300,), "o200k", 3)
+def test_counts_are_kept_by_the_same_command(stored):
+    ray_bpe.count("fixed://corpus", output="counts")
+    assert {*snapshot(stored / "counts")} == {*snapshot(SECOND / "counts")}
+    assert stored_counts("counts") == stored_counts(SECOND / "text-counts")
+
+
+@pytest.mark.parametrize("name", ["megatron", "datatrove", "parquet", "unfinished/shards"])
+def test_shards_are_recognised(name, stored):
+    layout = name.replace("unfinished/shards", "megatron")
+    ray_bpe.tokenize("plain", output=name, layout=layout, **fixed.SHARDS)
+    assert snapshot(stored / name) == snapshot(SECOND / layout)
+
+
+def test_pruning_gives_the_same_tokenizer_and_map(stored):
+    command = "prune plain --input fixed://corpus/0.txt --vocab-size 280 --output new"
+    cli.main(command.split(), standalone_mode=False)
+    assert_same_tokenizer(stored / "new", SECOND / "pruned")

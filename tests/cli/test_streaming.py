@@ -12,7 +12,7 @@ from ray_bpe.tokenizer import streaming
 from helpers import CLI, END, ROOT, run_cli
 from texts import hard_text
 
-TOKENIZER = ROOT / "tests/fixtures/release-0.1.0/output"
+TOKENIZER = ROOT / "tests/fixtures/release-facc091/output"
 # A child of pytest's would start with pytest's own peak.
 PEAK = """
 import resource, subprocess, sys

@@ -115,7 +115,7 @@ def test_workers_and_memory_change_no_byte(small, corpus, tmp_path):
 
 
 def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
-    ranks = ROOT / "tests/fixtures/release-0.1.0/output/tokenizer.tiktoken"
+    ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
     (tmp_path / "a.txt").write_text("one<end>two words")
     flags = ["--pattern", "gpt2", "--special-id", "<end>=70000", "--layout", "datatrove"]
     run_cli("tokenize", ranks, tmp_path / "a.txt", "-o", tmp_path / "o", *flags)
@@ -150,7 +150,7 @@ def test_a_wrong_setting_is_named_before_anything_is_written(
 
 
 def test_an_eos_that_is_not_clear_must_be_named(small, corpus, tmp_path):
-    ranks = ROOT / "tests/fixtures/release-0.1.0/output/tokenizer.tiktoken"
+    ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
     with pytest.raises(RayBpeError, match=r"2 special tokens.*--eos-token"):
         tokenize(ranks, corpus, tmp_path, pattern="gpt2", special_tokens=["<a>", "<b>"])
 

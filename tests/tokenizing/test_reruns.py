@@ -89,7 +89,7 @@ def test_a_change_needs_overwrite_and_leaves_no_old_shard(change, run, texts, tm
     old = shard_files(tmp_path / "o")
     settings = {
         "input": {},
-        "tokenizer": {"tokenizer": ROOT / "tests/fixtures/release-0.1.0/output"},
+        "tokenizer": {"tokenizer": ROOT / "tests/fixtures/release-facc091/output"},
         "layout": {"layout": "parquet"},
         "eos": {"no_eos": True},
     }[change]
