@@ -23,7 +23,7 @@ import harness
 import peers
 
 import ray_bpe
-from ray_bpe.formats.spelling import unspell
+from ray_bpe.formats.vocabulary import unspell
 
 THREADS, COLD = "ray_bpe, threads", "ray_bpe, threads, first run"
 RAY, COLD_RAY = "ray_bpe, running Ray", "ray_bpe, running Ray, first run"

@@ -19,15 +19,15 @@ import peers
 import regex
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
+from ray_bpe.bpe.shard_server import CountingShard
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.counts.worker import Target
-from ray_bpe.merging.workers import CountingShard
-from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.memory import Allowance
+from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage import streams
 from ray_bpe.storage.location import Location
 

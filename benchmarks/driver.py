@@ -12,20 +12,19 @@ from pathlib import Path
 
 import harness
 
-from ray_bpe.config import make_config
+from ray_bpe.bpe.supervisor import assign
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.counts.coverage import Coverage
+from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.ledger import Ledger
-from ray_bpe.counts.parts import Covered, Part
-from ray_bpe.counts.shelf import Shelved
+from ray_bpe.counts.parts import Coverage, Covered, Part
 from ray_bpe.counts.sources import find_sources
 from ray_bpe.counts.store import Store
 from ray_bpe.counts.worker import CountWorker, Target
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.session import inputs_of, useful_workers
-from ray_bpe.merging.supervisor import assign
 from ray_bpe.runtime.host import Call
+from ray_bpe.settings.config import make_config
 from ray_bpe.storage.location import Location
 
 FILES, PARTS, WORKERS = 100_000, 10_000, 1000
@@ -74,7 +73,7 @@ def divide(parts, splits, folder):
         ledger.take(number % WORKERS)
         ledger.finish(number % WORKERS)
     assign(range(WORKERS), {}, 0)
-    return pickle.dumps([Shelved(file, folder, None) for part in parts for file in part.files])
+    return pickle.dumps([CountRef(file, folder, None) for part in parts for file in part.files])
 
 
 def main():

@@ -61,11 +61,11 @@ def train(corpus, output, *flags, size=50_000, program=CLI, **options):
 
 def compile_kernels():
     """Compile all that the checkout has, with its bytecode, so that no timed run compiles."""
-    from ray_bpe.kernels import ahead, crew
+    from ray_bpe.jit import ahead, compile_pool
 
     compileall.compile_dir(ROOT / "ray_bpe", quiet=1)
     ahead.start_compiling(ahead.every_kernel())
-    crew.CREW.finish()
+    compile_pool.COMPILE_POOL.finish()
 
 
 def unpack_release(commit, folder):

@@ -9,7 +9,7 @@ from pathlib import Path
 import harness
 
 import ray_bpe
-from ray_bpe.kernels.compiled import Kernel
+from ray_bpe.jit.kernel_code import Kernel
 
 calls = defaultdict(list)  # CPU seconds, by kernel
 

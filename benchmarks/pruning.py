@@ -14,9 +14,9 @@ from pathlib import Path
 import harness
 
 import ray_bpe
-from ray_bpe.config import make_config
 from ray_bpe.formats.reading import read_model
 from ray_bpe.jobs.prune import run_pruning
+from ray_bpe.settings.config import make_config
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT
 

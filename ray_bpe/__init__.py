@@ -7,11 +7,7 @@ The names in `__all__` are the whole public interface. They load on first use, s
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ray_bpe import moved as _moved
-
-__version__ = "0.1.0"
-
-_moved.add_stand_ins()
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from ray_bpe.api import count, evaluate, load, tokenize, train
@@ -19,14 +15,14 @@ if TYPE_CHECKING:
     from ray_bpe.compat.textbook import load_merges, save_merges, train_bpe
     from ray_bpe.compat.trainer import BpeTrainer
     from ray_bpe.compat.words import PreTokenizer, WordCounter
-    from ray_bpe.config import Config
     from ray_bpe.errors import RayBpeError
+    from ray_bpe.settings.config import Config
     from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _HOMES = {
     "BpeModel": "compat.model",
     "BpeTrainer": "compat.trainer",
-    "Config": "config",
+    "Config": "settings.config",
     "PreTokenizer": "compat.words",
     "RayBpeError": "errors",
     "Tokenizer": "tokenizer.tokenizer",

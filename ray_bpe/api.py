@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from ray_bpe.config import make_config, recipe_of
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation import FEW_DOCUMENTS
 from ray_bpe.logs import visible_log
+from ray_bpe.settings.config import make_config, recipe_of
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 

@@ -19,9 +19,9 @@ from unittest import mock
 import psutil
 
 import ray_bpe
+from ray_bpe.bpe import supervisor
+from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.counts import scheduler
-from ray_bpe.merging import supervisor
-from ray_bpe.merging.coordinating import CoordinatorServer
 from ray_bpe.runtime import pool
 from ray_bpe.runtime.base import Actor, WorkerLostError
 from ray_bpe.runtime.host import Call

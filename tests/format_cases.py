@@ -16,7 +16,9 @@ import tiktoken
 import tiktoken.load
 import tokenizers
 
-from ray_bpe.formats.folder import render_folder
+from ray_bpe.bpe.core.history import Rules
+from ray_bpe.bpe.core.learner import Learner, in_one_window
+from ray_bpe.formats.export import render_folder
 from ray_bpe.formats.reading import read_model
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.pretokenize.patterns import PRESETS, steps_of
@@ -25,8 +27,6 @@ from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
 from ray_bpe.tokenizer.tokenizer import Tokenizer
-from ray_bpe.training.history import Rules
-from ray_bpe.training.learner import Learner, in_one_window
 
 GPT2 = PRESETS["gpt2"].regex
 SPECIALS = (END_OF_TEXT, "<|end|>")

@@ -6,13 +6,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_bpe.config import make_config
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import segments_of
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.jobs.session import inputs_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import make_config
 
 from texts import PATTERNS
 

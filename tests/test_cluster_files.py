@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import yaml
 
-from ray_bpe.config import make_config
+from ray_bpe.settings.config import make_config
 
 from helpers import ROOT
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-from token_shards import read_documents
 
 import ray_bpe
 
 from helpers import END, ROOT, run_cli, run_facts
+from shard_readers import read_documents
 
 LETTERS = {
     "en": "abcdefghijklmnopqrstuvwxyz",

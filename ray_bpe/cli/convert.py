@@ -25,7 +25,7 @@ def convert(source: str, dest: str, **options: Any) -> None:
     SOURCE is a folder or a file, at any URL. DEST is a folder, or for a format of one file, a name
     that ends in .json, .tiktoken or .gob.
     """
-    from ray_bpe.formats import convert as conversion
+    from ray_bpe.jobs import convert as conversion
     from ray_bpe.storage.location import Location
 
     unstored = unstored_of(options)

@@ -7,13 +7,13 @@ from typing import Any, get_args
 import click
 
 from ray_bpe.cli.options import Flag, config_of, flags, flags_of, input_flag, storage_flag
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation import FEW_DOCUMENTS
-from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.options.running import RunOptions
-from ray_bpe.options.vocabulary import Normalize
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.running import RunOptions
+from ray_bpe.settings.vocabulary import Normalize
 
 _OWN: list[Flag] = [
     input_flag("A file, folder or glob, reported as one source."),

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from ray_bpe.config import Config, choices_of, make_config, recipe_of
 from ray_bpe.errors import ConfigError
-from ray_bpe.options.about import Setting, settings_of
-from ray_bpe.options.vocabulary import parse_special_ids
+from ray_bpe.settings.config import Config, choices_of, make_config, recipe_of
+from ray_bpe.settings.fields import Setting, settings_of
+from ray_bpe.settings.vocabulary import parse_special_ids
 from ray_bpe.storage.credentials import literal_secrets
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from ray_bpe.cli.options import (
     storage_flag,
     unstored_flags,
 )
-from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.options.running import RunOptions
-from ray_bpe.options.vocabulary import parse_special_ids
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.running import RunOptions
+from ray_bpe.settings.vocabulary import parse_special_ids
 
 _OWN: list[Flag] = [
     input_flag("A file, folder or glob to count the tokens on."),

@@ -5,10 +5,9 @@ from typing import Any
 import click
 
 from ray_bpe.cli.options import config_of, flags, flags_of, storage_flag
-from ray_bpe.config import GROUPS
 from ray_bpe.logs import one_line
-from ray_bpe.options.methods import MethodOptions
-from ray_bpe.options.vocabulary import LearnOptions
+from ray_bpe.settings.config import GROUPS
+from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions
 
 _AFTER_COUNTING = (
     *LearnOptions.__struct_fields__,

@@ -8,8 +8,8 @@ import click
 
 from ray_bpe.cli.options import Flag, config_of, flags, flags_of
 from ray_bpe.cli.tokenize import tokenize_config, tokenize_flags
-from ray_bpe.config import GROUPS, Config
 from ray_bpe.errors import ConfigError
+from ray_bpe.settings.config import GROUPS, Config
 
 _JOB_FLAGS: list[Flag] = [
     click.option("--address", metavar="http://HEAD:8265", required=True, help="Ray's job server."),
@@ -40,7 +40,7 @@ class _Submission(NamedTuple):
         return submission
 
     def run(self, command: Literal["train", "tokenize"], config: Config) -> None:
-        from ray_bpe.jobs.shipment import check_portable, entrypoint, pack, pip_settings
+        from ray_bpe.jobs.job_package import check_portable, entrypoint, pack, pip_settings
 
         check_portable(config)
         from ray_bpe.runtime.submission import Job

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from ray_bpe.cli.options import Flag, config_of, flags, flags_of
-from ray_bpe.config import Config
-from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.options.running import RunOptions
-from ray_bpe.options.tokenizing import TokenizeOptions
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.running import RunOptions
+from ray_bpe.settings.specs import TokenizeOptions
 
 _OUTPUT = "output", "overwrite", "output_storage_options", "input_storage_options"
 _UNSTORED = "steps", "normalize", "special_token_ids"

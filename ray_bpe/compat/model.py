@@ -8,7 +8,7 @@ from ray_bpe.compat.words import listed_specials, recipe_of
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
 from ray_bpe.formats import ffbpe
 from ray_bpe.formats.ffbpe import FileFormat
-from ray_bpe.options.vocabulary import Unit
+from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 

@@ -5,6 +5,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from ray_bpe.bpe.core.history import Rules
+from ray_bpe.bpe.core.learner import Learner, in_one_window
 from ray_bpe.formats import gob
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.tally import Tally
@@ -13,8 +15,6 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.merge_rules import MergeRules, rules_of
 from ray_bpe.tokenizer.model import END_OF_TEXT, Model
-from ray_bpe.training.history import Rules
-from ray_bpe.training.learner import Learner, in_one_window
 
 # Each move of the progress bar costs a pass over the words, so the moves get ever longer.
 _FIRST_STRIDE = 256

@@ -4,21 +4,20 @@ import operator
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from ray_bpe.compat.inventory import Inventory, WordCounts
+from ray_bpe.bpe.core.coordinator import Coordinator, RoundStats
+from ray_bpe.bpe.core.history import Request, Rules
+from ray_bpe.bpe.core.learner import Learner
+from ray_bpe.bpe.core.local import LocalShards
 from ray_bpe.compat.model import BpeModel, check_choice
-from ray_bpe.compat.words import WordCounter, listed_specials, recipe_of
+from ray_bpe.compat.words import Inventory, WordCounter, WordCounts, listed_specials, recipe_of
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.ffbpe import FileFormat
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
-from ray_bpe.options.vocabulary import InitialAlphabet, TieBreak, Unit
+from ray_bpe.settings.vocabulary import InitialAlphabet, TieBreak, Unit
 from ray_bpe.storage.location import Url
 from ray_bpe.tokenizer.model import Merge, Model, byte_tokens
 from ray_bpe.tokenizer.words import Merges
-from ray_bpe.training.coordinator import Coordinator, RoundStats
-from ray_bpe.training.history import Request, Rules
-from ray_bpe.training.learner import Learner
-from ray_bpe.training.local import LocalShards
 
 _PARALLEL_FROM_WORDS = 1 << 16
 _FINALIZED = "byte fallback has finalized this trainer: make a new one to train further"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ray_bpe.corpus.columns import Columns, check_held_size
-from ray_bpe.corpus.reading import Reading
+from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.totals import DAMAGE_REMEDY, Batch
 from ray_bpe.errors import RayBpeError
 from ray_bpe.storage.exiting import delaying_exit

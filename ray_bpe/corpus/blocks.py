@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ray_bpe.corpus.decoding import decoded
-from ray_bpe.corpus.reading import Reading
-from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes
+from ray_bpe.corpus.intake import Reading
+from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.pretokenize.cuts import last_cut
 
 BLOCK_BYTES = 1 << 20

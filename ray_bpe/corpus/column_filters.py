@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ray_bpe.corpus.schemas import Column, plain_type
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.arrow import is_text
-from ray_bpe.options.filters import KINDS, MISMATCH_REMEDY, Condition
+from ray_bpe.settings.filters import KINDS, MISMATCH_REMEDY, Condition
 
 
 class ColumnFilter:

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.column_filters import ColumnFilter
-from ray_bpe.corpus.reading import Intake
+from ray_bpe.corpus.intake import Intake
 from ray_bpe.corpus.schemas import Column, Schema, plain_type
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
+from ray_bpe.jit import Int64s
 from ray_bpe.kernels.arrow import int64_array, is_text, strings_of
-from ray_bpe.kernels.jit import Int64s
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.logs import size_text
-from ray_bpe.options.filters import conditions_of
+from ray_bpe.settings.filters import conditions_of
 from ray_bpe.tokenizer.model import text_of
 
 # What is unpacked at once is held once, and a record in several copies. So it may be this many.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.reading import Reading
+from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.totals import DAMAGE_REMEDY
 from ray_bpe.errors import InputError, RayBpeError
 from ray_bpe.logs import size_text

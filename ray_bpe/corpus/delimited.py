@@ -13,11 +13,11 @@ from typing import Any
 
 from ray_bpe import limits
 from ray_bpe.corpus.blocks import BLOCK_BYTES, LineCuts, read_blocks
-from ray_bpe.corpus.reading import Reading
+from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
-from ray_bpe.options.filters import KINDS, Condition, conditions_of
+from ray_bpe.settings.filters import KINDS, Condition, conditions_of
 
 SEPARATORS = ",;\t|"
 _EXCEL_NOTE = re.compile(r'"?sep=.?"?')

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.logs import plural
-from ray_bpe.options.inputs import Format
+from ray_bpe.settings.inputs import Format
 from ray_bpe.storage.drivers.base import Info
 from ray_bpe.storage.drivers.base import stamp_of as stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped

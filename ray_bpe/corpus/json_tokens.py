@@ -6,6 +6,7 @@ past a line feed, but it may read and write a stride beyond where it stands.
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, MutBytes, inline
 from ray_bpe.kernels.intrinsics import (
     NONE,
     STRIDE,
@@ -16,7 +17,6 @@ from ray_bpe.kernels.intrinsics import (
     trailing_zeros,
     unsigned,
 )
-from ray_bpe.kernels.jit import Bytes, MutBytes, inline
 from ray_bpe.kernels.utf8 import put_code_point
 
 REFUSED = -1

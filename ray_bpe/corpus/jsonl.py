@@ -13,15 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
-from ray_bpe.corpus.json_scan import Scan, Scanner
-from ray_bpe.corpus.json_shape import NO_RECORD, Paths
-from ray_bpe.corpus.reading import Reading
+from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.jit import Int64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import is_utf8
-from ray_bpe.options.filters import conditions_of
+from ray_bpe.settings.filters import conditions_of
 
 _LINES = LineCuts("JSON Lines holds one record a line")
 _ONE_A_LINE = "JSON Lines holds one object a line, so save it so, or pass --on-invalid skip"

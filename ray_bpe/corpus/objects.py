@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.columns import Columns
-from ray_bpe.corpus.reading import Intake
+from ray_bpe.corpus.intake import Intake
 from ray_bpe.corpus.records import Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.options.filters import EACH, Condition
-from ray_bpe.options.inputs import ReadOptions
+from ray_bpe.settings.filters import EACH, Condition
+from ray_bpe.settings.inputs import ReadOptions
 
 _DATASET_ROWS = 1000
 _BYTES_BESIDE_A_TEXT = 64  # what Python spends on it, so that empty texts fill a batch too

@@ -2,25 +2,106 @@
 
 An excerpt is measured in the text as it was read, like the `max_bytes` that it serves. The totals
 measure the text that is counted: after normalising, and without special tokens.
+
+This module picks the reader of a segment's format, and imports only that one.
+
+A new format is a module with one function like those below, a case here, its suffixes in
+`files.py` and its name in `options.inputs.Format`. A reader of lines builds on `blocks.py` and
+`records.py`, and a reader of Arrow data on `columns.py`.
+
+This module reads plain text, where a file is one document unless special tokens divide it.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import assert_never
 
 import numpy as np
 
 from ray_bpe import limits
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.readers import read_batches
+from ray_bpe.corpus.blocks import Block, Cuts, read_blocks
+from ray_bpe.corpus.files import no_fields_error
+from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.splits import Segment, Split
-from ray_bpe.corpus.totals import Batch, Totals
-from ray_bpe.errors import InputError
-from ray_bpe.kernels.jit import Int64s, kernel
+from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, Totals
+from ray_bpe.errors import ConfigError, InputError
+from ray_bpe.jit import Int64s, kernel
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.options.inputs import ReadOptions
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.scanner import NO_SPACE, room_for_offsets
+from ray_bpe.settings.filters import EACH
+from ray_bpe.settings.inputs import ReadOptions
+
+_INVALID_BYTES = re.compile("[\udc80-\udcff]+")
+
+
+def read_text(reading: Reading, cuts: Cuts) -> Iterator[Batch]:
+    if reading.keep:
+        raise no_fields_error("--keep", reading.file)
+    for block in read_blocks(reading, cuts):
+        documents = Strings(block.data, np.array([0, len(block.data)]))
+        if not is_utf8(documents):
+            documents = _mended(block, reading)
+        yield Batch(documents, continues=not block.is_first)
+
+
+def _mended(block: Block, reading: Reading) -> Strings:
+    """Skipped bytes end a document: joining their neighbours would invent a word."""
+    data = block.data.tobytes()
+    valid = [run.encode() for run in _INVALID_BYTES.split(data.decode(errors="surrogateescape"))]
+    where = reading.place(block.offset + len(valid[0]))
+    problem = f"{reading.file.location} is not valid {reading.options.encoding.upper()} at {where}"
+    reading.tolerate(problem, BAD_TEXT_REMEDY)
+    invalid = len(data) - sum(map(len, valid))
+    if reading.options.on_invalid == "skip":
+        reading.totals.skipped_bytes += invalid
+        return Strings.of(valid)
+    reading.totals.replaced_bytes += invalid
+    return Strings.of_texts([data.decode(errors="replace")])
+
+
+def read_batches(
+    segment: Segment,
+    options: ReadOptions,
+    cuts: Cuts,
+    totals: Totals,
+    record_limit: int | None = None,
+    keep: Sequence[str] = (),
+) -> Iterator[Batch]:
+    """Yield a segment's documents, and raise before the end if its file has changed.
+
+    A reader holds a few copies of its longest record. `record_limit` bounds that, in bytes.
+    """
+    if within_lists := [field for field in keep if EACH in field]:
+        raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
+    name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
+    reading = Reading(name, options, totals, record_limit, fields, segment)
+    match segment.file.format:
+        case "text":
+            return read_text(reading, cuts)
+        case "jsonl":
+            from ray_bpe.corpus.jsonl import read_jsonl
+
+            return read_jsonl(reading)
+        case "parquet":
+            from ray_bpe.corpus.parquet import read_parquet
+
+            return read_parquet(reading)
+        case "arrow":
+            from ray_bpe.corpus.arrow import read_arrow
+
+            return read_arrow(reading)
+        case "csv" | "tsv" | "unquoted-tsv":
+            from ray_bpe.corpus.delimited import read_delimited
+
+            return read_delimited(reading)
+        case other:
+            assert_never(other)
+
 
 _SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none
 _MOST_BLOCKS_OF_SPACE = 3  # a larger batch is rare, so its offsets' space is not kept

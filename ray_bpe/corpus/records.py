@@ -7,10 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ray_bpe.corpus.reading import Intake
+from ray_bpe.corpus.intake import Intake
 from ray_bpe.corpus.totals import BAD_RECORD_REMEDY, BAD_TEXT_REMEDY, Batch
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.options.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
+from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
 
 MISSING = object()
 SURROGATE = re.compile("[\ud800-\udfff]")

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from ray_bpe.errors import InputError
-from ray_bpe.kernels.jit import Int64s
-from ray_bpe.options.filters import EACH
+from ray_bpe.jit import Int64s
+from ray_bpe.settings.filters import EACH
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ray_bpe.corpus.files import File, list_files, no_fields_error
 from ray_bpe.errors import InputError
-from ray_bpe.options.inputs import InputOptions, ReadOptions, Source
+from ray_bpe.settings.inputs import InputOptions, ReadOptions, Source
 
 
 class Inputs(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ray_bpe.corpus.files import COLUMNAR, File
-from ray_bpe.options.inputs import ReadOptions
+from ray_bpe.settings.inputs import ReadOptions
 
 _LARGEST_DEFAULT_SPLIT = 64_000_000
 _SMALLEST_DEFAULT_SPLIT = 1_000_000

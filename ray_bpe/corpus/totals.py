@@ -10,7 +10,7 @@ from msgspec import field
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import plural
-from ray_bpe.options.inputs import OnInvalid
+from ray_bpe.settings.inputs import OnInvalid
 
 log = logging.getLogger(__name__)
 

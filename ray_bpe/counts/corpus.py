@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment, Split, plan_splits, sampling_order, whole_files
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.counts.index import CountedSource, Stored
 from ray_bpe.counts.parts import Part, version_of
-from ray_bpe.counts.store import SourceRecord
-from ray_bpe.options.inputs import ReadOptions, Source
+from ray_bpe.counts.store import CountedSource, SourceRecord, Stored
+from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.storage.location import Location
 
 

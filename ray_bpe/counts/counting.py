@@ -1,27 +1,30 @@
-"""This module runs the count phase: it resumes what is stored, and counts the rest."""
+"""This module picks the sample of a source that has `max_bytes`.
+
+This module runs the count phase: it resumes what is stored, and counts the rest.
+"""
 
 import contextlib
 import logging
 import math
+import random
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 import msgspec
 
+from ray_bpe.corpus.splits import Split, make_splits
 from ray_bpe.corpus.totals import check_totals
 from ray_bpe.counts.corpus import Corpus
-from ray_bpe.counts.coverage import Coverage
 from ray_bpe.counts.files import CountFile, DamagedPartError
-from ray_bpe.counts.parts import Part, version_of
-from ray_bpe.counts.sampling import take_sample
+from ray_bpe.counts.older import OldPart, old_parts
+from ray_bpe.counts.parts import Coverage, Part, version_of
 from ray_bpe.counts.scheduler import Scheduler, Worker
-from ray_bpe.counts.store import SourceRecord, Store
-from ray_bpe.counts.version_1 import OldPart, old_parts
+from ray_bpe.counts.store import Sample, SourceRecord, Store
 from ray_bpe.counts.worker import CountWorker, Target, Unbucketed
 from ray_bpe.errors import MissingFileError
 from ray_bpe.logs import size_text
-from ray_bpe.runtime.blame import Failure
+from ray_bpe.runtime.failures import Failure
 from ray_bpe.runtime.pool import Pool, patiently
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.storage.location import Location
@@ -174,3 +177,34 @@ def _copy_if_sound(worker: CountWorker, old: OldPart, target: Target) -> list[Co
     with contextlib.suppress(DamagedPartError, MissingFileError):
         return worker.put_in_buckets([Unbucketed(old.folder, f) for f in old.part.files], target)
     return None
+
+
+def take_sample(corpus: Corpus, cap: int, pool: Pool[CountWorker], progress: Progress) -> Sample:
+    """Take segments in their seeded order until the cap.
+
+    Only reading tells how much text a segment holds, so the sample is read twice.
+    """
+    progress.begin("sampling", cap)
+    splits = make_splits(corpus.sampling_order(), corpus.reading, corpus.split_size)
+    whole = taken = 0
+    while splits:
+        wave, splits = splits[: 2 * pool.wanted], splits[2 * pool.wanted :]
+        for size in _measure(wave, pool):
+            if taken + size > cap:
+                spare = size - (cap - taken)
+                start = int(random.Random(corpus.record.settings["seed"]).random() * spare)
+                return Sample(whole, (start, start + cap - taken))
+            whole, taken = whole + 1, taken + size
+        progress.update(taken)
+    return Sample(whole, None)
+
+
+def _measure(splits: list[Split], pool: Pool[CountWorker]) -> list[int]:
+    sizes: dict[Split, list[int]] = {}
+    pool.run(
+        splits,
+        lambda worker, split: worker.call(CountWorker.measure, split),
+        lambda _, split, result: sizes.update({split: result}),
+        lambda split: split.description,
+    )
+    return [size for split in splits for size in sizes[split]]

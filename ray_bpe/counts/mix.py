@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.limits import MAX_WEIGHTED_BYTES
-from ray_bpe.options.inputs import Source
+from ray_bpe.settings.inputs import Source
 
 _SHARE_TOLERANCE = Fraction(1, 1000)  # relative, for each source
 _SUM_TOLERANCE = Fraction(15, 1000)  # so that three shares of 0.33 are thirds

@@ -15,16 +15,22 @@ from ray_bpe.corpus.splits import (
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.files import CountFile
-from ray_bpe.counts.index import CountedSource, Stored, UsersTable, read_index
 from ray_bpe.counts.parts import version_of
-from ray_bpe.counts.store import SourceRecord, read_source
+from ray_bpe.counts.store import (
+    CountedSource,
+    SourceRecord,
+    Stored,
+    UsersTable,
+    read_index,
+    read_source,
+)
 from ray_bpe.counts.worker import added_spellings
 from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.logs import plural
-from ray_bpe.options.filters import canonical
-from ray_bpe.options.inputs import ReadOptions, Source
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.settings.filters import canonical
+from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
 

@@ -1,4 +1,6 @@
-"""This module keeps the counts in the folder of a checkpoint, or of `ray-bpe count`.
+"""This module reads and writes `_counts.json`, the list of count files that `count` writes last.
+
+This module keeps the counts in the folder of a checkpoint, or of `ray-bpe count`.
 
     _status.json                          the run's phase and progress
     _counts.json                          `count` writes it last: the files of each source
@@ -14,21 +16,24 @@ never mix in. Tools that read a folder of Parquet pass over names with "_".
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from ray_bpe.corpus.splits import Segment
+from ray_bpe.corpus.totals import Totals
+from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.parts import RECORD_PREFIX, FileVersion, Part
 from ray_bpe.errors import FormatError, MissingFileError
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 VERSION = 2
-SOURCE_FILE = "_source.json"
+SOURCE_FILE, INDEX_FILE = "_source.json", "_counts.json"
 _SOURCE_FOLDER = r"[^/]+-[0-9a-f]{16}"
 # Parts record what these settings did to them, so runs that differ in these share a folder.
 _SETTINGS_IN_PARTS = ("on_invalid", "max_bytes", "seed")
@@ -157,3 +162,46 @@ def _sound_part(location: Location) -> Part | None:
     except MissingFileError:
         pass
     return None
+
+
+class CountedSource(msgspec.Struct, frozen=True):
+    name: str
+    fingerprint: str
+    paths: list[str]  # as they were given
+    settings: dict[str, Any]
+    totals: Totals
+    folder: str  # relative to the index
+    files: list[CountFile]
+    parts: list[str] = []  # the names of their records, which let a later `count` reuse them
+
+    def file_names(self) -> list[str]:
+        return [*self.parts, *(file.name for file in self.files)]
+
+
+class UsersTable(NamedTuple):
+    encoding: str
+    stamp: str
+
+
+class Stored(NamedTuple):
+    """The finished counts of one source."""
+
+    counted: CountedSource
+    folder: Location | None
+    table: UsersTable | None = None
+
+
+class _Index(msgspec.Struct):
+    sources: list[CountedSource]
+
+
+def read_index(root: Location) -> list[CountedSource] | None:
+    location = root / INDEX_FILE
+    try:
+        return versioned.parse("counts", VERSION, location.read(), _Index, location).sources
+    except MissingFileError:
+        return None
+
+
+def write_index(root: Location, sources: list[CountedSource]) -> None:
+    (root / INDEX_FILE).write(versioned.dump("counts", VERSION, _Index(sources)))

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ray_bpe.corpus.intake import Intake
 from ray_bpe.corpus.objects import Objects
 from ray_bpe.corpus.reader import Reader
-from ray_bpe.corpus.reading import Intake
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.counts.buckets import bucket_count, hashes_of, into_buckets
 from ray_bpe.counts.files import CountFile, NewFile
@@ -27,11 +27,11 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import size_text
-from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.pool import patiently
+from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.location import Location
 
 log = logging.getLogger(__name__)

@@ -13,18 +13,17 @@ from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.buckets import bucket_count, into_buckets
+from ray_bpe.counts.count_cache import CountCache
 from ray_bpe.counts.files import CountFile, DamagedPartError, NewFile, read_counts
-from ray_bpe.counts.index import UsersTable
-from ray_bpe.counts.marks import MarkedCounter
 from ray_bpe.counts.parts import Covered, Part
-from ray_bpe.counts.shelf import Shelf
-from ray_bpe.counts.store import SOURCE_FILE
+from ray_bpe.counts.store import SOURCE_FILE, UsersTable
+from ray_bpe.counts.undo_log import MarkedCounter
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
-from ray_bpe.options.inputs import OnInvalid
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.settings.inputs import OnInvalid
 from ray_bpe.storage.location import Location
 
 # A full table is copied thrice on its way out: into buckets, into Parquet and into a request.
@@ -35,7 +34,7 @@ class Target(NamedTuple):
     """Where the counts of one source go."""
 
     source: int
-    folder: Location | None  # with none, they stay on the worker's shelf
+    folder: Location | None  # with none, they stay on the worker's cache
     on_invalid: OnInvalid
     readers: int = 1  # about how many workers will load them
 
@@ -73,9 +72,13 @@ class _Draft:
 
 class CountWorker:
     def __init__(
-        self, pretokenizer: Pretokenizer, shelf: Shelf, memory: int, record_limit: int | None = None
+        self,
+        pretokenizer: Pretokenizer,
+        cache: CountCache,
+        memory: int,
+        record_limit: int | None = None,
     ) -> None:
-        self.shelf = shelf
+        self.cache = cache
         self._reader, self._specials = Reader(pretokenizer, record_limit), pretokenizer.specials
         self._added = added_spellings(pretokenizer)
         self._table_bytes = int(memory * _TABLE_FRACTION)
@@ -146,7 +149,7 @@ class CountWorker:
             self._accepted.absorb(draft)
         elif draft:
             for file in draft.files:
-                self.shelf.drop(file)
+                self.cache.drop(file)
             self._close_before_mark()
 
     def _new_counter(self, target: Target) -> MarkedCounter:
@@ -193,7 +196,7 @@ class CountWorker:
         while self._unwritten:
             draft, new = self._unwritten[0]
             target = draft.target
-            files = (*draft.files, self.shelf.put(new, target.folder))
+            files = (*draft.files, self.cache.put(new, target.folder))
             part = Part(tuple(draft.segments), draft.totals, target.on_invalid, files)
             if target.folder:
                 part.write(target.folder)
@@ -201,7 +204,7 @@ class CountWorker:
             self._unwritten.popleft()
 
     def _put(self, counts: Counts, target: Target) -> CountFile:
-        return self.shelf.put(_new_file(counts, target), target.folder)
+        return self.cache.put(_new_file(counts, target), target.folder)
 
     def _report(self) -> list[Saved]:
         saved, self._unreported = self._unreported, []

@@ -9,7 +9,7 @@ from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.subject import Vocabulary, unreachable_ids
 from ray_bpe.evaluation.usage import Usage
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.jit import Int64s
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.model import Model, text_of

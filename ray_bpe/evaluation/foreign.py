@@ -17,7 +17,7 @@ import numpy as np
 from ray_bpe.errors import ConfigError, FormatError, InputError
 from ray_bpe.evaluation.subject import Running, Vocabulary
 from ray_bpe.evaluation.usage import Encoded
-from ray_bpe.formats.spelling import unspell
+from ray_bpe.formats.vocabulary import unspell
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.storage.location import Location
 

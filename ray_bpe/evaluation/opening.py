@@ -7,9 +7,8 @@ from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.evaluation.foreign import HuggingFaceSubject, SentencePieceSubject
 from ray_bpe.evaluation.subject import OwnSubject, Subject
 from ray_bpe.formats.dialects import are_alike
-from ray_bpe.formats.locating import locate
-from ray_bpe.formats.opening import Found
-from ray_bpe.formats.reading import read_model
+from ray_bpe.formats.found import Found
+from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Holds
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.recipe import Recipe

@@ -7,7 +7,7 @@ import numpy as np
 
 from ray_bpe.evaluation.usage import Encoded
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.added import AddedToken
+from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.corpus.totals import Batch, Totals
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 

@@ -13,13 +13,13 @@ from ray_bpe.errors import InputError
 from ray_bpe.evaluation.subject import Subject
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import TEXT
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.settings.inputs import ReadOptions
 
 # Other libraries take about a hundred bytes of memory for each byte of a document.
 MAX_WHOLE_DOCUMENT_BYTES = 16 << 20

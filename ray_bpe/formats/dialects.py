@@ -13,7 +13,6 @@ from typing import NoReturn
 import regex
 
 from ray_bpe.errors import FormatError
-from ray_bpe.options.methods import SUPERWORDS_REGEX
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.choices import Choices
 from ray_bpe.pretokenize.compiler.parser import (
@@ -30,6 +29,7 @@ from ray_bpe.pretokenize.compiler.parser import (
 )
 from ray_bpe.pretokenize.patterns import PRESETS, preset_name, regex_of
 from ray_bpe.pretokenize.syntax import V0, V1
+from ray_bpe.settings.vocabulary import SUPERWORDS_REGEX
 
 # tokenizers 1.0 takes Llama 3's pattern with these digit branches for the original, and groups
 # digits in threes. A group around the branch hides the likeness.

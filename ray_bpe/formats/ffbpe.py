@@ -14,12 +14,11 @@ import msgspec
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.opening import Found, Given
-from ray_bpe.formats.spelling import spell, unspell
-from ray_bpe.formats.vocabulary import check_has_every_byte
+from ray_bpe.formats.found import Found, Given
+from ray_bpe.formats.vocabulary import check_has_every_byte, spell, unspell
 from ray_bpe.limits import MAX_VOCAB_SIZE, MAX_WEIGHTED_BYTES
-from ray_bpe.options.vocabulary import Unit
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.tokenizer.model import Merge, Model, text_of
 
 FileFormat = Literal["gpt2", "unitoken"]

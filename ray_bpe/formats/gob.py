@@ -12,7 +12,7 @@ from typing import Any
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.opening import Found, Given
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.merge_rules import FIRST_MERGE_ID, MergeRules, merges_of, model_of, rules_of

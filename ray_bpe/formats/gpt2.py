@@ -9,14 +9,13 @@ import msgspec
 import numpy as np
 
 from ray_bpe.errors import FormatError
+from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.dialects import check_matches_everything
 from ray_bpe.formats.export import Export
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
-from ray_bpe.formats.named import with_entries
-from ray_bpe.formats.opening import Found, Given
-from ray_bpe.formats.spelling import spell, unspell
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens
+from ray_bpe.formats.vocabulary import spell, spelled_merges, spelled_tokens, unspell
 from ray_bpe.tokenizer.model import Model
 
 VOCAB_NAME, MERGES_NAME = FORMATS["gpt2"].files

@@ -7,6 +7,7 @@ import msgspec
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats import huggingface_config
+from ray_bpe.formats.added_tokens import Entry
 from ray_bpe.formats.export import Export, pairs_of
 from ray_bpe.formats.huggingface_stages import (
     Json,
@@ -15,9 +16,8 @@ from ray_bpe.formats.huggingface_stages import (
     post_processor_of,
     pre_tokenizer_of,
 )
-from ray_bpe.formats.named import Entry
-from ray_bpe.formats.spelling import unspell
 from ray_bpe.formats.table import FORMATS
+from ray_bpe.formats.vocabulary import unspell
 from ray_bpe.tokenizer.model import text_of
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from ray_bpe.errors import MissingFileError, PassingStorageError, StorageError
-from ray_bpe.formats.named import Entry, with_entries
-from ray_bpe.formats.opening import Found, beside, blaming, read_text
+from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.formats.found import Found, beside, blaming, read_text
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.storage.location import Location
-from ray_bpe.tokenizer.conventions import Conventions
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model
 
 log = logging.getLogger(__name__)
 

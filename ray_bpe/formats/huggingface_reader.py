@@ -6,13 +6,12 @@ from dataclasses import replace
 import msgspec
 
 from ray_bpe.errors import FormatError
+from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface import BYTE_TOKEN, TOKENIZER_NAME
 from ray_bpe.formats.huggingface_config import with_conventions
 from ray_bpe.formats.huggingface_stages import Stage, read_conventions, read_recipe, refuse
-from ray_bpe.formats.named import Entry, with_entries
-from ray_bpe.formats.opening import Found, Given
-from ray_bpe.formats.spelling import unspell
-from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens
+from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens, unspell
 from ray_bpe.tokenizer.model import Model
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,10 @@ import regex
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.dialects import from_huggingface, skipped_character, to_huggingface
-from ray_bpe.options.vocabulary import Normalize, Unit
 from ray_bpe.pretokenize.patterns import preset_name, steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.conventions import Conventions, Slot, Template
-from ray_bpe.tokenizer.model import Model
+from ray_bpe.settings.vocabulary import Normalize, Unit
+from ray_bpe.tokenizer.model import Conventions, Model, Slot, Template
 
 Json = dict[str, Any]
 

@@ -5,14 +5,13 @@ from typing import Annotated, Any
 import msgspec
 
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.opening import Found, Given
-from ray_bpe.formats.spelling import unspell
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.options.vocabulary import Normalize, Unit
+from ray_bpe.formats.vocabulary import unspell
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.vocabulary import Normalize, Unit
 from ray_bpe.storage import versioned
-from ray_bpe.tokenizer.conventions import Conventions
-from ray_bpe.tokenizer.model import Merge, Model, TokenFlag
+from ray_bpe.tokenizer.model import Conventions, Merge, Model, TokenFlag
 
 (FILE_NAME,) = FORMATS["ray-bpe"].files
 VERSION = 2
@@ -49,40 +48,25 @@ class _Version2(_Vocabulary):
     conventions: Conventions
 
 
-def _fits_version_1(export: Export) -> bool:
-    """Say whether release 0.1.0 can hold the model. If so, it is written for that release too."""
-    model = export.model
-    return (
-        model.recipe.fits_version_1
-        and not (model.added or model.flags or model.unknown_id is not None)
-        and model.conventions == Conventions()
-        and len(set(model.specials.values())) == len(model.specials)
-        and all(bytes([byte]) in export.ordinary for byte in range(256))
-    )
-
-
 def render(export: Export) -> dict[str, bytes]:
     model, recipe = export.model, export.model.recipe
-    head: dict[str, Any]
-    # `preset` is for people: the pattern or the steps decide.
-    if _fits_version_1(export):
-        version, more = 1, {}
-        head = {"preset": recipe.version_1_preset, "pattern": recipe.version_1_pattern}
-    else:
-        version = 2
-        head = {"preset": recipe.preset, "normalize": recipe.normalize, "steps": recipe.steps}
-        more = {
-            "added": {entry.content: entry.id for entry in export.entries if not entry.special},
-            "flags": dict(sorted(model.flags.items())),
-            "unknown_id": model.unknown_id,
-            "conventions": msgspec.to_builtins(model.conventions, order="deterministic"),
-        }
-    head |= {"unit": model.unit, "whole_words": model.whole_words, "specials": export.specials}
-    head |= {**more, "tokens": export.spellings}
+    head = {
+        "preset": recipe.preset,  # for people: the steps decide
+        "normalize": recipe.normalize,
+        "steps": recipe.steps,
+        "unit": model.unit,
+        "whole_words": model.whole_words,
+        "specials": export.specials,
+        "added": {entry.content: entry.id for entry in export.entries if not entry.special},
+        "flags": dict(sorted(model.flags.items())),
+        "unknown_id": model.unknown_id,
+        "conventions": msgspec.to_builtins(model.conventions, order="deterministic"),
+        "tokens": export.spellings,
+    }
     # One line a merge, where the formatter would give each number a line.
     rows = msgspec.json.encode(model.merges)[1:-1].replace(b"],[", b"],\n  [")
     merges = b"[\n  %b\n ]" % rows if rows else b"[]"
-    opening = versioned.dump("model", version, head).removesuffix(b"\n}\n")
+    opening = versioned.dump("model", VERSION, head).removesuffix(b"\n}\n")
     return {FILE_NAME: b'%b,\n "merges": %b\n}\n' % (opening, merges)}
 
 

@@ -6,14 +6,13 @@ from typing import Annotated
 import msgspec
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats.named import Entry, with_entries
-from ray_bpe.formats.opening import Found, Given
+from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.tiktoken import model_of_ranks
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.pretokenize.patterns import usual_spellings
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.conventions import Conventions, Template
-from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.model import Conventions, Model, Template
 
 # The earliest files list no special tokens, and mean these.
 _FIRST_SPECIALS = (

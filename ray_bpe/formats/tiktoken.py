@@ -13,11 +13,11 @@ from itertools import chain, count, pairwise
 import numpy as np
 
 from ray_bpe.errors import FormatError
+from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.dialects import check_for_tiktoken
 from ray_bpe.formats.export import Export
+from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
-from ray_bpe.formats.named import Entry, with_entries
-from ray_bpe.formats.opening import Found, Given
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import check_has_every_byte, tokens_by_id
 from ray_bpe.kernels.strings import Strings

@@ -6,13 +6,12 @@ from itertools import dropwhile
 
 import msgspec
 
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
-from ray_bpe.formats.opening import read_text
-from ray_bpe.options.vocabulary import RecipeOptions
+from ray_bpe.formats.found import read_text
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
-from ray_bpe.tokenizer.conventions import Conventions, Slot, Template
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, Slot, Template
 
 # transformers adds this pair of tags to Jinja, to mark what the assistant says.
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*(?:end)?generation\s*[-+]?%}")

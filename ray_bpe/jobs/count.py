@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from ray_bpe.config import Config
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.counting import Counting
-from ray_bpe.counts.index import CountedSource, read_index, write_index
 from ray_bpe.counts.sources import find_sources
-from ray_bpe.counts.store import SOURCE_FILE, Store
+from ray_bpe.counts.store import SOURCE_FILE, CountedSource, Store, read_index, write_index
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.goal import Goal
@@ -17,6 +15,7 @@ from ray_bpe.jobs.session import announce, counting_shards, inputs_of, running, 
 from ray_bpe.logs import plural, size_text
 from ray_bpe.runtime.pool import patiently
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.config import Config
 from ray_bpe.storage.lease import Lease
 from ray_bpe.storage.location import Location
 

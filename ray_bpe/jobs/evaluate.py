@@ -4,18 +4,17 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation import FEW_DOCUMENTS
 from ray_bpe.evaluation.figures import Report, evaluated
 from ray_bpe.evaluation.opening import open_subjects
-from ray_bpe.evaluation.page import render_page
-from ray_bpe.evaluation.samples import samples_of
+from ray_bpe.evaluation.page import render_page, samples_of
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.jobs.measuring import Measurement, list_sources
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import Config
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 

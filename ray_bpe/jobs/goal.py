@@ -7,22 +7,21 @@ from itertools import islice
 
 import msgspec
 
-from ray_bpe.config import Config
+from ray_bpe.bpe.core.history import Rules
 from ray_bpe.errors import ConfigError
-from ray_bpe.formats import id_map, new_tokens
-from ray_bpe.formats.folder import FILE_NAMES, files_left_out, render_folder, warn_of_left_out
-from ray_bpe.formats.named import with_entries
+from ray_bpe.formats import embedding_maps
+from ray_bpe.formats.added_tokens import with_entries
+from ray_bpe.formats.export import FILE_NAMES, files_left_out, render_folder, warn_of_left_out
 from ray_bpe.jobs.conventions import conventions_of
 from ray_bpe.jobs.start import RESERVED, Start, spare_names, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import plural
-from ray_bpe.options.methods import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
-from ray_bpe.tokenizer.conventions import Conventions
-from ray_bpe.tokenizer.model import Model, byte_tokens
-from ray_bpe.training.history import Rules
+from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ class Goal:
     @property
     def file_names(self) -> tuple[str, ...]:
         """All that a run may publish, other than `run.json`."""
-        return (new_tokens.FILE_NAME, id_map.FILE_NAME, *FILE_NAMES)
+        return (embedding_maps.NEW_TOKENS_FILE, embedding_maps.ID_MAP_FILE, *FILE_NAMES)
 
     def announce(self) -> None:
         """Say, before counting starts, what is known about the result already."""
@@ -155,7 +154,12 @@ class Goal:
         """Return the content of each file to publish, and the reason for each that is left out."""
         files, reasons = render_folder(model)
         if self.start.old:
-            files = {new_tokens.FILE_NAME: new_tokens.render(self.start.old, model), **files}
+            files = {
+                embedding_maps.NEW_TOKENS_FILE: embedding_maps.render_new_tokens(
+                    self.start.old, model
+                ),
+                **files,
+            }
         return files, reasons
 
     def _check(self) -> None:

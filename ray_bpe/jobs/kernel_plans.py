@@ -7,15 +7,15 @@ A kernel that is missing here still compiles when it is called, but later, and o
 import importlib
 from collections.abc import Iterable
 
-from ray_bpe.config import Config
 from ray_bpe.corpus.files import File
-from ray_bpe.kernels.ahead import kernels_in, start_compiling
+from ray_bpe.jit.ahead import kernels_in, start_compiling
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import Config
 
 _SEPARATING = ("kernels.strings", "kernels.utf8", "pretokenize.specials", "pretokenize.pieces")
 _COUNTING = (*_SEPARATING, "corpus.reader", "kernels.tally", "pretokenize.counter", "counts")
-_MERGING = ("training", "kernels.pair_table", "tokenizer.merge_table", "tokenizer.words")
+_MERGING = ("bpe.core", "kernels.pair_table", "tokenizer.merge_table", "tokenizer.words")
 _ENCODING = ("tokenizer", *_SEPARATING, "kernels.pair_table")
 
 
@@ -26,13 +26,13 @@ def prepare_to_count() -> None:
 def prepare_to_train(config: Config) -> None:
     _prepare(*_COUNTING, *_MERGING)
     if config.parity:
-        _prepare("methods.parity_window")
+        _prepare("bpe.parity_window")
     if config.superwords_after:
-        _prepare("methods.sentences", *_ENCODING)
+        _prepare("bpe.superwords", *_ENCODING)
 
 
 def prepare_to_tokenize() -> None:
-    _prepare(*_ENCODING, "tokenizing")
+    _prepare(*_ENCODING, "token_shards")
 
 
 def prepare_to_evaluate() -> None:

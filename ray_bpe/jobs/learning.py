@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator
 
+from ray_bpe.bpe.core.learner import Learner
+from ray_bpe.bpe.rounds import Rounds
 from ray_bpe.jobs.goal import Goal
-from ray_bpe.merging.rounds import Rounds
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.training.learner import Learner
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ray_bpe.config import Config
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment, Split, default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import check_totals
@@ -17,8 +16,9 @@ from ray_bpe.evaluation.worker import EvaluationWorker
 from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.session import announce, inputs_of, running
 from ray_bpe.logs import plural, size_text
-from ray_bpe.options.inputs import ReadOptions, Source
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.storage.credentials import redact
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts import mix
 from ray_bpe.errors import InputError
-from ray_bpe.jobs import facts
+from ray_bpe.jobs import run_record
 from ray_bpe.logs import size_text
-from ray_bpe.options.inputs import InputOptions
+from ray_bpe.settings.inputs import InputOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def multipliers(options: InputOptions, totals: Mapping[str, Totals]) -> dict[str
     sizes = {name: total.bytes for name, total in totals.items()}
     found = mix.multipliers(options.sources, sizes, options.temperature)
     if len(totals) > 1:
-        for name, used in facts.corpus_facts(totals, found)["sources"].items():
+        for name, used in run_record.corpus_facts(totals, found)["sources"].items():
             size, percent = size_text(used["bytes"]), 100 * used["share"]
             log.info("Mix: %s, %s × %d, is %.1f%%.", name, size, used["multiplier"], percent)
     return found

@@ -10,6 +10,10 @@ from typing import Any
 
 import msgspec
 
+from ray_bpe.bpe.parity import TextShard
+from ray_bpe.bpe.parity_rounds import ParityRounds, ParityServer
+from ray_bpe.bpe.parity_window import Balance
+from ray_bpe.bpe.supervisor import Layout
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.sources import find_sources
@@ -18,12 +22,8 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.session import inputs_of
 from ray_bpe.jobs.stage import Stage
-from ray_bpe.merging.supervisor import Layout
-from ray_bpe.methods.languages import TextShard
-from ray_bpe.methods.parity_rounds import ParityRounds, ParityServer
-from ray_bpe.methods.turns import Balance
-from ray_bpe.options.inputs import Source
-from ray_bpe.options.methods import MethodOptions
+from ray_bpe.settings.inputs import Source
+from ray_bpe.settings.vocabulary import MethodOptions
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Model
 

@@ -4,23 +4,22 @@ import logging
 import os
 import re
 
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.pruning import MergeTree, without
 from ray_bpe.evaluation.usage import Usage
-from ray_bpe.formats import id_map, new_tokens
-from ray_bpe.formats.folder import FILE_NAMES, render_folder, warn_of_left_out
-from ray_bpe.formats.locating import locate
-from ray_bpe.formats.opening import Found, beside
-from ray_bpe.formats.reading import read_model
+from ray_bpe.formats import embedding_maps
+from ray_bpe.formats.export import FILE_NAMES, render_folder, warn_of_left_out
+from ray_bpe.formats.found import Found, beside
+from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Holds
 from ray_bpe.jobs.measuring import Measurement, list_sources
 from ray_bpe.jobs.publishing import check_writable
 from ray_bpe.jobs.status import RUN_FILE
 from ray_bpe.logs import plural
-from ray_bpe.options.about import settings_of
-from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.options.running import RunOptions
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.fields import settings_of
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.running import RunOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
 
@@ -32,7 +31,7 @@ _SETTINGS = (
     *("output", "overwrite", "no_checkpoint", "output_storage_options", *settings_of(RunOptions)),
 )
 # These files of an earlier tokenizer in the output would mislead if they stayed.
-_OWN_FILES = (*FILE_NAMES, id_map.FILE_NAME, new_tokens.FILE_NAME, RUN_FILE)
+_OWN_FILES = (*FILE_NAMES, embedding_maps.ID_MAP_FILE, embedding_maps.NEW_TOKENS_FILE, RUN_FILE)
 
 
 def run_pruning(
@@ -69,7 +68,7 @@ def run_pruning(
     removed = tree.leaves_to_remove(formed, size, min_documents)
     model, old_ids = without(old, removed)
     _check_output(output, found, config.overwrite)  # another run may have written there by now
-    _publish(output, model, id_map.render(old_ids, len(old.tokens)))
+    _publish(output, model, embedding_maps.render_id_map(old_ids, len(old.tokens)))
     log.info(
         "Removed %s, of which %s never occurred. Wrote %s to %s.",
         plural(len(removed), "token"),
@@ -135,6 +134,6 @@ def _publish(output: Location, model: Model, map_file: bytes) -> None:
     for file in output.children() if output.is_folder() else ():
         if file.name in _OWN_FILES:
             file.delete()
-    for name, data in {id_map.FILE_NAME: map_file, **files}.items():
+    for name, data in {embedding_maps.ID_MAP_FILE: map_file, **files}.items():
         (output / name).write(data)
     warn_of_left_out(reasons)

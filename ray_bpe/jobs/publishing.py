@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
-from ray_bpe.formats.folder import warn_of_left_out
+from ray_bpe.formats.export import warn_of_left_out
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.status import RUN_FILE, VERSION, RunRecord, read_run
 from ray_bpe.runtime.pool import patiently
-from ray_bpe.runtime.status import now
+from ray_bpe.runtime.progress import now
 from ray_bpe.storage import versioned
 from ray_bpe.storage.lease import Lease
 from ray_bpe.storage.location import Location

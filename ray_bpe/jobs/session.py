@@ -5,24 +5,24 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from ray_bpe.config import Config
+from ray_bpe.bpe.shard_server import CountingShard
 from ray_bpe.corpus.sources import Inputs
 from ray_bpe.corpus.splits import whole_files
 from ray_bpe.counts.corpus import Corpus
-from ray_bpe.counts.index import Stored
+from ray_bpe.counts.store import Stored
 from ray_bpe.errors import ChangedFileError, InputError, MissingFileError
-from ray_bpe.kernels.ahead import parcel
-from ray_bpe.kernels.crew import CREW
+from ray_bpe.jit.ahead import kernel_bundle
+from ray_bpe.jit.compile_pool import COMPILE_POOL
 from ray_bpe.logs import plural, size_text
-from ray_bpe.merging.workers import CountingShard
-from ray_bpe.options.inputs import InputOptions, ReadOptions
-from ray_bpe.options.running import RunOptions
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import W
 from ray_bpe.runtime.engines import describe_engine, start_engine, uses_ray
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.inputs import InputOptions, ReadOptions
+from ray_bpe.settings.running import RunOptions
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +63,11 @@ def running(
 ) -> Iterator[Pool[W]]:
     """Start workers, and give them this node's kernels. However the run ends, they end too."""
     try:
-        with contextlib.closing(start_engine(config.address, parcel)) as engine:
+        with contextlib.closing(start_engine(config.address, kernel_bundle)) as engine:
             progress.export = engine.export
             try:
                 yield Pool(engine, make, config.options(RunOptions), most_useful)
-                CREW.finish()  # or each later run would start on the kernels that this one spared
+                COMPILE_POOL.finish()  # or each later run would start on the kernels that this one spared
             finally:
                 progress.close()
                 progress.export = lambda metrics: None

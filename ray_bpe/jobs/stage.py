@@ -8,25 +8,25 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from ray_bpe.bpe.core.bounds import CoordinatorBounds
+from ray_bpe.bpe.rounds import Rounds, StoredRounds
+from ray_bpe.bpe.shard_server import CountingShard
+from ray_bpe.bpe.supervisor import Layout, ShardSupervisor
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts import mix
 from ray_bpe.counts.counting import Counting
-from ray_bpe.counts.holdings import Holdings
+from ray_bpe.counts.loaded_counts import LoadedCounts
 from ray_bpe.counts.sources import find_sources
 from ray_bpe.counts.store import Store
-from ray_bpe.jobs import facts, kernel_plans, mixing
+from ray_bpe.jobs import kernel_plans, mixing, run_record
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.session import allowance_of, inputs_of, running, useful_workers
-from ray_bpe.merging.rounds import Rounds, StoredRounds
-from ray_bpe.merging.supervisor import Layout, ShardSupervisor
-from ray_bpe.merging.workers import CountingShard
-from ray_bpe.options.inputs import InputOptions
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.inputs import InputOptions
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.training.bounds import CoordinatorBounds
 
 
 class _Work(NamedTuple):
@@ -61,10 +61,10 @@ class Stage:
         kernel_plans.prepare_to_read(file for corpus in self.corpora for file in corpus.files)
         with running(config, progress, make, useful_workers(self.corpora, self.stored)) as pool:
             counting = Counting(self.corpora, self.store, pool, config.checkpoint_interval)
-            holdings = Holdings(counting, self.stored, pool)
-            supervisor = ShardSupervisor(pool, holdings, self.goal.whole_words, self.layout)
+            counts = LoadedCounts(counting, self.stored, pool)
+            supervisor = ShardSupervisor(pool, counts, self.goal.whole_words, self.layout)
             counting.run(progress)
-            holdings.multipliers = self._mix(facts.totals_by_name(holdings.sources()))
+            counts.multipliers = self._mix(run_record.totals_by_name(counts.sources()))
             bounds = CoordinatorBounds.within(allowance.coordinator_bytes())
             stored = StoredRounds(self.store.root if self.store else None, self.fingerprint)
             rounds = self.make_rounds(supervisor, bounds, stored, progress)
@@ -92,5 +92,5 @@ class Stage:
 
     def _mix(self, totals: Mapping[str, Totals]) -> dict[str, int]:
         multipliers = mixing.multipliers(self.goal.config.options(InputOptions), totals)
-        self._facts = facts.corpus_facts(totals, multipliers)
+        self._facts = run_record.corpus_facts(totals, multipliers)
         return multipliers

@@ -14,15 +14,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
-from ray_bpe.formats.locating import locate
-from ray_bpe.formats.named import Entry, can_share_id, entries_of, with_entries
-from ray_bpe.formats.reading import read_model
+from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_entries
+from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Holds
-from ray_bpe.options.vocabulary import RecipeOptions
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
 

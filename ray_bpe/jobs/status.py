@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ray_bpe.errors import MissingFileError
-from ray_bpe.runtime.status import STATUS_FILE, Status
+from ray_bpe.runtime.progress import STATUS_FILE, Status
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
 

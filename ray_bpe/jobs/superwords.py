@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
+from ray_bpe.bpe.supervisor import Layout
+from ray_bpe.bpe.superwords import SentenceShard
 from ray_bpe.counts.store import Store, read_source
 from ray_bpe.errors import ConfigError
 from ray_bpe.jobs.stage import Stage
 from ray_bpe.limits import usable_cpus
-from ray_bpe.merging.supervisor import Layout
-from ray_bpe.methods.sentences import SentenceShard
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Model

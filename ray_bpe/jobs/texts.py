@@ -13,12 +13,18 @@ from typing import Any
 
 import msgspec
 
-from ray_bpe.config import Config
 from ray_bpe.corpus.objects import check_texts
 from ray_bpe.corpus.totals import check_totals
-from ray_bpe.counts.index import CountedSource, read_index, write_index
 from ray_bpe.counts.sources import stored_settings
-from ray_bpe.counts.store import SOURCE_FILE, VERSION, SourceRecord, Store
+from ray_bpe.counts.store import (
+    SOURCE_FILE,
+    VERSION,
+    CountedSource,
+    SourceRecord,
+    Store,
+    read_index,
+    write_index,
+)
 from ray_bpe.counts.texts import NAME, Counted, TextCounting
 from ray_bpe.errors import ConfigError, StorageError
 from ray_bpe.jobs.goal import Goal
@@ -26,8 +32,9 @@ from ray_bpe.jobs.session import allowance_of, inputs_of
 from ray_bpe.jobs.train import destinations, run_training
 from ray_bpe.limits import usable_cpus
 from ray_bpe.logs import plural, size_text
-from ray_bpe.options.inputs import Source
 from ray_bpe.runtime.datasets import is_ray_dataset, map_blocks
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.inputs import Source
 from ray_bpe.storage import versioned
 from ray_bpe.storage.lease import Lease
 from ray_bpe.storage.location import Location

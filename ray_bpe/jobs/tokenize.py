@@ -3,24 +3,24 @@
 import logging
 from functools import partial
 
-from ray_bpe.config import Config
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.reading import read_model
 from ray_bpe.jobs import kernel_plans
 from ray_bpe.jobs.publishing import check_writable
 from ray_bpe.jobs.session import allowance_of, announce, inputs_of, running
 from ray_bpe.logs import plural, size_text
-from ray_bpe.options.tokenizing import TokenizeOptions
-from ray_bpe.options.vocabulary import parse_special_ids
 from ray_bpe.runtime.pool import patiently
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.config import Config
+from ray_bpe.settings.specs import TokenizeOptions
+from ray_bpe.settings.vocabulary import parse_special_ids
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.lease import Lease
 from ray_bpe.storage.location import Location
-from ray_bpe.tokenizing.folder import ShardFolder, own_files
-from ray_bpe.tokenizing.manifest import Manifest
-from ray_bpe.tokenizing.plan import Listed, Plan
-from ray_bpe.tokenizing.worker import Outcome, TokenizingWorker
+from ray_bpe.token_shards.folder import ShardFolder, own_files
+from ray_bpe.token_shards.manifest import Manifest
+from ray_bpe.token_shards.plan import Listed, Plan
+from ray_bpe.token_shards.worker import Outcome, TokenizingWorker
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ray_bpe.config import Config
 from ray_bpe.counts.store import Store
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import native
 from ray_bpe.formats.reading import read_model
-from ray_bpe.jobs import facts, kernel_plans
+from ray_bpe.jobs import kernel_plans, run_record
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.learning import finished, learn
 from ray_bpe.jobs.parity import ParityStage
@@ -22,6 +21,7 @@ from ray_bpe.jobs.superwords import SuperwordStage, store_of_sentences
 from ray_bpe.logs import plural
 from ray_bpe.runtime.pool import patiently
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.settings.config import Config
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
@@ -139,8 +139,8 @@ class _Run:
             "run": self._progress.run_id,
             **of_stage,
             "seconds": self._progress.seconds,
-            "settings": facts.public_settings(self._config),
-            "versions": facts.versions(),
+            "settings": run_record.public_settings(self._config),
+            "versions": run_record.versions(),
             "round_details": details,
         }
 

@@ -3,10 +3,10 @@
 import logging
 
 from ray_bpe.errors import ConfigError, StorageError
-from ray_bpe.kernels import cache
-from ray_bpe.kernels.ahead import every_kernel, start_compiling
-from ray_bpe.kernels.cpus import all_levels
-from ray_bpe.kernels.crew import CREW
+from ray_bpe.jit import cache
+from ray_bpe.jit.ahead import every_kernel, start_compiling
+from ray_bpe.jit.compile_pool import COMPILE_POOL
+from ray_bpe.jit.kernel_code import all_levels
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -24,7 +24,7 @@ def run_warm() -> None:
     start_compiling(kernels, levels)
     for preset in PRESETS.values():
         Pretokenizer(Recipe(preset.steps), ())
-    CREW.finish()
+    COMPILE_POOL.finish()
     for kernel in kernels:
         for level in levels:
             kernel.code(level)  # mends a damaged entry, and raises what a builder failed with

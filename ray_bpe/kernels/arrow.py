@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.jit import Int64s
 from ray_bpe.kernels.strings import Strings
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ray_bpe.kernels.jit import Bytes, Int32s, MutBytes, MutInt32s, inline, intrinsic
+from ray_bpe.jit import Bytes, Int32s, MutBytes, MutInt32s, inline, intrinsic
 
 
 class _OnFirstUse:

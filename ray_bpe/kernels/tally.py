@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.kernels.intrinsics import (
-    copy_bytes,
-    leading_zeros,
-    load_int64,
-    prefetch,
-    same_bytes,
-    signed,
-    unsigned,
-)
-from ray_bpe.kernels.jit import (
+from ray_bpe.jit import (
     Bytes,
     Int32s,
     Int64s,
@@ -28,6 +19,15 @@ from ray_bpe.kernels.jit import (
     MutInt64s,
     inline,
     kernel,
+)
+from ray_bpe.kernels.intrinsics import (
+    copy_bytes,
+    leading_zeros,
+    load_int64,
+    prefetch,
+    same_bytes,
+    signed,
+    unsigned,
 )
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.strings import Counts, Strings, with_room

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int64s, MutBytes, inline, kernel
 from ray_bpe.kernels.intrinsics import NONE, STRIDE, range_mask, signed, unsigned
-from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, inline, kernel
 from ray_bpe.kernels.strings import Strings, offsets_of
 
 _INVALID = -1

@@ -8,8 +8,8 @@ import hashlib
 
 import numpy as np
 
-from ray_bpe.kernels.cache import cached_bytes
-from ray_bpe.kernels.jit import Bytes
+from ray_bpe.jit import Bytes
+from ray_bpe.jit.cache import cached_bytes
 
 CODE_POINTS = 0x110000
 

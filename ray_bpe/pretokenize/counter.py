@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import (
     ONE,
     STRIDE,
@@ -21,7 +22,6 @@ from ray_bpe.kernels.intrinsics import (
     trailing_zeros,
     unsigned,
 )
-from ray_bpe.kernels.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import mix
 from ray_bpe.kernels.strings import Counts, Strings, with_room

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.jit import Bytes, Int64s
+from ray_bpe.jit import Bytes, Int64s
 from ray_bpe.kernels.utf8 import characters_of
 from ray_bpe.pretokenize.classes import LETTER, MARK, NUMBER
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer

@@ -10,6 +10,7 @@ contractions, are marked `hard`, and the scalar scanner takes over there.
 
 from typing import NamedTuple
 
+from ray_bpe.jit import inline
 from ray_bpe.kernels.intrinsics import (
     NONE,
     ONE,
@@ -21,7 +22,6 @@ from ray_bpe.kernels.intrinsics import (
     trailing_zeros,
     unsigned,
 )
-from ray_bpe.kernels.jit import inline
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import LETTER, LOWER, MARK, NUMBER, SPACE, UPPER
 from ray_bpe.pretokenize.patterns import GPT2_FAMILY, O200K_FAMILY, Dialect

@@ -1,26 +1,29 @@
-"""This module applies a recipe and special tokens to documents, which gives their pretokens."""
+"""This module spots valid regular expressions that their authors probably meant otherwise.
 
+This module applies a recipe and special tokens to documents, which gives their pretokens.
+"""
+
+import difflib
 import functools
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from ray_bpe.kernels.jit import MutInt64s
+from ray_bpe.jit import MutInt64s
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.added import AddedToken
-from ray_bpe.pretokenize.backtracking import SlowStep
 from ray_bpe.pretokenize.classes import class_table, unicode_digest
-from ray_bpe.pretokenize.doubts import doubt_about
 from ray_bpe.pretokenize.patterns import PRESETS
-from ray_bpe.pretokenize.pieces import Pieces
+from ray_bpe.pretokenize.pieces import AddedToken, Pieces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.scanner import NO_SPACE, scan
 from ray_bpe.pretokenize.separator import Separator
-from ray_bpe.pretokenize.stages import run_stages, stages_of
-from ray_bpe.pretokenize.syntax import compile_pattern
+from ray_bpe.pretokenize.stages import SlowStep, run_stages, stages_of
+from ray_bpe.pretokenize.syntax import compile_pattern, has_idle_difference
+
+log = logging.getLogger(__name__)
 
 __all__ = ["Pretokenizer", "compile_pattern"]
-log = logging.getLogger(__name__)
 
 
 class Pretokenizer:
@@ -47,13 +50,6 @@ class Pretokenizer:
                     _warn_of_slow_step(stage.step, stage.reason, stage is self.stages[0])
             for step in recipe.steps:
                 _warn_if_doubtful(step)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "separator" in state:
-            vars(self).update(state)
-        else:  # pickled by release 0.1.0, within a `WordCounter`
-            specials = [special.decode() for special in state["specials"]]
-            vars(self).update(vars(Pretokenizer(Recipe.from_version_1(state["pattern"]), specials)))
 
     @property
     def cuts_as_version_1(self) -> bool:
@@ -100,3 +96,19 @@ def _warn_of_slow_step(step: str, reason: str, is_first: bool) -> None:
 def _warn_if_doubtful(step: str) -> None:
     if doubt := doubt_about(step):
         log.warning("The pattern %r %s.", step, doubt)
+
+
+def doubt_about(step: str) -> str | None:
+    """Return what completes a warning that begins "The pattern ... "."""
+    if has_idle_difference(step):
+        return (
+            "has `--` as two plain dashes: for a difference of sets, put the second in brackets of "
+            "its own, as in [a-z--[aeiou]]"
+        )
+    is_word = re.fullmatch(r"[\w.-]+", step)
+    if is_word and (names := difflib.get_close_matches(step.lower(), PRESETS, 1)):
+        return (
+            "is read as a regular expression, which matches only that text: for the preset, give "
+            f"{names[0]} to --pattern or --step"
+        )
+    return None

@@ -5,8 +5,8 @@
 
 from typing import NamedTuple
 
+from ray_bpe.jit import Bytes, inline
 from ray_bpe.kernels.intrinsics import signed, unsigned
-from ray_bpe.kernels.jit import Bytes, inline
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import (
     LETTER,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int64s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import (
     STRIDE,
     Mask,
@@ -11,7 +12,6 @@ from ray_bpe.kernels.intrinsics import (
     signed,
     unsigned,
 )
-from ray_bpe.kernels.jit import Bytes, Int64s, MutInt64s, inline, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.masks import stride_starts
 from ray_bpe.pretokenize.patterns import Dialect

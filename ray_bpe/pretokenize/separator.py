@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.added import AddedToken
 from ray_bpe.pretokenize.normalizer import UNICODE_VERSION, Normalizer
-from ray_bpe.pretokenize.pieces import Pieces
+from ray_bpe.pretokenize.pieces import AddedToken, Pieces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.specials import TokenFinder
 from ray_bpe.pretokenize.token_cuts import TokenCuts

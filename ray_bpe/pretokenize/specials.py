@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from ray_bpe.kernels.intrinsics import NONE, ONE, STRIDE, Mask, range_mask, trailing_zeros, unsigned
-from ray_bpe.kernels.jit import (
+from ray_bpe.jit import (
     Bytes,
     Int32s,
     Int64s,
@@ -21,10 +20,10 @@ from ray_bpe.kernels.jit import (
     inline,
     kernel,
 )
+from ray_bpe.kernels.intrinsics import NONE, ONE, STRIDE, Mask, range_mask, trailing_zeros, unsigned
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
-from ray_bpe.pretokenize.added import AddedToken
-from ray_bpe.pretokenize.pieces import ADDED, NO_TOKEN, SPECIAL, TEXT, Pieces
+from ray_bpe.pretokenize.pieces import ADDED, NO_TOKEN, SPECIAL, TEXT, AddedToken, Pieces
 
 WHITESPACE, WORD = 1, 2  # the classes of characters that a token's rules ask about
 _LSTRIP, _RSTRIP, _SINGLE_WORD = 1, 2, 4
@@ -94,10 +93,6 @@ class TokenFinder:
         _match_everywhere(np.frombuffer(data, np.uint8), self._trie, ends, tokens)
         starts = np.flatnonzero(tokens != NO_TOKEN)
         return starts, ends[starts], tokens[starts]
-
-
-class SpecialFinder:
-    """Pickles of release 0.1.0 name this class. `Pretokenizer` discards what they hold of it."""
 
 
 class _Found(NamedTuple):

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.jit import Int64s
+from ray_bpe.jit import Int64s
 from ray_bpe.kernels.utf8 import characters_of
-from ray_bpe.pretokenize.added import AddedToken
 from ray_bpe.pretokenize.normalizer import Normalizer
+from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.specials import WHITESPACE, TokenFinder
 
 _Marks = NDArray[np.bool_]  # one for each position in the data, and one for its end

@@ -2,6 +2,8 @@
 
 Ray neither restarts nor retries them: a restarted actor would answer from blank state. The driver
 creates every actor, so all of them end with it, and replaces those that die.
+
+This module sums many replies in a tree, so that no process receives more than a few.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, cast
+from typing import Any, Concatenate, Generic, TypeVar, cast
 
 import ray
 from ray import exceptions
@@ -30,7 +32,16 @@ from ray_bpe.runtime.base import (
 from ray_bpe.runtime.connection import connected
 from ray_bpe.runtime.gauges import Gauges
 from ray_bpe.runtime.host import Call, Host, Place, Vitals
-from ray_bpe.runtime.tree import FAN_IN, sum_in_tree
+
+T = TypeVar("T")
+FAN_IN = 16
+
+
+def sum_in_tree(replies: Sequence[T], total: Callable[[Sequence[T]], T], fan_in: int = FAN_IN) -> T:
+    while len(replies) > 1:
+        replies = [total(replies[i : i + fan_in]) for i in range(0, len(replies), fan_in)]
+    return replies[0]
+
 
 _LOSSES = (
     exceptions.RayActorError,
@@ -150,7 +161,7 @@ class RayGroup(Generic[W]):
         if len(replies) <= self._fan_in:
             return total(map(_value_of, _when_ready(replies)))
         root = sum_in_tree(replies, lambda some: _sum_replies.remote(total, *some), self._fan_in)
-        # Nobody watches the tasks that sum, so once they alone are left, waiting shows no pulse.
+        # Nobody watches the tasks that sum, so once they alone are left, waiting shows no heartbeat.
         while len(ray.wait(replies, **_all_within_a_beat(replies))[0]) < len(replies):
             wait_on_others()
         return cast(R, _value_of(root))

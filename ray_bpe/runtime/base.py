@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from ray_bpe import pulse
+from ray_bpe import heartbeat
 from ray_bpe.runtime.host import Call, Place, Vitals, stop_if_cancelled
 
 P = ParamSpec("P")
@@ -155,7 +155,7 @@ class Engine(Protocol):
 
 def wait_on_others() -> None:
     """An actor that waits for others has not stalled: the driver watches those itself."""
-    pulse.beat()
+    heartbeat.beat()
     stop_if_cancelled()
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ray_bpe import pulse
+from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
 
 # A thread that only polls uses far less of a CPU than this, and one that works uses far more.
@@ -33,7 +33,7 @@ class Vitals(NamedTuple):
 
     place: Place
     is_busy: bool
-    events: int  # the calls begun and the beats of its pulse
+    events: int  # the calls begun and the beats of its heartbeat
     cpu_seconds: float  # of the thread that runs its calls
     clock_seconds: float
 
@@ -51,15 +51,15 @@ class Host:
 
     def __init__(self, make: Callable[[], object], place: Place) -> None:
         self._worker, self._place = make(), place
-        self._pulse, self._cpu_clock = pulse.Pulse(), time.CLOCK_PROCESS_CPUTIME_ID
+        self._heartbeat, self._cpu_clock = heartbeat.Heartbeat(), time.CLOCK_PROCESS_CPUTIME_ID
         self._running: float | None = None  # the number of the call
         self._cancelled_through = 0.0
 
     def run(self, number: float, call: Call) -> Any:
-        _of_thread.host, self._pulse = self, pulse.current()
+        _of_thread.host, self._heartbeat = self, heartbeat.current()
         if hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._pulse.beat()
+        self._heartbeat.beat()
         self._running = number
         try:
             stop_if_cancelled()
@@ -77,7 +77,7 @@ class Host:
     def vitals(self) -> Vitals:
         is_busy = self._running is not None
         cpu_seconds = time.clock_gettime(self._cpu_clock) if is_busy else 0.0
-        return Vitals(self._place, is_busy, self._pulse.beats, cpu_seconds, time.monotonic())
+        return Vitals(self._place, is_busy, self._heartbeat.beats, cpu_seconds, time.monotonic())
 
     def is_cancelled(self) -> bool:
         return self._running is not None and self._running <= self._cancelled_through

@@ -1,22 +1,86 @@
-"""This module hands tasks to the workers that are ready, and replaces those that are lost."""
+"""This module hands tasks to the workers that are ready, and replaces those that are lost.
+
+This module keeps the wanted number of workers starting, and tries again when some fail to.
+"""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, TypeVar
 
 from ray_bpe.errors import ClusterError, PassingStorageError, StorageError
 from ray_bpe.logs import plural, size_text
-from ray_bpe.options.running import RunOptions
-from ray_bpe.runtime.base import Actor, Engine, R, W_co, WorkerLostError
-from ray_bpe.runtime.blame import MAX_FAILURES, Blame, Failure
-from ray_bpe.runtime.starter import Starter
-from ray_bpe.runtime.watch import Watch
+from ray_bpe.runtime.base import Actor, Engine, Placement, R, W, W_co, WorkerLostError
+from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures
+from ray_bpe.runtime.host import Vitals
+from ray_bpe.runtime.watchdog import Watchdog
+from ray_bpe.settings.running import RunOptions
+
+log = logging.getLogger(__name__)
+
+
+_PAUSE_SECONDS = 15.0  # between tries that keep failing, while other workers carry the run
+
+
+class Starter(Generic[W]):
+    def __init__(self, engine: Engine, make: Callable[[], W], memory: int | None) -> None:
+        self.placement = Placement(memory)
+        self.starting: dict[Future[Vitals], Actor[W]] = {}
+        self._engine, self._make = engine, make
+        self._failures = 0  # since the last start that succeeded
+        self._older_than_failures: set[Future[Vitals]] = set()
+        self._paused_until = 0.0
+
+    @property
+    def keeps_failing(self) -> bool:
+        return self._failures >= MAX_FAILURES and not self._older_than_failures & {*self.starting}
+
+    def request(self, count: int) -> None:
+        """See that `count` are starting."""
+        while len(self.starting) < count and time.monotonic() >= self._paused_until:
+            actor = self._engine.start_worker(self._make, self.placement)
+            self.starting[actor.vitals()] = actor
+
+    def started(self, has_others: bool) -> Iterator[Actor[W]]:
+        """Yield the workers that have become ready. Failing is fatal only if none is ready."""
+        for future in [future for future in self.starting if future.done()]:
+            actor = self.starting.pop(future)
+            try:
+                actor.place = future.result().place
+            except WorkerLostError as error:
+                actor.kill()
+                self._note_failure(error, has_others)
+            else:
+                self._failures, has_others = 0, True
+                yield actor
+
+    def hurry(self) -> None:
+        self._paused_until = 0.0
+
+    def withdraw(self) -> None:
+        for actor in self.starting.values():
+            actor.kill()
+        self.starting.clear()
+
+    def _note_failure(self, error: WorkerLostError, has_others: bool) -> None:
+        if self._failures == 0:
+            self._older_than_failures = set(self.starting)
+        if not self.placement.spread:
+            log.warning("A worker failed to start (%s); trying again, on other nodes too.", error)
+            self.placement = self.placement._replace(spread=True)
+        self._failures += 1
+        if self.keeps_failing and not has_others:
+            raise ClusterError(
+                f"workers keep failing to start ({error}): check that every node has this version "
+                "of ray-bpe, or use `ray-bpe submit`"
+            ) from None
+        if self._failures >= MAX_FAILURES:
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+
 
 Task = TypeVar("Task", bound=Hashable)
-log = logging.getLogger(__name__)
 
 # Failures after which the same work is worth another try.
 SETBACKS = (WorkerLostError, PassingStorageError)
@@ -37,7 +101,7 @@ class Pool(Generic[W_co]):
         self.on_loss: list[Callable[[Actor[W_co]], object]] = []
         self._options, self._most_useful = options, most_useful
         self._starter = Starter(engine, make, options.worker_memory)
-        self._watch, self._blame = Watch(options.stall_timeout), Blame()
+        self._watchdog, self._failures = Watchdog(options.stall_timeout), Failures()
         self._coordinators: set[Actor[Any]] = set()
         self._resting_until: dict[Actor[W_co], float] = {}
         self._last_sized = -_POLL_SECONDS
@@ -74,9 +138,9 @@ class Pool(Generic[W_co]):
     def wait(self, futures: Collection[Future[R]]) -> list[Future[R]]:
         """Return those that are done, after a short while at most."""
         awaited: list[Future[Any]] = [*futures, *self._starter.starting]
-        seconds = min(_POLL_SECONDS, self._watch.interval)
+        seconds = min(_POLL_SECONDS, self._watchdog.interval)
         wait(awaited, seconds, FIRST_COMPLETED) if awaited else time.sleep(seconds / 10)
-        for actor, loss in self._watch.check().items():
+        for actor, loss in self._watchdog.check().items():
             self.lose(actor, loss)
         self._admit()
         return [future for future in futures if future.done()]
@@ -89,17 +153,17 @@ class Pool(Generic[W_co]):
 
     def suits(self, work: Hashable, worker: Actor[W_co]) -> bool:
         others = ((other, other.place.node) for other in self.ready)
-        return self._blame.suits(work, (worker, worker.place.node), others)
+        return self._failures.suits(work, (worker, worker.place.node), others)
 
     def quiet_seconds(self, worker: Actor[W_co]) -> float:
         """How long a worker has shown no progress."""
-        return self._watch.quiet_seconds(worker)
+        return self._watchdog.quiet_seconds(worker)
 
     def start_coordinator(self, make: Callable[[], R]) -> Actor[R]:
         """It is watched like a worker, but its owner replaces it."""
         coordinator = self.engine.start_coordinator(make)
         self._coordinators.add(coordinator)
-        self._watch.add(coordinator)
+        self._watchdog.add(coordinator)
         return coordinator
 
     def note_setback(self, actor: Actor[Any], error: Exception, work: Hashable, name: str) -> None:
@@ -111,11 +175,11 @@ class Pool(Generic[W_co]):
         if not isinstance(error, WorkerLostError):
             log.warning("Storage failed for %s, which will be tried again: %s.", name, error)
             self._resting_until[actor] = failure.noticed + REST_SECONDS * times
-        if actor not in self._coordinators and (node := self._blame.suspect_node(work)):
+        if actor not in self._coordinators and (node := self._failures.suspect_node(work)):
             self._avoid(node, name)
 
     def charge(self, work: Hashable, name: str, failure: Failure, error: Exception) -> int:
-        if (times := self._blame.charge(work, failure)) < MAX_FAILURES:
+        if (times := self._failures.charge(work, failure)) < MAX_FAILURES:
             return times
         if isinstance(error, StorageError):
             raise type(error)(f"storage failed {times} times for {name}: {error}") from None
@@ -196,13 +260,13 @@ class Pool(Generic[W_co]):
 
     def _discard(self, actor: Actor[Any], error: WorkerLostError) -> None:
         actor.kill(error)
-        self._watch.remove(actor)
+        self._watchdog.remove(actor)
         self.lost += 1
 
     def _admit(self) -> None:
         for worker in self._starter.started(has_others=bool(self.ready)):
             self.ready.append(worker)
-            self._watch.add(worker)
+            self._watchdog.add(worker)
         self._refill()
 
     def _refill(self) -> None:

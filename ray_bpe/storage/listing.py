@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from ray_bpe.errors import ConfigError, InputError, MissingFileError
-from ray_bpe.storage.background import side_by_side
 from ray_bpe.storage.drivers.base import Info
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.requests import side_by_side
 
 T = TypeVar("T")
 

@@ -20,12 +20,11 @@ from ray_bpe.errors import (
     RayBpeError,
     StorageError,
 )
-from ray_bpe.pulse import Pulse, current
-from ray_bpe.storage.background import in_background
+from ray_bpe.heartbeat import Heartbeat, current
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
 from ray_bpe.storage.drivers.base import Driver, Info
-from ray_bpe.storage.retries import may_pass, with_retries
+from ray_bpe.storage.requests import in_background, may_pass, with_retries
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
@@ -158,8 +157,10 @@ class Location:
         with contextlib.suppress(MissingFileError):
             self.retrying("delete", lambda: self.fs.rm_file(self.path))
 
-    def retrying(self, verb: str, request: Callable[[], T], pulse: Pulse | None = None) -> T:
-        """Make a request. `pulse` is that of the thread that waits for it, if it is another."""
+    def retrying(
+        self, verb: str, request: Callable[[], T], heartbeat: Heartbeat | None = None
+    ) -> T:
+        """Make a request. `heartbeat` is that of the thread that waits for it, if it is another."""
 
         def attempt() -> T:
             with self.driver.turn(self.fs):
@@ -168,9 +169,9 @@ class Location:
         def warn(error: BaseException) -> None:
             log.warning("Could not %s %s (%s); trying again.", verb, self, self._cause(error))
 
-        pulse = pulse or current()
+        heartbeat = heartbeat or current()
         try:
-            return with_retries(attempt, BACKOFF_SECONDS, pulse, warn)
+            return with_retries(attempt, BACKOFF_SECONDS, heartbeat, warn)
         except RayBpeError:
             raise
         except Exception as error:
@@ -178,7 +179,7 @@ class Location:
                 raise
             raise self._failure(verb, error) from None
         finally:
-            pulse.beat()
+            heartbeat.beat()
 
     def _ask(self, verb: str, question: Callable[[Any, str], T]) -> T:
         """Put a question about this path to the store, and give up if no answer ever comes."""

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from ray_bpe import pulse
+from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError, MissingFileError, StorageError
-from ray_bpe.storage.background import in_background
 from ray_bpe.storage.drivers.base import Driver, Target, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.requests import in_background
 
 # One connection to an object store is several times slower than a worker counts.
 REQUESTS_AHEAD = 4
@@ -57,7 +57,7 @@ def read_whole(location: Location, stamp: str | None = None) -> bytes:
     if info is None or info.get("size") is None:
         return location.read()
     version = _Version(location, info["size"], stamp_of(info) if stamp is None else stamp)
-    # `Location.read` unpacks a gzipped object, but shows no pulse on the way.
+    # `Location.read` unpacks a gzipped object, but shows no heartbeat on the way.
     data = location.read() if is_stored_gzipped(info) else version.fetch(range(info["size"]))
     version.confirm()
     return bytes(data)
@@ -80,7 +80,7 @@ class _Version:
 
     def __init__(self, location: Location, size: int, stamp: str | None) -> None:
         self.location, self.was_read = location, False
-        self.target = Target(location.fs, location.path, size, stamp, pulse.current())
+        self.target = Target(location.fs, location.path, size, stamp, heartbeat.current())
 
     def fetch(self, span: range) -> memoryview:
         with contextlib.closing(_Handle(self)) as handle:
@@ -117,7 +117,7 @@ class _Handle:
     def read_into(self, position: int, buffer: memoryview) -> int:
         request = functools.partial(self._download.read_into, position, buffer)
         try:
-            if count := self._location.retrying("read", request, self._target.pulse):
+            if count := self._location.retrying("read", request, self._target.heartbeat):
                 return count
         except ChangedFileError:
             pass

@@ -4,12 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s
 from ray_bpe.kernels.intrinsics import SPARE_INT32S
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
-from ray_bpe.tokenizer.merger import Merger
-from ray_bpe.tokenizer.portions import PORTION_BYTES, PORTION_PRETOKENS, Scratch, encode_portions
+from ray_bpe.tokenizer.encode_kernels import (
+    PORTION_BYTES,
+    PORTION_PRETOKENS,
+    Merger,
+    Scratch,
+    encode_portions,
+)
 from ray_bpe.tokenizer.slots import SLOT_BYTES, Table
 from ray_bpe.tokenizer.words import Words
 

@@ -7,15 +7,15 @@ from itertools import chain, count
 
 import numpy as np
 
-from ray_bpe.kernels.jit import Int32s
+from ray_bpe.jit import Int32s
 from ray_bpe.kernels.strings import Strings, utf8_of
 from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.tokenizer.cache import Cache
-from ray_bpe.tokenizer.desk import DESK_CHARACTERS, Desk
-from ray_bpe.tokenizer.merger import Merger
+from ray_bpe.tokenizer.encode_kernels import Merger
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.thread_state import DESK_CHARACTERS, ThreadState
 from ray_bpe.tokenizer.words import Alphabet, Words
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Encoder:
         self._whole = ordinary if model.whole_words else {}
         self._cache_bytes = min(cache_bytes or 1 << 62, _MAX_CACHE_BYTES)
         self._vocab_size = len(model.tokens)
-        self._desks: list[Desk] = []
+        self._desks: list[ThreadState] = []
         self._most_desks, self._turns = min(usable_cpus(), _MOST_DESKS), count()
 
     def encode(self, documents: Strings) -> Int32s:
@@ -93,19 +93,19 @@ class Encoder:
             self._warn_of_lost_bytes()
         return words
 
-    def _encode_each(self, desk: Desk, documents: Strings) -> Words:
+    def _encode_each(self, desk: ThreadState, documents: Strings) -> Words:
         pieces = self.pretokenizer.separator.separate(documents)
         ids, offsets = self._encode_pieces(desk, pieces)
         return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
 
-    def _encode_pieces(self, desk: Desk, pieces: Pieces) -> Words:
+    def _encode_pieces(self, desk: ThreadState, pieces: Pieces) -> Words:
         pretokens = self.pretokenizer.pretokenize_pieces(pieces)
         words = desk.cache.encode(pieces, pretokens, self._token_ids)
         if self._warns:
             self._warn_of_lost_bytes()
         return words
 
-    def _idle_desk(self) -> Desk:
+    def _idle_desk(self) -> ThreadState:
         """If there is none and may be no more, the caller must wait for a busy one."""
         for desk in self._desks:
             if not desk.lock.locked():
@@ -113,7 +113,9 @@ class Encoder:
         with _ADDING_A_DESK:
             if len(self._desks) >= self._most_desks:
                 return self._desks[next(self._turns) % len(self._desks)]
-            desk = Desk(Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size)
+            desk = ThreadState(
+                Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size
+            )
             self._desks.append(desk)
             return desk
 

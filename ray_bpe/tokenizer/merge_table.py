@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import LEAST_BITS, LEAST_WIDTH, least, prefetch, signed, unsigned
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.pair_table import PairTable, expect_lookup, pair_key, pair_keys, value_of
 from ray_bpe.tokenizer.words import Merges, Words
 

@@ -11,6 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe.jit import (
+    Bytes,
+    Int32s,
+    Int64s,
+    MutBytes,
+    MutInt32s,
+    MutInt64s,
+    inline,
+    kernel,
+)
 from ray_bpe.kernels.intrinsics import (
     SPARE_INT32S,
     copy_bytes,
@@ -20,16 +30,6 @@ from ray_bpe.kernels.intrinsics import (
     same_bytes,
     signed,
     unsigned,
-)
-from ray_bpe.kernels.jit import (
-    Bytes,
-    Int32s,
-    Int64s,
-    MutBytes,
-    MutInt32s,
-    MutInt64s,
-    inline,
-    kernel,
 )
 from ray_bpe.kernels.strings import Strings, with_room
 

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from ray_bpe.errors import InputError
-from ray_bpe.kernels.jit import Int32s
+from ray_bpe.jit import Int32s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.tokenizer.encoder import Encoder

@@ -1,7 +1,24 @@
-"""This module defines `Tokenizer`, the public face of a model."""
+"""This module defines `Tokenizer`, the public face of a model.
 
+This module encodes many texts on several threads, a block of them at a time.
+
+Turning texts into UTF-8 and ids into lists needs the GIL, and the kernels between do not. With
+small blocks, one thread makes its lists while the others are in kernels.
+
+This module makes a fork wait until no other thread is encoding.
+
+A child has only the thread that forked. Any lock that another thread held stays held there for
+ever, be it an encoder's, Numba's or an import's, and a cache could be left half updated.
+"""
+
+import contextlib
 import functools
+import os
+import threading
+import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -10,13 +27,70 @@ from numpy.typing import NDArray
 
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.batches import encode_batch
 from ray_bpe.tokenizer.encoder import Encoder
-from ray_bpe.tokenizer.forking import no_fork
 from ray_bpe.tokenizer.merge_rules import MergeRules, model_of
 from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
+
+_entrance = threading.RLock()
+_inside: set[int] = set()  # the threads within `no_fork`
+
+
+class _NoFork:
+    """Any number of threads may be in this context at once. It must not be nested."""
+
+    def __enter__(self) -> None:
+        with _entrance:
+            _inside.add(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        _inside.discard(threading.get_ident())
+
+
+def _close_and_wait() -> None:
+    _entrance.acquire()
+    while _inside - {threading.get_ident()}:
+        time.sleep(0.001)
+
+
+no_fork = _NoFork()
+os.register_at_fork(
+    before=_close_and_wait, after_in_parent=_entrance.release, after_in_child=_entrance.release
+)
+
+
+_BLOCK_CHARACTERS = 1 << 18
+_USUAL_THREADS = 4  # more would mostly wait for the GIL
+
+
+def encode_batch(encoder: Encoder, texts: list[str], threads: int | None) -> list[list[int]]:
+    """The calling thread is one of the `threads`, and takes each block that no other has begun.
+
+    If it only waited for results, each would wake it to contend for the GIL.
+    """
+    if sum(map(len, texts)) <= _BLOCK_CHARACTERS:
+        return encoder.list_each(texts)
+    blocks, helpers = _blocks_of(texts), (threads or min(usable_cpus(), _USUAL_THREADS)) - 1
+    pool, jobs = ThreadPoolExecutor(max(helpers, 1)), {}
+    try:
+        with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread ends
+            # Neighbours have words in common, which each cache must merge: so start far apart.
+            for i in reversed(range(1, len(blocks) if helpers else 0)):
+                jobs[i] = pool.submit(encoder.list_each, blocks[i])
+        unclaimed = (i for i in range(len(blocks)) if i not in jobs or jobs[i].cancel())
+        own = {i: encoder.list_each(blocks[i]) for i in unclaimed}
+        return [row for i in range(len(blocks)) for row in own.get(i) or jobs[i].result()]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _blocks_of(texts: list[str]) -> list[list[str]]:
+    numbers = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum() // _BLOCK_CHARACTERS
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+    return [texts[first:end] for first, end in pairwise([*firsts, len(texts)])]
+
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 

@@ -12,7 +12,7 @@ import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.cli.runs import train
 from ray_bpe.cli.tokenize import tokenize
-from ray_bpe.config import Config, make_config
+from ray_bpe.settings.config import Config, make_config
 from ray_bpe.storage.credentials import redact
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files

@@ -5,9 +5,9 @@ import pickle
 import pytest
 
 from ray_bpe import BpeModel, BpeTrainer, PreTokenizer
+from ray_bpe.bpe.core.coordinator import Coordinator
 from ray_bpe.compat import trainer as trainer_module
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.training.coordinator import Coordinator
 
 import naive
 

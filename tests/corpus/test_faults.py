@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ray_bpe.corpus import decoding, jsonl, pages
+from ray_bpe.corpus import decoding, jsonl
+from ray_bpe.corpus import parquet as pages
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.readers import read_batches
+from ray_bpe.corpus.reader import read_batches
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import ChangedFileError, InputError
-from ray_bpe.options.inputs import ReadOptions
+from ray_bpe.settings.inputs import ReadOptions
 
 LINES = jsonl._LINES
 MB = 1 << 20
@@ -161,7 +162,7 @@ def test_python_exits_cleanly_while_threads_are_reading_parquet(tmp_path):
     script = f"""
 import sys, threading, time
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.readers import ReadOptions, Segment, Totals, read_batches
+from ray_bpe.corpus.reader import ReadOptions, Segment, Totals, read_batches
 from ray_bpe.storage.streams import Stream
 (file,), inside = list_files([{str(path)!r}], {{}}), threading.Event()
 def slow_read(self, size):

@@ -10,8 +10,8 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.config import make_config
 from ray_bpe.errors import ConfigError
+from ray_bpe.settings.config import make_config
 
 from helpers import run_cli, run_facts
 from tabular import ALL, read, save

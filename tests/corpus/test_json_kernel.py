@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ray_bpe import RayBpeError
-from ray_bpe.corpus import blocks, json_shape, jsonl
-from ray_bpe.corpus.json_scan import Scanner
-from ray_bpe.corpus.json_shape import Paths
+from ray_bpe.corpus import blocks, jsonl
+from ray_bpe.corpus import json_scan as json_shape
+from ray_bpe.corpus.json_scan import Paths, Scanner
 from ray_bpe.corpus.totals import Totals
 
 import tabular

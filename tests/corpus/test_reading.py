@@ -17,9 +17,9 @@ from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import make_splits, plan_splits, segments_of, whole_files
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.options.inputs import ReadOptions
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.inputs import ReadOptions
 
 import naive
 from helpers import END, run_facts

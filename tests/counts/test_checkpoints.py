@@ -9,10 +9,10 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
+from ray_bpe.bpe.rounds import read_merges
+from ray_bpe.bpe.shard_server import ShardServer
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.jobs.status import read_status
-from ray_bpe.merging.rounds import read_merges
-from ray_bpe.merging.workers import ShardServer
 from ray_bpe.storage import location
 from ray_bpe.storage.location import Location
 

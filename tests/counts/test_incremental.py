@@ -10,11 +10,11 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.config import make_config
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.jobs import count as job_count
 from ray_bpe.jobs import stage
 from ray_bpe.jobs.count import run_count
+from ray_bpe.settings.config import make_config
 from ray_bpe.storage import lease
 
 import naive

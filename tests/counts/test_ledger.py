@@ -4,9 +4,8 @@ from collections import Counter
 
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment
-from ray_bpe.counts.coverage import Coverage
 from ray_bpe.counts.ledger import Ledger
-from ray_bpe.counts.parts import Covered
+from ray_bpe.counts.parts import Coverage, Covered
 from ray_bpe.storage.location import Location
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe.counts.mix import multipliers
-from ray_bpe.options.inputs import Source
+from ray_bpe.settings.inputs import Source
 
 from helpers import run_facts
 

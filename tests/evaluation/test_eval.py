@@ -15,16 +15,16 @@ import pytest
 import regex
 
 import ray_bpe
-from ray_bpe.config import make_config
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.figures import evaluated
-from ray_bpe.evaluation.samples import spans_of
+from ray_bpe.evaluation.page import spans_of
 from ray_bpe.evaluation.subject import OwnSubject
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.jobs.evaluate import Evaluation
 from ray_bpe.jobs.prune import run_pruning
+from ray_bpe.settings.config import make_config
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Merge, Model
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import tokenizers
 
-from ray_bpe.formats.folder import FILE_NAMES, render_folder
-from ray_bpe.formats.spelling import spell, spell_all, unspell
+from ray_bpe.formats.export import FILE_NAMES, render_folder
+from ray_bpe.formats.vocabulary import spell, spell_all, unspell
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer

@@ -10,13 +10,12 @@ import pytest
 import tokenizers
 
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
-from ray_bpe.formats.folder import render_folder
-from ray_bpe.formats.spelling import spell
+from ray_bpe.formats.export import render_folder
+from ray_bpe.formats.vocabulary import spell
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.versioned import NewerFormatError
-from ray_bpe.tokenizer.conventions import Conventions, Template
-from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model, byte_tokens
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Merge, Model, Template, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 from format_cases import (

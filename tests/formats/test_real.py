@@ -24,7 +24,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 import ray_bpe
-from ray_bpe.formats.spelling import unspell
+from ray_bpe.formats.vocabulary import unspell
 from ray_bpe.pretokenize.patterns import PRESETS
 
 from format_cases import TEXTS, huggingface_of, tokenizers_1_ids

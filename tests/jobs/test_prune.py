@@ -11,8 +11,7 @@ import tokenizers
 import ray_bpe
 from ray_bpe.cli.prune import prune as command
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.tokenizer.conventions import Conventions
-from ray_bpe.tokenizer.model import Merge
+from ray_bpe.tokenizer.model import Conventions, Merge
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 from format_cases import (

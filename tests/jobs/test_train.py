@@ -9,7 +9,7 @@ import tokenizers
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.formats.spelling import unspell
+from ray_bpe.formats.vocabulary import unspell
 
 import naive
 from helpers import END, run_facts, spelled, tokenizer_files

@@ -11,8 +11,8 @@ from tiktoken.load import load_tiktoken_bpe
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.config import make_config
 from ray_bpe.jobs.count import run_count
+from ray_bpe.settings.config import make_config
 
 import naive
 from helpers import END, run_facts, spelled, stored_counts, tokenizer_files

@@ -7,7 +7,7 @@ import pytest
 import regex
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.pretokenize import backtracking
+from ray_bpe.pretokenize import stages as backtracking
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.patterns import PRESETS, VERSION_1_PRESETS, regex_of, steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer

@@ -14,13 +14,12 @@ from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment, Split, segments_of
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.options.inputs import ReadOptions
-from ray_bpe.pretokenize.added import AddedToken
-from ray_bpe.pretokenize.pieces import ADDED, SPECIAL, TEXT
+from ray_bpe.pretokenize.normalizer import normalizable_codes
+from ray_bpe.pretokenize.pieces import ADDED, SPECIAL, TEXT, AddedToken
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
-from ray_bpe.pretokenize.unicode9 import normalizable_codes
+from ray_bpe.settings.inputs import ReadOptions
 
 import naive
 from texts import PATTERNS

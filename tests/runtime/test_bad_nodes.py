@@ -12,7 +12,7 @@ from helpers import ROOT, SMALL_NODE, running_cluster, tokenizer_files
 DRIVER = """
 import json, os, sys
 import ray_bpe
-from ray_bpe.merging.workers import ShardServer
+from ray_bpe.bpe.shard_server import ShardServer
 
 def load(self, *args, original=ShardServer.load):
     if os.environ.get("IS_BAD_NODE"):

@@ -7,16 +7,16 @@ import time
 import pytest
 
 import ray_bpe
-from ray_bpe import RayBpeError, pulse
+from ray_bpe import RayBpeError, heartbeat
+from ray_bpe.bpe.coordinator_server import CoordinatorServer
+from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.bpe.supervisor import ShardSupervisor
 from ray_bpe.counts import scheduler
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.errors import PassingStorageError
-from ray_bpe.merging.coordinating import CoordinatorServer
-from ray_bpe.merging.supervisor import ShardSupervisor
-from ray_bpe.merging.workers import ShardServer
 from ray_bpe.runtime import pool
 from ray_bpe.runtime.base import WorkerLostError
-from ray_bpe.runtime.blame import Blame, Failure
+from ray_bpe.runtime.failures import Failure, Failures
 from ray_bpe.runtime.threads import ThreadEngine
 
 from helpers import run_facts, tokenizer_files
@@ -80,7 +80,7 @@ def test_slow_honest_work_is_no_stall(method, kind, run, before):
         while call == 0 and time.monotonic() < deadline:
             if kind == "downloading":
                 time.sleep(0.1)
-                pulse.beat()
+                heartbeat.beat()
 
     before(method, work)
     assert run(stall_timeout=1)["workers_lost"] == 0
@@ -182,7 +182,7 @@ def test_counts_that_go_with_a_bad_node_are_counted_again(run, started, monkeypa
 
     def third_failure(self, actor, *more):
         with monkeypatch.context() as patch:
-            patch.setattr(Blame, "suspect_node", lambda *_: actor.place.node)
+            patch.setattr(Failures, "suspect_node", lambda *_: actor.place.node)
             note_setback(self, actor, *more)
 
     def lose_one_after_loading(self):
@@ -199,7 +199,7 @@ def test_counts_that_go_with_a_bad_node_are_counted_again(run, started, monkeypa
 
 
 def test_work_that_failed_waits_for_another_node_and_then_blames_its_own():
-    blame, workers = Blame(), [("a1", "a"), ("a2", "a"), ("b1", "b")]
+    blame, workers = Failures(), [("a1", "a"), ("a2", "a"), ("b1", "b")]
     assert blame.charge("split", Failure("a1", "a", last_alive=1, noticed=2)) == 1
     assert blame.charge("split", Failure("a2", "a", last_alive=1, noticed=3)) == 1
     assert [blame.suits("split", worker, workers) for worker in workers] == [False, False, True]

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from ray_bpe import pulse
+from ray_bpe import heartbeat
 from ray_bpe.corpus.files import list_files
 from ray_bpe.errors import ConfigError, InputError, PassingStorageError, StorageError
 from ray_bpe.storage import location
@@ -110,7 +110,7 @@ def test_a_worker_beats_while_it_waits_to_try_again(tmp_path, monkeypatch):
     beats = []
 
     def request():
-        beats.append((pulse.current().beats, time.monotonic()))
+        beats.append((heartbeat.current().beats, time.monotonic()))
         raise TimeoutError
 
     with pytest.raises(PassingStorageError):

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ray_bpe
-from ray_bpe import pulse
+from ray_bpe import heartbeat
 from ray_bpe.corpus.files import list_files
 from ray_bpe.counts.tables import read_table
 from ray_bpe.errors import ChangedFileError, InputError, PassingStorageError, StorageError
@@ -148,7 +148,7 @@ def test_a_change_of_the_same_size_is_counted_again(store, tmp_path):
 def test_a_slow_download_beats_and_a_hung_one_does_not(store):
     store.put("a.txt", bytes(20_000))
     (file,) = listed(store, "a.txt")
-    store.pause, own = 0.01, pulse.current()
+    store.pause, own = 0.01, heartbeat.current()
     before = own.beats
     assert content(file) == bytes(20_000)
     assert own.beats - before > 5
@@ -241,7 +241,7 @@ def test_a_web_page_is_no_corpus(store, monkeypatch):
 
 @only("http")
 def test_a_silent_server_is_given_up(store, monkeypatch):
-    monkeypatch.setattr("ray_bpe.storage.drivers.replies.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("ray_bpe.storage.drivers.base.SILENCE_SECONDS", 0.05)
     released = threading.Event()
     store.fault = lambda _: released.wait() and 500
     with pytest.raises(PassingStorageError, match="Timeout"):

@@ -11,10 +11,10 @@ import pytest
 import ray_bpe
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer import encoder
+from ray_bpe.tokenizer.encode_kernels import PORTION_BYTES, PORTION_PRETOKENS
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.tokenizer.portions import PORTION_BYTES, PORTION_PRETOKENS
 from ray_bpe.tokenizer.slots import Table
 from ray_bpe.tokenizer.words import Alphabet
 
@@ -81,14 +81,14 @@ def test_an_interrupt_leaves_no_pretoken_without_ids(model, monkeypatch):
 
 
 def test_threads_that_start_together_make_no_more_caches_than_allowed(monkeypatch):
-    made, make = [], encoder.Desk
+    made, make = [], encoder.ThreadState
 
     def slowly(*args):
         time.sleep(0.02)
         made.append(desk := make(*args))
         return desk
 
-    monkeypatch.setattr(encoder, "Desk", slowly)
+    monkeypatch.setattr(encoder, "ThreadState", slowly)
     monkeypatch.setattr(encoder, "usable_cpus", lambda: 2)
     shared = encoder.Encoder(Model.untrained(None))
     with ThreadPoolExecutor(12) as pool:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import ray_bpe
-from ray_bpe.tokenizer import batches, encoder
-from ray_bpe.tokenizer.desk import DESK_CHARACTERS
+from ray_bpe.tokenizer import encoder
+from ray_bpe.tokenizer import tokenizer as batches
+from ray_bpe.tokenizer.thread_state import DESK_CHARACTERS
 
 import naive
 from helpers import END, spelled

@@ -8,9 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.pretokenize.compiler.charsets import common_classes, members_of
 from ray_bpe.pretokenize.compiler.graph import ACCEPT, FAIL, Ahead, Behind, Fork, Graph, Take
-from ray_bpe.pretokenize.compiler.machine import Machine, explore, explore_forward
+from ray_bpe.pretokenize.compiler.machine import (
+    Machine,
+    common_classes,
+    explore,
+    explore_forward,
+    members_of,
+)
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 
 # Besides the nodes of the graph, the forward pass can stand at these two.

@@ -1,4 +1,10 @@
-r"""This module defines the machine that finds a step's pieces in two passes, with no backtracking.
+r"""This module folds two steps into one machine, so that a sequence costs no more than one step.
+
+The second step sees a text's end wherever the first ends a piece. The backward pass cannot know
+those places, since they depend on the first step's forward state. So it carries the second step's
+state for each forward state that the first might have, and the forward pass picks the true one.
+
+This module defines the machine that finds a step's pieces in two passes, with no backtracking.
 
 A backtracking engine goes back when a path turns out to fail. Here a first pass reads the text
 from its end, and gives each character a prospect: the set of paths that will succeed from there.
@@ -8,17 +14,60 @@ is a bimachine.) So any lookahead is free, and the time is linear. With `\s+(?!\
     text        a  _  _  _  b
     prospect    w  S  S  s  w     S: `\s+(?!\S)` can take this blank    s: only `\s` can
     starts      1  1  0  1  1
+
+This module groups the code points into classes, whose members a pattern cannot tell apart.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
-from ray_bpe.kernels.jit import Int64s
-from ray_bpe.pretokenize.compiler.charsets import Classes, distinct_rows
+from ray_bpe.jit import Bytes, Int64s
+from ray_bpe.pretokenize.classes import CODE_POINTS, runs_of
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
+
+
+class Classes(NamedTuple):
+    """The code points from `starts[i]` up to the next start belong to the class `numbers[i]`."""
+
+    starts: Int64s
+    numbers: Int64s
+
+    def of(self, code_points: Int64s) -> Int64s:
+        return self.numbers[np.searchsorted(self.starts, code_points, "right") - 1]
+
+    def by_code_point(self) -> Bytes:
+        return np.repeat(self.numbers.astype(np.uint8), np.diff(self.starts, append=CODE_POINTS))
+
+
+def common_classes(groupings: Sequence[Classes]) -> tuple[Classes, Int64s]:
+    """Divide the code points as all the groupings do. Row c holds class c's number in each."""
+    starts = np.unique(np.concatenate([grouping.starts for grouping in groupings]))
+    numbers, rows = distinct_rows(np.column_stack([each.of(starts) for each in groupings]))
+    return Classes(starts, numbers), rows
+
+
+def distinct_rows(table: NDArray[np.int64]) -> tuple[Int64s, Int64s]:
+    """Number the distinct rows in order of appearance. Return each row's number, and those rows."""
+    known: dict[bytes, int] = {}
+    numbers = np.array([known.setdefault(row.tobytes(), len(known)) for row in table])
+    return numbers, table[np.unique(numbers, return_index=True)[1]]
+
+
+@functools.lru_cache(maxsize=1024)
+def members_of(charset: str) -> Classes:
+    """Ask `regex` what an expression for one character matches. Its members are class 1."""
+    try:
+        edges = np.array([0, *(edge for run in runs_of(charset) for edge in run)])
+    except regex.error:
+        raise UnsupportedError("a set whose end is unclear") from None
+    starts = edges[edges < CODE_POINTS]
+    return Classes(starts, np.arange(len(starts)) % 2)
+
 
 State = TypeVar("State", bound=Hashable)
 Input = TypeVar("Input")
@@ -104,3 +153,31 @@ def _smallest(tables: Pass) -> tuple[Int64s, Pass]:
     kept = np.unique(groups, return_index=True)[1]
     inputs, columns = distinct_rows(np.vstack([groups[tables.next[kept]], tables.output[kept]]).T)
     return inputs, Pass(*np.vsplit(columns.T, 2))
+
+
+class _Both(NamedTuple):
+    """This is a backward state, or a prospect, of both steps."""
+
+    first: int
+    second: tuple[int, ...]  # by the first step's forward state
+
+
+def fold(first: Machine, second: Machine) -> Machine:
+    classes, rows = common_classes([first.classes, second.classes])
+
+    def move_backward(after: _Both, pair: list[int]) -> tuple[_Both, _Both]:
+        state, prospect = (int(table[after.first, pair[0]]) for table in first.backward)
+        seen = [after.second[forward] for forward in first.forward.next[:, prospect].tolist()]
+        states, prospects = (table[seen, pair[1]] for table in second.backward)
+        states[first.forward.output[:, prospect] == 1] = 0
+        return _Both(state, tuple(states.tolist())), _Both(prospect, tuple(prospects.tolist()))
+
+    def move_forward(state: tuple[int, int], prospect: _Both) -> tuple[tuple[int, int], bool]:
+        outer = state[0], prospect.first
+        inner = 0 if first.forward.output[outer] else state[1], prospect.second[state[0]]
+        after = int(first.forward.next[outer]), int(second.forward.next[inner])
+        return after, bool(second.forward.output[inner])
+
+    at_end = _Both(0, (0,) * len(first.forward.next))
+    backward, prospects = explore(at_end, rows.tolist(), move_backward)
+    return Machine(classes, backward, explore_forward((0, 0), prospects, move_forward)).minimised()

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import ONE, STRIDE, range_mask, signed, trailing_zeros, unsigned
-from ray_bpe.kernels.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
-from ray_bpe.pretokenize.compiler.charsets import distinct_rows
-from ray_bpe.pretokenize.compiler.machine import Machine, Pass
+from ray_bpe.pretokenize.compiler.machine import Machine, Pass, distinct_rows
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 from ray_bpe.pretokenize.pieces import TEXT
 from ray_bpe.pretokenize.scanner import append_starts, room_for_offsets

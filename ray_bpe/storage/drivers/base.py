@@ -1,4 +1,7 @@
-"""This module lists and downloads files through the calls that every fsspec file system has."""
+"""This module checks and receives a web server's reply to a request for a range of bytes.
+
+This module lists and downloads files through the calls that every fsspec file system has.
+"""
 
 import contextlib
 import errno
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 from fsspec.implementations.local import LocalFileSystem
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.pulse import Pulse
+from ray_bpe.heartbeat import Heartbeat
 
 Info = Mapping[str, Any]  # what fsspec says of a path: "name", "type", "size" and more
 
@@ -39,14 +42,14 @@ class Target(NamedTuple):
     path: str
     size: int
     stamp: str | None  # None if any version of that size will do
-    pulse: Pulse  # of the thread that wants the bytes
+    heartbeat: Heartbeat  # of the thread that wants the bytes
 
 
 class Download:
     """Reads ranges of one file, for one thread. It raises `ChangedFileError` if it sees a change.
 
     This class learns of progress only when a request ends, so it asks for as many bytes as the
-    store has lately sent in a second. Its subclasses beat the pulse as the bytes arrive.
+    store has lately sent in a second. Its subclasses beat the heartbeat as the bytes arrive.
     """
 
     def __init__(self, driver: "Driver", target: Target) -> None:
@@ -139,3 +142,63 @@ class ObjectStore(Driver):
         entries = [info for info in self.entries(fs, path) if info["name"].startswith(f"{path}/")]
         folders = (info["name"] for info in entries if info["type"] == "directory")
         return [*entries, *(info for folder in folders for info in self.tree(fs, folder))]
+
+
+_CHANGED = (412, 416)  # the condition failed, or the range now lies past the end
+
+
+def range_header(position: int, buffer: memoryview) -> str:
+    return f"bytes={position}-{position + len(buffer) - 1}"
+
+
+def silence_timeout() -> Any:
+    """Return a timeout for aiohttp, whose default would end a slow download after five minutes."""
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(total=None, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+
+
+def check_status(status: int) -> None:
+    if status in _CHANGED:
+        raise ChangedFileError
+    if status == 404:
+        raise FileNotFoundError
+
+
+def check_range(headers: Mapping[str, str], position: int, target: Target) -> None:
+    """Raise unless the body begins at the position, and comes from a file of the listed size."""
+    if span := headers.get("content-range"):
+        start, size = span.removeprefix("bytes ").partition("-")[0], span.rpartition("/")[2]
+    else:
+        start, size = "0", headers.get("content-length", "")
+    if size.isdecimal() and int(size) != target.size:
+        raise ChangedFileError
+    if start != str(position):
+        raise OSError(errno.EINVAL, "the server does not support range requests")
+
+
+class Body:
+    """Gathers the start of a body, and beats the heartbeat for each chunk that arrives."""
+
+    def __init__(self, size: int, target: Target) -> None:
+        self.missing, self._heartbeat = size, target.heartbeat
+        self._chunks: list[bytes] = []
+
+    def add(self, chunk: bytes) -> None:
+        self._chunks.append(chunk[: self.missing])
+        self.missing -= len(self._chunks[-1])
+        self._heartbeat.beat()
+
+    async def receive(self, stream: Any) -> None:
+        while self.missing and (chunk := await stream.read(self.missing)):
+            self.add(chunk)
+
+    def copy_to(self, buffer: memoryview) -> int:
+        """Call this on the buffer's own thread, which may free it while a request goes on."""
+        if not self._chunks:
+            raise ConnectionError("the reply was empty")
+        done = 0
+        for chunk in self._chunks:
+            buffer[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return done

@@ -9,9 +9,11 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from ray_bpe.storage.drivers.base import Download, Info, ObjectStore
-from ray_bpe.storage.drivers.replies import (
+from ray_bpe.storage.drivers.base import (
     Body,
+    Download,
+    Info,
+    ObjectStore,
     check_range,
     check_status,
     range_header,

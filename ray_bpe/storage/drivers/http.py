@@ -14,13 +14,16 @@ from urllib.parse import urljoin
 from fsspec.asyn import sync
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import Download, Driver, Info, stamp_of
-from ray_bpe.storage.drivers.replies import (
+from ray_bpe.storage.drivers.base import (
     Body,
+    Download,
+    Driver,
+    Info,
     check_range,
     check_status,
     range_header,
     silence_timeout,
+    stamp_of,
 )
 
 _VALIDATORS = ("ETag", "Last-Modified")

@@ -10,8 +10,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import SILENCE_SECONDS, Download, Driver, Info, Target
-from ray_bpe.storage.drivers.replies import Body, check_range, check_status, range_header
+from ray_bpe.storage.drivers.base import (
+    SILENCE_SECONDS,
+    Body,
+    Download,
+    Driver,
+    Info,
+    Target,
+    check_range,
+    check_status,
+    range_header,
+)
 
 
 class _Download(Download):

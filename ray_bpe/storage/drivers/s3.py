@@ -5,9 +5,17 @@ from typing import Any
 from fsspec.asyn import sync
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import Download, ObjectStore, Target, stamp_of
-from ray_bpe.storage.drivers.replies import Body, check_range, check_status, range_header
-from ray_bpe.storage.retries import status_of
+from ray_bpe.storage.drivers.base import (
+    Body,
+    Download,
+    ObjectStore,
+    Target,
+    check_range,
+    check_status,
+    range_header,
+    stamp_of,
+)
+from ray_bpe.storage.requests import status_of
 
 
 class _Download(Download):

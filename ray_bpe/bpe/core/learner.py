@@ -1,0 +1,198 @@
+"""This module grows a vocabulary from the rounds' merges: ids, characters and byte fallback.
+
+A character takes a slot but changes no count, so characters need no part in a round. Merges come
+in falling order of count, and each character goes in before the first that it equals or beats.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from operator import le
+
+import numpy as np
+
+from ray_bpe.bpe.core.history import NO_LENGTH_CAP, History, Request, Rules
+from ray_bpe.bpe.core.ranking import Threshold
+from ray_bpe.bpe.core.window import learn_in_window
+from ray_bpe.bpe.core.word_limit import WordLimit
+from ray_bpe.errors import ConfigError
+from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.tokenizer.merge_table import MergeTable
+from ray_bpe.tokenizer.model import Merge, Model
+from ray_bpe.tokenizer.words import NO_MERGES, Alphabet, Merges
+
+NextMerges = Callable[[Request], Merges]
+_NO_ID = -1
+
+
+class Learner:
+    """Adds tokens to `base`, whose merges apply to the words first.
+
+    `characters` has the count of each code point beyond ASCII, and is empty for byte units.
+    With `max_words`, the new tokens keep the rules of superwords.
+    """
+
+    def __init__(
+        self,
+        base: Model,
+        next_merges: NextMerges,
+        rules: Rules,
+        characters: Mapping[int, int],
+        max_token_length: int | None = None,
+        max_words: int | None = None,
+    ) -> None:
+        self._base, self._next_merges, self._rules = base, next_merges, rules
+        self.tokens, self.merges = list(base.tokens), list(base.merges)
+        self._last_count = 0
+        self._unused = NO_MERGES  # learned, but not in the vocabulary yet
+        self._exhausted = False
+
+        known = base.characters()
+        symbols = {code: i for i, code in enumerate(sorted({*known, *characters}))}
+        self._spellings = [*(chr(code).encode() for code in symbols), *base.tokens]
+        self._ids = np.array([*(known.get(c, _NO_ID) for c in symbols), *range(len(base.tokens))])
+        self._history = _first_history(base, symbols, self._spellings, max_token_length)
+        if max_words:
+            limit = WordLimit.of(self._spellings, max_words, len(base.merges))
+            self._history = replace(self._history, word_limit=limit)
+
+        self._character_counts = {symbols[code]: count for code, count in characters.items()}
+        tie = 1 if rules.tie_break == "largest_content" else -1
+        # (count, symbol) of the characters that may yet take a slot, the best last.
+        self._waiting = sorted(
+            (
+                (count, symbol)
+                for symbol, count in self._character_counts.items()
+                if self._ids[symbol] == _NO_ID
+                and len(self._spellings[symbol]) <= self._history.max_token_length
+            ),
+            key=lambda character: (character[0], tie * character[1]),
+        )
+
+    def model(self) -> Model:
+        return replace(self._base, tokens=tuple(self.tokens), merges=tuple(self.merges))
+
+    def grow(self, size: int, cutoff: int = 1, lookahead: int = 0) -> None:
+        """Add tokens up to `size`, or until none is left or a pair below `cutoff` wins.
+
+        A round is asked for at least `lookahead` merges, which makes many small calls cheap.
+        """
+        tokens, waiting = self.tokens, self._waiting
+        while len(tokens) < size:
+            if len(self._unused) == 0 and not self._exhausted:
+                self._learn(max(size - len(tokens), lookahead))
+            unused = self._unused
+            if waiting and waiting[-1][0] >= (unused[0, 3] if len(unused) else 0):
+                self._last_count, symbol = waiting.pop()
+                self._ids[symbol] = len(tokens)
+                tokens.append(self._spellings[symbol])
+            elif not self._take_merges(size, max(cutoff, waiting[-1][0] + 1 if waiting else 0)):
+                return
+
+    def primary_size(self, size: int, ratio: float) -> int:
+        """The size at which byte fallback takes over."""
+        return len(self._base.tokens) + math.floor((size - len(self._base.tokens)) * ratio)
+
+    def finish_with_fallback(self, size: int, cutoff: int = 1) -> int:
+        """Bar the characters that have no token, and spend up to `size` on their bytes or on more
+        merges, whichever count more. Return the number of byte tokens, which take the last ids.
+        """
+        first_new = len(self._base.tokens)
+        fallback = self._learner_over_missing_characters()
+        fallback.grow(first_new + size - len(self.tokens), max(self._last_count, cutoff))
+        self._bar_waiting_characters()
+        self.grow(size - len(fallback.merges), cutoff)
+
+        last_ids = range(len(self.tokens), len(self.tokens) + len(fallback.merges))
+        ids = [*range(first_new), *last_ids]
+        moved = [Merge(ids[a], ids[b], ids[result], n) for a, b, result, n in fallback.merges]
+        self.tokens += fallback.tokens[first_new:]
+        # Both lists fall in count, and on a tie `heapq.merge` takes from the first.
+        old = len(self._base.merges)
+        self.merges[old:] = heapq.merge(self.merges[old:], moved, key=lambda merge: -merge.count)
+        return len(moved)
+
+    def _learn(self, wanted: int) -> None:
+        merges = self._next_merges(Request(self._history, self._rules, self._spellings, wanted))
+        self._exhausted = len(merges) == 0
+        spellings = self._spellings
+        for left, right in zip(merges[:, 0].tolist(), merges[:, 1].tolist(), strict=True):
+            spellings.append(spellings[left] + spellings[right])
+        lengths = np.fromiter(map(len, spellings[len(self._ids) :]), np.int64)
+        self._history = self._history.extended(merges, lengths)
+        self._ids = np.append(self._ids, np.full(len(merges), _NO_ID))
+        self._unused = merges
+
+    def _take_merges(self, size: int, least: int) -> bool:
+        """Add the next merges that count at least so much. Return whether there was one."""
+        fitting = self._unused[: size - len(self.tokens)]
+        count = len(list(takewhile(partial(le, least), fitting[:, 3].data)))
+        taken, self._unused = self._unused[:count], self._unused[count:]
+        if count:
+            self._ids[taken[:, 2]] = len(self.tokens) + np.arange(count)
+            columns = *self._ids[taken[:, :3].T].tolist(), taken[:, 3].tolist()
+            self.merges += map(Merge._make, zip(*columns, strict=True))
+            self.tokens += self._spellings[taken[0, 2] : taken[-1, 2] + 1]
+            self._last_count = int(taken[-1, 3])
+        return count > 0
+
+    def _bar_waiting_characters(self) -> None:
+        """Merges learned ahead may use those characters, so they are forgotten."""
+        kept = len(self._ids) - len(self._unused)
+        barred = [symbol for _, symbol in self._waiting]
+        self._history = self._history.without_last(len(self._unused)).barring(barred)
+        del self._spellings[kept:]
+        self._ids, self._unused = self._ids[:kept], NO_MERGES
+        self._waiting.clear()
+
+    def _learner_over_missing_characters(self) -> "Learner":
+        """They include those that are over the length cap, and so never waited for a slot."""
+        missing = {
+            self._spellings[symbol]: count
+            for symbol, count in self._character_counts.items()
+            if self._ids[symbol] == _NO_ID
+        }
+        words = Counts(Strings.of(missing), np.array(list(missing.values()), np.int64))
+        base = replace(self._base, merges=(), unit="byte")
+        return Learner(base, in_one_window(words), self._rules, {}, self._history.max_token_length)
+
+
+def in_one_window(inventory: Counts) -> NextMerges:
+    """Merges from a single uncut window, with no shards. Only so do words keep their order."""
+
+    def next_merges(request: Request) -> Merges:
+        words = request.history.alphabet.spell(inventory.strings)
+        if len(request.history.merges):
+            words = MergeTable(request.history.merges).apply(words)
+        return learn_in_window(words, inventory.counts, request, Threshold(1)).merges
+
+    return next_merges
+
+
+def _first_history(
+    base: Model, characters: dict[int, int], spellings: list[bytes], max_token_length: int | None
+) -> History:
+    symbol_of_id = np.arange(len(base.tokens)) + len(characters)
+    for code, i in base.characters().items():
+        symbol_of_id[i] = characters[code]
+    merges = np.array(base.merges, np.int64).reshape(-1, 4)
+    merges[:, :3] = symbol_of_id[merges[:, :3]]
+    if base.unit == "unicode" and any(_is_loose(base.tokens[m.left]) for m in base.merges):
+        raise ConfigError(
+            "a model with byte fallback cannot be extended, since new characters would repeat its "
+            "byte tokens: train the larger size from the same counts"
+        )
+    tokens = {token: i + len(characters) for token, i in base.ordinary_tokens().items()}
+    return History(
+        Alphabet.of(tokens, characters),
+        merges,
+        np.fromiter(map(len, spellings), np.int64),
+        min(max_token_length or NO_LENGTH_CAP, NO_LENGTH_CAP),
+    )
+
+
+def _is_loose(token: bytes) -> bool:
+    return len(token) == 1 and not token.isascii()

@@ -1,0 +1,136 @@
+"""This module trains on a window: it lays the words out for the sequential kernel and runs it."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ray_bpe import limits
+from ray_bpe.bpe.core import sequential
+from ray_bpe.bpe.core.duplicate_tokens import spelling_hashes
+from ray_bpe.bpe.core.heap import LARGEST_CONTENT, TIE_RULES, Heap
+from ray_bpe.bpe.core.history import Request
+from ray_bpe.bpe.core.ranking import Threshold
+from ray_bpe.bpe.core.sequential import CLEARED, MERGES, PAIRS, SUSPECT, TOKEN_BYTES, Window
+from ray_bpe.bpe.core.word_limit import ANY_SHAPE
+from ray_bpe.errors import ConfigError
+from ray_bpe.jit import Int64s, MutInt64s
+from ray_bpe.kernels.pages import zeroed
+from ray_bpe.kernels.pair_table import PairTable, pair_keys
+from ray_bpe.kernels.strings import Strings, with_room
+from ray_bpe.tokenizer.words import Merges, Words
+
+_PAIRS_AT_A_TIME = 1 << 14
+_USUAL_REPEATS = 16  # of a pair in a window
+_ONE_TEXT = np.empty(0, np.int64)
+
+
+class Learned(NamedTuple):
+    merges: Merges
+    passed_over: Int64s  # the keys of the pairs that would have spelled a taken token
+
+
+def learn_in_window(
+    words: Words, counts: Int64s, request: Request, threshold: Threshold
+) -> Learned:
+    """Merge the best eligible pair, again and again, while the threshold admits it."""
+    return run_to_the_end(sequential.learn, *laid_out(words, counts, request, threshold), request)
+
+
+def run_to_the_end(
+    learn: Callable[[Window, Heap, int, int, MutInt64s], int],
+    window: Window,
+    heap: Heap,
+    fresh: int,
+    request: Request,
+) -> Learned:
+    """Call a kernel like `sequential.learn`, and clear each obstacle that it stops at."""
+    merges = np.empty((len(window.lengths) - len(request.spellings), 4), np.int64)
+    spellings, passed_over = list(request.spellings), []
+    first_symbol = len(spellings)
+    while stop := learn(window, heap, fresh, first_symbol, merges.ravel()):
+        fresh = 0
+        if stop == sequential.NEEDS_SPELLING_ROOM:
+            used = len(heap.spellings)
+            heap = heap._replace(spellings=with_room(heap.spellings, used, used + 4096))
+        elif stop == sequential.MAY_BE_TAKEN:
+            for left, right, _, _ in merges[len(spellings) - first_symbol : window.used[MERGES]]:
+                spellings.append(spellings[left] + spellings[right])
+            suspect = window.pairs[window.used[SUSPECT]]
+            if spellings[suspect["left"]] + spellings[suspect["right"]] in request.rules.taken:
+                suspect["total"] = 0  # and it can only fall
+                passed_over.append(pair_keys(suspect["left"], suspect["right"]))
+            else:
+                window.used[CLEARED] = window.used[SUSPECT]
+        else:
+            raise ConfigError(
+                f"after {len(request.history.merges) + window.used[MERGES]:,} merges the tokens "
+                f"would pass the limit of {limits.MAX_VOCAB_BYTES >> 20} MiB in all: set "
+                "--max-token-length or --min-frequency, or ask for fewer tokens"
+            )
+    return Learned(merges[: window.used[MERGES]], np.array(passed_over, np.int64))
+
+
+def laid_out(
+    words: Words,
+    counts: Int64s,
+    request: Request,
+    threshold: Threshold,
+    text_starts: Int64s = _ONE_TEXT,
+) -> tuple[Window, Heap, int]:
+    """Return also the number of fresh positions. At each node in `text_starts` a new text begins,
+    whose pairs are counted apart from those before it.
+    """
+    size = len(words.symbols) + len(counts) + 1
+    window, heap = _allocate(size, min(request.wanted, size), request, threshold)
+    fresh = sequential.link(window, *words, counts)
+    for first, end in pairwise([0, *np.searchsorted(window.fresh[:fresh], text_starts), fresh]):
+        _count_text(window, int(first), int(end))
+    return window, heap, fresh
+
+
+def _count_text(window: Window, first: int, end: int) -> None:
+    """Give numbers to the pairs at a range of the fresh positions, and count them."""
+    numbers = PairTable((end - first) // _USUAL_REPEATS)
+    for start in range(first, end, _PAIRS_AT_A_TIME):
+        keys = np.empty(min(_PAIRS_AT_A_TIME, end - start), np.int64)
+        sequential.list_keys(window, start, keys)
+        sequential.count_numbered(window, start, numbers.number(keys), window.used[PAIRS])
+    window.used[PAIRS] += numbers.size
+
+
+def _allocate(
+    size: int, wanted: int, request: Request, threshold: Threshold
+) -> tuple[Window, Heap]:
+    # Each merged occurrence removes a node and makes two pairs at most. Untouched pages are free.
+    most_pairs = 3 * size + 1
+    symbols, limit = len(request.spellings) + wanted, request.history.word_limit
+    window = Window(
+        nodes=zeroed(size, sequential.NODE),
+        pairs=zeroed(most_pairs, sequential.PAIR),
+        postings=zeroed(most_pairs, np.int32),
+        fresh=zeroed(size, np.int32),
+        pair_before=np.zeros(symbols, np.int32),
+        pair_after=np.zeros(symbols, np.int32),
+        lengths=np.pad(request.history.lengths, (0, wanted)),
+        shapes=np.pad(limit.shapes, (0, wanted)) if limit else np.zeros(symbols, np.int64),
+        hashes=spelling_hashes(request.spellings, wanted, request.rules.taken),
+        used=sequential.first_counters(),
+        threshold=threshold.count,
+        last_tied=threshold.last_tied,
+        max_token_length=request.history.max_token_length,
+        largest_shape=limit.largest_shape if limit else ANY_SHAPE,
+        max_vocab_bytes=limits.MAX_VOCAB_BYTES,
+    )
+    window.used[TOKEN_BYTES] = sum(map(len, request.spellings))
+    tie_rule = TIE_RULES[request.rules.tie_break]
+    spellings = Strings.of(request.spellings if tie_rule == LARGEST_CONTENT else [])
+    heap = Heap(
+        entries=zeroed(3 * most_pairs, np.int64),
+        size=np.zeros(1, np.int64),
+        tie_rule=tie_rule,
+        spellings=np.frombuffer(request.rules.byte_ranks, np.uint8)[spellings.data],
+        spelling_offsets=np.pad(spellings.offsets, (0, symbols - spellings.size)),
+    )
+    return window, heap

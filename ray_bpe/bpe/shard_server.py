@@ -1,0 +1,209 @@
+"""This module holds what a worker's actor runs: it counts, and then serves a shard.
+
+This module gathers a shard's words: the pretokens in its range of hashes, from every file.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import chain
+from typing import Concatenate, NamedTuple
+
+import numpy as np
+
+from ray_bpe import heartbeat
+from ray_bpe.bpe.core.bounds import KEEPER_FRACTION, ShardBounds
+from ray_bpe.bpe.core.shard import Shard
+from ray_bpe.counts.buckets import into_buckets, within
+from ray_bpe.counts.count_cache import CountCache, CountRef, rows_in
+from ray_bpe.counts.worker import CountWorker
+from ray_bpe.errors import InputError
+from ray_bpe.jit import Int64s
+from ray_bpe.kernels.hash_range import HashRange
+from ray_bpe.kernels.strings import Counts, Strings, offsets_of
+from ray_bpe.kernels.tally import Tally
+from ray_bpe.logs import size_text
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.base import P, R, Shared
+from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.runtime.memory import Allowance
+from ray_bpe.storage.requests import in_background
+from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
+
+# For a row that may be distinct: its slot in a table that is at least 3/8 full, and its copies.
+_BYTES_A_ROW = 160
+_COPIES_OF_TEXT = 3
+_ROWS_A_PASS = 1 << 17  # so that the table stays in the cache
+_MOST_PASSES_FOR_SPEED = 64  # each pass reads from every run
+_MOST_PASSES = 1 << 16
+_FILES_READ_IN_EVERY_PASS = 4  # more are read once, into local runs
+_LARGEST_RUN_BYTES = 512 << 20
+_READS_AHEAD = 8
+_LARGEST_READ_AHEAD_BYTES = 16 << 20  # a larger read keeps a connection busy by itself
+_BYTES_A_SYMBOL_OF_ONE_WORD = 100
+_ALWAYS_ALLOWED_BYTES = 1 << 20
+
+
+def summed_words(
+    cache: CountCache, files: Sequence[CountRef], hashes: HashRange, ignored: Counts, memory: int
+) -> Iterator[Counts]:
+    """Yield each pretoken in the range once, with its total, unless it is among the `ignored`.
+
+    The range is summed in passes, so that the table fits in `memory`.
+    """
+    rows = sum(ref.file.rows for ref in files) * hashes.fraction
+    text_bytes = sum(ref.file.bytes for ref in files) * hashes.fraction
+    wanted = max(
+        _table_bytes(rows, text_bytes) / memory, min(rows / _ROWS_A_PASS, _MOST_PASSES_FOR_SPEED), 1
+    )
+    # A power of two keeps the passes within whole buckets.
+    passes = 1 << (math.ceil(min(wanted, _MOST_PASSES)) - 1).bit_length()
+    if passes > 1 and len(files) > _FILES_READ_IN_EVERY_PASS:
+        runs = list(
+            _runs(_read_all(cache, files, hashes), cache.spill_store, hashes, passes, memory)
+        )
+        inputs: Iterable[Iterable[Counts]] = (
+            (rows_in(kept, range(at[i], at[i + 1])) for kept, at in runs) for i in range(passes)
+        )
+    else:
+        inputs = (_read_all(cache, files, some) for some in hashes.divide(passes))
+    ignored, edges = into_buckets(within(ignored, hashes), passes, hashes)
+    for number, batches in enumerate(inputs):
+        unwanted = ignored.between(edges[number], edges[number + 1]).strings.to_list()
+        if len(files) == 1 and not unwanted:
+            yield from batches
+            continue
+        tally = Tally(unwanted)
+        tally.reserve(int(rows / passes), int(text_bytes / passes))
+        for counts in batches:
+            stop_if_cancelled()
+            tally.add(*counts)
+        yield tally.counts()
+
+
+def _table_bytes(rows: float, text_bytes: float) -> float:
+    return rows * _BYTES_A_ROW + text_bytes * _COPIES_OF_TEXT
+
+
+def _runs(
+    batches: Iterable[Counts], spill_store: SpillStore, hashes: HashRange, passes: int, memory: int
+) -> Iterator[tuple[InMemory | OnDisk, Int64s]]:
+    """Copy many files' rows into a few local runs, each with the row at which each pass starts."""
+    gathered: list[Counts] = []
+    size = 0.0
+    for counts in chain(batches, [None]):
+        stop_if_cancelled()
+        if counts is not None:
+            gathered.append(counts)
+            size += _table_bytes(counts.strings.size, counts.strings.total_bytes)
+        if gathered and (counts is None or size > min(memory, _LARGEST_RUN_BYTES)):
+            (strings, numbers), starts = into_buckets(_joined(gathered), passes, hashes)
+            yield spill_store.keep((*strings, numbers), cold=True), starts
+            gathered, size = [], 0.0
+
+
+def _joined(batches: Sequence[Counts]) -> Counts:
+    data = np.concatenate([counts.strings.joined() for counts in batches])
+    offsets = offsets_of(np.concatenate([counts.strings.lengths() for counts in batches]))
+    return Counts(Strings(data, offsets), np.concatenate([counts.counts for counts in batches]))
+
+
+def refusing_long_words(batches: Iterable[Counts], memory: int) -> Iterator[Counts]:
+    """A word is merged whole, so it cannot be streamed."""
+    longest = max(memory // _BYTES_A_SYMBOL_OF_ONE_WORD, _ALWAYS_ALLOWED_BYTES)
+    for counts in batches:
+        if (length := int(counts.strings.lengths().max(initial=0))) > longest:
+            raise InputError(
+                f"the corpus has a pretoken of {size_text(length)}, and --worker-memory "
+                f"{size_text(memory)} allows {size_text(longest)}: break it into lines, or allow "
+                f"{size_text(length * _BYTES_A_SYMBOL_OF_ONE_WORD)}; a checkpoint keeps the counts"
+            )
+        yield counts
+
+
+def _read_all(cache: CountCache, files: Sequence[CountRef], hashes: HashRange) -> Iterator[Counts]:
+    reads = (partial(cache.read, ref, hashes) for ref in files)
+    largest = max((_table_bytes(f.file.rows, f.file.bytes) for f in files), default=0)
+    is_local = all(ref.folder is None or ref.folder.is_local for ref in files)
+    if is_local or largest * hashes.fraction > _LARGEST_READ_AHEAD_BYTES:
+        return (counts for read in reads for counts in read())
+    return _ahead_of_need(reads)
+
+
+def _ahead_of_need(reads: Iterable[Callable[[], Iterable[Counts]]]) -> Iterator[Counts]:
+    """Remote reads are small and many, so their round trips must overlap."""
+    started: deque[Future[list[Counts]]] = deque()
+    for read in reads:
+        started.append(in_background(partial(_read_for, heartbeat.current(), read)))
+        if len(started) == _READS_AHEAD:
+            yield from started.popleft().result()
+    while started:
+        yield from started.popleft().result()
+
+
+def _read_for(owner: heartbeat.Heartbeat, read: Callable[[], Iterable[Counts]]) -> list[Counts]:
+    heartbeat.adopt(owner)
+    return list(read())
+
+
+class Inventory(NamedTuple):
+    """What all shards load from."""
+
+    files: list[list[CountRef]]  # a worker holds one shard of each list
+    ignored: Counts  # pretokens that no merge could change
+    shard: type[Shard] | None  # a method's own kind
+
+
+class ShardServer:
+    """Loads the pretokens in a range of hashes as shards, and passes calls on to those."""
+
+    def __init__(self, cache: CountCache, spill_store: SpillStore, allowance: Allowance) -> None:
+        self.cache, self._spill_store = cache, spill_store
+        self._limit, self._memory = allowance.memory, allowance.bytes_here()
+        self._shards: list[Shard] = []
+
+    def load(self, inventory: Shared[Inventory], hashes: HashRange) -> None:
+        """Shards divide the memory for tables in proportion to their counts."""
+        self.unload()
+        lists, ignored, kind = inventory.get()
+        sizes = [1 + sum(ref.file.bytes for ref in files) for files in lists]
+        for files, size in zip(lists, sizes, strict=True):
+            words = summed_words(
+                self.cache, files, hashes, ignored, max(self._memory // 2, 1 << 16)
+            )
+            if self._limit:
+                words = refusing_long_words(words, self._limit)
+            bounds = ShardBounds.within(self._memory * size // sum(sizes), self._spill_store)
+            self._shards.append((kind or Shard)(words, bounds))
+
+    def unload(self) -> None:
+        self._shards = []
+
+    def release_stored_files(self) -> None:
+        """Call this once no other shard is still loading from this worker's cache."""
+        self.cache.release_stored()
+
+    def ask(
+        self,
+        numbers: Sequence[int],
+        total: Callable[[Iterable[R]], R],
+        method: Callable[Concatenate[Shard, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        replies = (method(self._shards[number], *args, **kwargs) for number in numbers)
+        return next(replies) if len(numbers) == 1 else total(replies)
+
+
+class CountingShard(CountWorker, ShardServer):
+    """Both in one actor, with one cache, so that a small run does not read its counts back."""
+
+    def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance) -> None:
+        memory = allowance.bytes_here()
+        spill_store = SpillStore(int(memory * KEEPER_FRACTION), allowance.scratch)
+        cache = CountCache(spill_store)
+        CountWorker.__init__(self, pretokenizer, cache, memory, allowance.record_limit)
+        ShardServer.__init__(self, cache, spill_store, allowance)

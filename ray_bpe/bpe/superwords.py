@@ -1,0 +1,77 @@
+"""This module holds a shard of sentences, on which superwords are learned.
+
+Sentences seldom repeat, and applying tens of thousands of merges to each would take most of a run.
+But no merge joins two bytes that stand side by side in no token. Divided at such places, sentences
+become fragments much like pretokens. Those do repeat, so each is merged once.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ray_bpe.bpe.core.chunk import Chunk, Packing
+from ray_bpe.bpe.core.history import History
+from ray_bpe.bpe.core.level import Level, counts_in
+from ray_bpe.bpe.core.ranking import Threshold
+from ray_bpe.bpe.core.shard import Shard
+from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel
+from ray_bpe.kernels.intrinsics import unsigned
+from ray_bpe.kernels.strings import Strings
+from ray_bpe.tokenizer.cache import Cache
+from ray_bpe.tokenizer.encode_kernels import Merger
+from ray_bpe.tokenizer.merge_table import MergeTable
+from ray_bpe.tokenizer.words import Alphabet, Merges
+
+
+class SentenceShard(Shard):
+    """It differs from a `Shard` only in how it first applies the merges."""
+
+    def _all_words(self, history: History) -> Level:
+        return Level(self._chunks(history), history, self._bounds, Threshold(0))
+
+    def _chunks(self, history: History) -> Iterator[Chunk]:
+        assert history.word_limit
+        earlier, later = np.split(history.merges, [history.word_limit.earlier_merges])
+        alphabet, superwords = history.alphabet, MergeTable(later)
+        is_divisible = _divisible_pairs(alphabet, earlier)
+        cache = Cache(Merger.of(alphabet, earlier), {}, self._bounds.fragment_table_bytes)
+        for sentences, counts in map(counts_in, self._inventory):
+            edges = np.empty(sentences.total_bytes + 1, np.int64)
+            fragments = Strings(sentences.data, edges[: _divide(*sentences, is_divisible, edges)])
+            words = cache.encode_divided(sentences, fragments)
+            chunk = Chunk.of_words(words, counts, Packing.of(history))
+            yield chunk.merged(superwords, chunk.packing) if len(later) else chunk
+
+
+def _divisible_pairs(alphabet: Alphabet, merges: Merges) -> Bytes:
+    """Return a table that has 1 at `256 * a + b` if no merge joins the byte a to the byte b."""
+    lefts, rights, results, _ = merges.T
+    (present,) = np.nonzero(alphabet.of_byte >= 0)
+    firsts = np.zeros(max(alphabet.of_byte.max(), merges[:, :3].max(initial=0)) + 1, np.int64)
+    firsts[alphabet.of_byte[present]] = present
+    lasts = firsts.copy()
+    # An imported model may use a token before the merge that makes it, so order cannot be trusted.
+    for edge_bytes, parts in (firsts, lefts), (lasts, rights):
+        source = np.arange(len(edge_bytes))
+        source[results] = parts
+        while not np.array_equal(source, further := source[source]):
+            source = further
+        edge_bytes[:] = edge_bytes[source]
+    table = np.ones(1 << 16, np.uint8)
+    table[lasts[lefts] << 8 | firsts[rights]] = 0
+    return table
+
+
+@kernel
+def _divide(data: Bytes, offsets: Int64s, is_divisible: Bytes, edges: MutInt64s) -> int:
+    """Write the fragments' edges, and return their number."""
+    edges[0], count = offsets[0], 1
+    for sentence in range(len(offsets) - 1):
+        end = offsets[sentence + 1]
+        for position in range(offsets[sentence] + 1, end):
+            edges[unsigned(count)] = position
+            pair = np.int64(data[unsigned(position - 1)]) << 8 | data[unsigned(position)]
+            count += is_divisible[unsigned(pair)]
+        edges[count] = end
+        count += 1
+    return count

@@ -1,0 +1,66 @@
+"""This module defines what a reader is given: where its records come from, and how to read them."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ray_bpe import limits
+from ray_bpe.corpus.files import File
+from ray_bpe.corpus.splits import Segment
+from ray_bpe.corpus.totals import Totals
+from ray_bpe.errors import InputError
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.storage.streams import Stream, check_unchanged
+
+
+@dataclass(frozen=True)
+class Intake:
+    """It is all that is needed to turn records into documents, even if no file holds them."""
+
+    name: str  # of the file or the argument, for messages
+    options: ReadOptions
+    totals: Totals  # which the reader adds to
+    record_limit: int | None  # in bytes, if memory allows less than MAX_RECORD_BYTES
+    keep: tuple[str, ...]  # the fields for `Batch.kept`
+
+    @property
+    def limit(self) -> int:
+        """The bytes of the longest record, or stretch of text with no cut, that may be held."""
+        return min(self.record_limit or limits.MAX_RECORD_BYTES, limits.MAX_RECORD_BYTES)
+
+    def tolerate(self, problem: str, remedy: str) -> None:
+        """Raise, unless the user chose to go on."""
+        self.totals.tolerate(self.options.on_invalid, problem, remedy)
+
+    def refuse(self, problem: str, remedy: str) -> NoReturn:
+        """Raise for a record over the limit. `problem` stands between the name and the limit."""
+        if self.limit < limits.MAX_RECORD_BYTES:
+            remedy += ", or raise --worker-memory"
+        raise InputError(
+            f"{self.name}{problem} the limit of {self.limit / 2**20:.3g} MiB for a record: {remedy}"
+        )
+
+
+@dataclass(frozen=True)
+class Reading(Intake):
+    """It is one reading of one segment."""
+
+    segment: Segment
+
+    @property
+    def file(self) -> File:
+        return self.segment.file
+
+    def open(self, end: int | None = None) -> Stream:
+        """Open the listed version of the file. Use it in a `with` block, whose end checks that."""
+        return Stream(self.file.location, self.file.size, end, self.file.stamp)
+
+    def tolerate(self, problem: str, remedy: str) -> None:
+        """A rewritten file is not blamed for its bytes."""
+        if self.options.on_invalid == "error":
+            check_unchanged(self.file.location, self.file.size, self.file.stamp)
+        super().tolerate(problem, remedy)
+
+    def place(self, offset: int) -> str:
+        """Name an offset in the file's text."""
+        as_stored = self.options.is_utf8 and not self.file.compression
+        return f"byte {offset}{'' if as_stored else ' of its decoded text'}"

@@ -1,0 +1,78 @@
+"""This module gives special and added tokens their places in a model, at stated ids."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import msgspec
+
+from ray_bpe.errors import FormatError
+from ray_bpe.formats.vocabulary import spell
+from ray_bpe.limits import MAX_VOCAB_SIZE
+from ray_bpe.tokenizer.model import MATCHING_FLAGS, Model, TokenFlag
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """A special or added token, with the fields of Hugging Face's files, in their order."""
+
+    id: int = 0
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = True
+
+    def at(self, id: int) -> "Entry":
+        return msgspec.structs.replace(self, id=id)
+
+    @property
+    def flags(self) -> tuple[TokenFlag, ...]:
+        return tuple(flag for flag in MATCHING_FLAGS if getattr(self, flag))
+
+
+def entries_of(model: Model) -> list[Entry]:
+    """List them by id. Of several names for one id, that which it decodes as comes first."""
+    entries = [
+        Entry(id=i, **token._asdict())
+        for token, i in zip(model.added_tokens(), model.named.values(), strict=True)
+    ]
+    return sorted(
+        entries, key=lambda e: (e.id, e.content.encode() != model.tokens[e.id], e.content)
+    )
+
+
+def can_share_id(text: str) -> bool:
+    """Say whether every format reads this text and the ordinary token of its bytes as one token."""
+    return spell(text.encode()) == text
+
+
+def with_entries(model: Model, entries: Iterable[Entry]) -> Model:
+    """Add the entries, or change the kind and flags of those that the model has.
+
+    An id may be unused, or belong to another such token, or to an ordinary one of the same text.
+    """
+    tokens, flags, named = list(model.tokens), dict(model.flags), model.named
+    specials, added = dict(model.specials), dict(model.added)
+    apart = model.ids_apart()
+    for entry in entries:
+        text, i = entry.content, entry.id
+        if not text or not 0 <= i < MAX_VOCAB_SIZE:
+            raise FormatError(
+                f"the token {text!r} is empty, or its id {i} is not between 0 and "
+                f"{MAX_VOCAB_SIZE:,}"
+            )
+        if named.setdefault(text, i) != i:
+            raise FormatError(f"the token {text!r} has the id {named[text]}, not {i}")
+        tokens += [b""] * (i + 1 - len(tokens))
+        flags[text] = entry.flags
+        if not tokens[i]:
+            tokens[i] = text.encode()
+            apart.add(i)
+        elif i not in apart:
+            if tokens[i] != text.encode() or not can_share_id(text):
+                raise FormatError(f"{text!r} cannot have the id {i}, which {tokens[i]!r} has")
+            flags[text] += ("ordinary",)
+        (added if entry.special else specials).pop(text, None)
+        (specials if entry.special else added)[text] = i
+    flags = {text: some for text, some in flags.items() if some}
+    return replace(model, tokens=tuple(tokens), specials=specials, added=added, flags=flags)

@@ -1,0 +1,51 @@
+"""This module writes `id_map.json`, which links the ids of a pruned tokenizer to the old ones.
+
+This module writes `new_tokens.json`: how the old tokenizer spells each token of an extension.
+
+A new token's embedding is usually started from the mean of those ids' embeddings.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import msgspec
+
+from ray_bpe.formats.vocabulary import spell
+from ray_bpe.kernels.strings import Strings
+from ray_bpe.storage import versioned
+from ray_bpe.tokenizer.encoder import Encoder
+from ray_bpe.tokenizer.model import Model
+
+NEW_TOKENS_FILE, ID_MAP_FILE = "new_tokens.json", "id_map.json"
+VERSION = 1  # of each
+
+
+def render_new_tokens(old: Model, model: Model) -> bytes:
+    """A learned token lies within one pretoken, so the old merges apply to all its bytes at once.
+
+    A new special or added token is text, which the old tokenizer encodes as any other.
+    """
+    new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]
+    apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
+    texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]
+    old_ids: dict[int, list[int]] = {}
+    for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
+        ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
+        old_ids |= {
+            i: ids[a:b].tolist() for i, (a, b) in zip(chosen, pairwise(offsets), strict=True)
+        }
+    names = {i: model.tokens[i].decode() if i in apart else spell(model.tokens[i]) for i in new}
+    rows = (msgspec.json.encode({"id": i, "token": names[i], "old_ids": old_ids[i]}) for i in new)
+    opening = versioned.dump("new_tokens", VERSION, {"old_vocab_size": len(old.tokens)})
+    return b'%b,\n "tokens": [\n  %b\n ]\n}\n' % (
+        opening.removesuffix(b"\n}\n"),
+        b",\n  ".join(rows),
+    )
+
+
+def render_id_map(old_ids: Sequence[int], old_vocab_size: int) -> bytes:
+    """`old_ids` is by new id, and picks rows of embeddings. Its inverse translates encoded text."""
+    new_ids: list[int | None] = [None] * old_vocab_size
+    for new, old in enumerate(old_ids):
+        new_ids[old] = new
+    return versioned.dump("id_map", VERSION, {"new_ids": new_ids, "old_ids": old_ids})

@@ -1,1 +1,0 @@
-"""This package adapts the rounds to the methods beyond ordinary BPE: superwords and parity."""

@@ -1,0 +1,142 @@
+"""This module defines the settings that say what to read, and how to get text out of it."""
+
+import codecs
+import enum
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from ray_bpe.settings.fields import SIZE, About, Name, Positive, check_distinct
+from ray_bpe.settings.filters import Filters, canonical, conditions_of
+
+Format = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv", "unquoted-tsv"]
+OnInvalid = Literal["error", "replace", "skip"]
+Fields = Name | Annotated[list[Name], Meta(min_length=1)]
+
+
+class _Default(enum.StrEnum):
+    """A member equals its text, but shows that the user did not give the setting."""
+
+    TEXT_FIELD = "text"
+
+
+class Source(msgspec.Struct, frozen=True, kw_only=True):
+    """A named part of the corpus. How to read it defaults to the settings of the run."""
+
+    name: Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=100)]
+    paths: tuple[Name, ...] = ()
+    format: Format | None = None
+    text_field: Fields | None = None
+    where: Filters | None = None
+    encoding: Name | None = None
+    weight: Annotated[float, Meta(ge=0, le=2**62)] | None = None
+    share: Annotated[float, Meta(gt=0, le=1)] | None = None
+    max_bytes: Annotated[Positive | None, About(metavar=SIZE)] = None
+    parity_text: Name | None = None
+    parity_ratio: Annotated[float, Meta(gt=0)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight is not None and self.share is not None:
+            raise ValueError(f"the source {self.name!r} has a weight and a share: keep one")
+        _check_reading(self)
+
+
+class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How to get text out of files."""
+
+    format: Annotated[Format | None, About("[default: by file name]")] = None
+    text_field: Annotated[
+        Fields, About("The field or column with the text; a.b if nested, a[].b in a list.", "NAME")
+    ] = _Default.TEXT_FIELD
+    where: Annotated[
+        Filters, About("Read only records like 'language: en' or 'score: {min: 3}'.", "YAML")
+    ] = ()
+    encoding: Annotated[Name, About("Of text, JSON Lines and CSV.", "NAME")] = "utf-8"
+    on_invalid: Annotated[OnInvalid, About("For bad text and records.")] = "error"
+
+    def __post_init__(self) -> None:
+        _check_reading(self)
+
+    def __hash__(self) -> int:
+        return hash((self.format, self.text_fields, self.encoding, self.on_invalid))
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return _listed(self.text_field)
+
+    @property
+    def optional_fields(self) -> list[str]:
+        """A JSON record may lack these, so only a whole source shows that one is misspelt."""
+        several = self.text_fields if len(self.text_fields) > 1 else ()
+        return list(dict.fromkeys([*(canonical(self.where) or ()), *several]))
+
+    @property
+    def names_fields(self) -> bool:
+        """Only then is a CSV file a table. Otherwise it is plain text."""
+        return self.text_field is not _Default.TEXT_FIELD or bool(self.where)
+
+    @property
+    def is_utf8(self) -> bool:
+        return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
+
+    def for_source(self, source: Source) -> "ReadOptions":
+        where = canonical(self.where if source.where is None else source.where)
+        return ReadOptions(
+            format=source.format or self.format,
+            text_field=source.text_field or self.text_field,
+            where=(where,) if where else (),
+            encoding=codecs.lookup(source.encoding or self.encoding).name,
+            on_invalid=self.on_invalid,
+        )
+
+    def stored_settings(self) -> dict[str, Any]:
+        """One field is a bare name and no filter is no key, as in the counts of release 0.1.0."""
+        fields = self.text_fields
+        settings = msgspec.structs.asdict(self) | {"where": canonical(self.where)}
+        settings["text_field"] = list(fields) if len(fields) > 1 else fields[0]
+        return {key: value for key, value in settings.items() if key != "where" or value}
+
+
+class InputOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the corpus is, and how it is divided into work."""
+
+    inputs: Annotated[tuple[Name, ...], About(overrides=("sources",), is_url=True)] = ()
+    sources: tuple[Source, ...] = ()
+    counts: Annotated[
+        tuple[Name, ...], About("Stored counts, or a (word, count) table.", "URL", is_url=True)
+    ] = ()
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0.01, le=1e9)] | None,
+        About("Give each source a share in proportion to its size to the power 1/T.", "T"),
+    ] = None
+    seed: Annotated[int, About("For the sample of a source with max_bytes.", "N")] = 0
+    split_size: Annotated[
+        Positive | None, About("A unit of work.  [default: 64MB, less for a small corpus]", SIZE)
+    ] = None
+    input_storage_options: Annotated[
+        dict[str, Any], About("the inputs", flag="--input-storage-option")
+    ] = {}
+
+    def __post_init__(self) -> None:
+        if self.inputs and self.sources:
+            raise ValueError("both inputs and sources are set: make the inputs one more source")
+        check_distinct("source", [source.name for source in self.sources])
+
+    def all_sources(self) -> tuple[Source, ...]:
+        """Plain `inputs` are one source, named "default"."""
+        return (Source(name="default", paths=self.inputs),) if self.inputs else self.sources
+
+
+def _listed(fields: str | list[str]) -> tuple[str, ...]:
+    return (str(fields),) if isinstance(fields, str) else tuple(fields)
+
+
+def _check_reading(settings: Source | ReadOptions) -> None:
+    check_distinct("the text field", _listed(settings.text_field or []))
+    conditions_of(settings.where)
+    encoding = settings.encoding
+    try:
+        "".encode(codecs.lookup(encoding or "utf-8").name)
+    except LookupError:
+        raise ValueError(f"the encoding {encoding!r} is unknown: try utf-16 or cp1252") from None

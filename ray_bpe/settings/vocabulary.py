@@ -1,0 +1,230 @@
+"""This module defines the settings of the methods that go beyond ordinary BPE.
+
+This module defines the settings that say how text is pretokenized, and what is learned.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from ray_bpe.errors import ConfigError
+from ray_bpe.limits import MAX_VOCAB_SIZE
+from ray_bpe.settings.fields import About, Name, Positive, check_distinct
+from ray_bpe.settings.inputs import Source
+
+Normalize = Literal["nfc", "nfkc"]
+Unit = Literal["byte", "unicode"]
+InitialAlphabet = Literal["raw", "byte_level"]
+TieBreak = Literal["smallest_pair_id", "largest_content"]
+_Count = Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
+
+
+class RecipeOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What decides the pretokens of a text. Counts depend on these."""
+
+    pattern: Annotated[
+        str | None,
+        About("One of {choices}.  [default: gpt2]", "PRESET", overrides=("regex", "steps")),
+    ] = None
+    regex: Annotated[
+        Name | None, About("A pattern of your own.", "RE", overrides=("pattern", "steps"))
+    ] = None
+    steps: Annotated[
+        tuple[Name, ...],
+        About(
+            "A pattern or preset that divides the pieces of the step before it.",
+            "RE",
+            "--step",
+            overrides=("pattern", "regex"),
+        ),
+    ] = ()
+    normalize: Annotated[Normalize | None, About("Give text this normal form first.")] = None
+    special_tokens: Annotated[
+        tuple[Name, ...] | None,
+        About("A special token.  [default: <|endoftext|>]", "TOKEN", "--special"),
+    ] = None
+    special_token_ids: Annotated[
+        tuple[Name, ...],
+        About("A special token that the old file lacks, at its id.", "TOKEN=ID", "--special-id"),
+    ] = ()
+    added_tokens: Annotated[
+        tuple[Name, ...], About("A token that is kept whole, and not special.", "TOKEN", "--added")
+    ] = ()
+    bos_token: Annotated[Name | None, About("The special token that begins a text.", "TOKEN")] = (
+        None
+    )
+    eos_token: Annotated[Name | None, About("The special token that ends a text.", "TOKEN")] = None
+    pad_token: Annotated[Name | None, About("The special token that pads a batch.", "TOKEN")] = None
+    from_tokenizer: Annotated[
+        Name | None,
+        About(
+            "Extend this tokenizer, keeping its ids.",
+            "TOKENIZER",
+            "--from",
+            overrides=("like",),
+            is_url=True,
+        ),
+    ] = None
+    like: Annotated[
+        Name | None,
+        About(
+            "Take this tokenizer's recipe, special tokens, roles and templates.",
+            "TOKENIZER",
+            overrides=("from_tokenizer",),
+            is_url=True,
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        for rivals in ("pattern", "regex", "steps"), ("from_tokenizer", "like"):
+            if len(given := [key for key in rivals if getattr(self, key)]) > 1:
+                raise ValueError(f"both {given[0]} and {given[1]} are set: keep one")
+        check_distinct("special token", self.special_tokens or ())
+        check_distinct("added token", self.added_tokens)
+        for special in (*(self.special_tokens or ()), *self.roles.values()):
+            if len(special.encode()) == 1:
+                raise ValueError(
+                    f"the special token {special!r} is a single byte, which has an id already: "
+                    "use a longer one"
+                )
+        if self.ids_of_specials and not (self.from_tokenizer or self.like):
+            raise ValueError("special_token_ids is for the file of --from or --like: use --special")
+
+    @property
+    def roles(self) -> dict[str, str]:
+        roles = {role: getattr(self, role) for role in ("bos_token", "eos_token", "pad_token")}
+        return {role: token for role, token in roles.items() if token}
+
+    @property
+    def ids_of_specials(self) -> dict[str, int]:
+        return parse_special_ids(self.special_token_ids)
+
+
+def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:
+    parts = [(pair, *pair.rpartition("=")[::2]) for pair in pairs]
+    for pair, token, id in parts:
+        if not (token and id.isdecimal() and len(id) < 19):
+            raise ConfigError(f"{pair!r} is not TOKEN=ID: write it like '<|endoftext|>=199999'")
+    check_distinct("special token", (token for _, token, _ in parts))
+    return {token: int(id) for _, token, id in parts}
+
+
+class LearnOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What is learned from the counts, and what the tokenizer has besides."""
+
+    vocab_size: Annotated[
+        tuple[Annotated[int, Meta(ge=256, le=MAX_VOCAB_SIZE)], ...],
+        About(
+            "Bytes, merges and specials. Several go to OUTPUT/N/.",
+            "N[,N...]",
+            overrides=("add",),
+            repeats=False,
+        ),
+    ] = ()
+    add: Annotated[
+        tuple[_Count, ...],
+        About(
+            "With --from: so many more tokens, in place of a size.",
+            "N[,N...]",
+            overrides=("vocab_size",),
+            repeats=False,
+        ),
+    ] = ()
+    first_new_id: Annotated[
+        _Count | None, About("With --from: leave the ids below this one as they are.", "ID")
+    ] = None
+    reserved: Annotated[
+        int, Meta(ge=0, le=MAX_VOCAB_SIZE), About("Spare special tokens, within the size.", "N")
+    ] = 0
+    pad_to_multiple: Annotated[
+        _Count | None, About("Fill up with spare special tokens, past the size.", "N")
+    ] = None
+    specials_first: Annotated[bool, About("Give the special tokens the first ids.")] = False
+    add_bos: Annotated[bool, About("Have the template begin each text with the BOS token.")] = False
+    chat_template: Annotated[
+        Name | None, About("A Jinja file, for apply_chat_template.", "FILE", is_url=True)
+    ] = None
+    unit: Annotated[Unit | None, About("What words start as.  [default: byte]")] = None
+    primary_vocab_ratio: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        About("With Unicode units: the fraction that is learned before byte fallback.", "R"),
+    ] = None
+    tie_break: Annotated[TieBreak, About("Among equal counts.")] = "smallest_pair_id"
+    initial_alphabet: Annotated[
+        InitialAlphabet | None, About("The order of the byte ids.  [default: raw]")
+    ] = None
+    min_frequency: Annotated[
+        int, Meta(ge=0, le=2**62), About("Stop when the best pair counts less.", "N")
+    ] = 1
+    max_token_length: Annotated[Positive | None, About("Learn no longer token.", "BYTES")] = None
+    hot_pair_window_size: Annotated[
+        Annotated[int, Meta(ge=1, le=2**40)] | None,
+        About("Leading pairs in a round. Never changes the result.", "K"),
+    ] = None
+
+
+# The settings of SuperBPE's paper. The text that this pattern skips, whole sentences, is kept too.
+SUPERWORDS_REGEX = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+MAX_WORDS = 4
+_WINDOW_STEPS = 100  # as in the paper on parity
+
+
+class MethodOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Which method picks the merges."""
+
+    superwords_after: Annotated[
+        Annotated[int, Meta(ge=256, le=MAX_VOCAB_SIZE)] | None,
+        About("Past so many bytes and merges, let merges cross spaces.", "N"),
+    ] = None
+    superwords_regex: Annotated[
+        Name | None, About("The pattern for superwords.  [default: SuperBPE's]", "RE")
+    ] = None
+    max_words: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)] | None,
+        About(f"The most words in a superword.  [default: {MAX_WORDS}]", "N"),
+    ] = None
+    parity: Annotated[bool, About("Give each merge to the source that is compressed least.")] = (
+        False
+    )
+    parity_after: Annotated[
+        int, Meta(ge=0, le=MAX_VOCAB_SIZE), About("With parity: ordinary merges first.", "N")
+    ] = 0
+    # In a config file or from Python, a number gives the window's length in steps.
+    parity_window: Annotated[
+        bool | Annotated[int, Meta(ge=1, le=1 << 20)],
+        About("With parity: pass over a source that got many recent merges."),
+    ] = False
+
+    def __post_init__(self) -> None:
+        for key in ("superwords_regex", "max_words"):
+            if getattr(self, key) and not self.superwords_after:
+                raise ValueError(f"{key} is for superwords: set superwords_after too")
+        for key in ("parity_after", "parity_window"):
+            if getattr(self, key) and not self.parity:
+                raise ValueError(f"{key} is for parity-aware training: set parity too")
+        if self.parity and self.superwords_after:
+            raise ValueError("parity cannot be used with superwords_after: keep one")
+
+    @property
+    def window_steps(self) -> int:
+        return _WINDOW_STEPS if self.parity_window is True else int(self.parity_window)
+
+    def check_languages(self, sources: Sequence[Source]) -> None:
+        """With parity, all sources in use say in the same way how well they are compressed."""
+        used = [source for source in sources if source.weight != 0]
+        for source in used:
+            keys = [key for key in ("parity_text", "parity_ratio") if getattr(source, key)]
+            if keys and not self.parity:
+                raise ValueError(f"the source {source.name!r} has {keys[0]}: set parity too")
+            if self.parity and len(keys) != 1:
+                raise ValueError(
+                    f"with parity, the source {source.name!r} needs either parity_text or "
+                    "parity_ratio: give it one of them"
+                )
+            if keys and not getattr(used[0], keys[0]):
+                raise ValueError(
+                    f"the source {source.name!r} has {keys[0]}, and {used[0].name!r} has not: "
+                    "give every source parity_text, or every source parity_ratio"
+                )

@@ -1,0 +1,190 @@
+"""This module encodes the documents of a segment, and ends each with the EOS token.
+
+A document of plain text belongs to the segment in which it begins. So a segment passes over any
+text that continues an earlier document, and reads past its own end to finish its last.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ray_bpe import limits
+from ray_bpe.corpus.reader import Reader, check_lengths
+from ray_bpe.corpus.splits import Segment
+from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
+from ray_bpe.kernels.arrow import int64_array
+from ray_bpe.kernels.intrinsics import copy_bytes
+from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
+from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.storage.streams import check_unchanged
+from ray_bpe.tokenizer.encoder import Encoder
+from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.words import SYMBOL_BYTES
+
+
+class Run(NamedTuple):
+    """Ids that follow those of the run before. Any after the last end are of an open document."""
+
+    ids: Int32s
+    ends: Int64s  # of the documents that end in this run
+    kept: Any = None  # a pyarrow record batch, with a row for each of `ends`
+
+
+class Rules(NamedTuple):
+    """What makes a document's ids."""
+
+    model: Model
+    eos_id: int | None
+    match_specials: bool  # in records; in plain text, special tokens always divide documents
+    keep: tuple[str, ...]
+
+
+class DocumentEncoder:
+    def __init__(self, rules: Rules, cache_bytes: int, record_limit: int | None) -> None:
+        self._rules = rules
+        self._eos = np.array([] if rules.eos_id is None else [rules.eos_id], np.int32)
+        self._record_limit = record_limit
+        # A corpus of one kind needs only one of the two.
+        self._encoder = functools.cache(
+            lambda match_specials: Encoder(rules.model, match_specials, cache_bytes=cache_bytes)
+        )
+
+    def runs(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Run]:
+        """Yield the ids of all documents that are not empty. The last run leaves none open."""
+        is_plain = segment.file.format == "text"
+        encoder = self._encoder(is_plain or self._rules.match_specials)
+        reader = Reader(encoder.pretokenizer, self._record_limit)
+        read = self._plain_runs if is_plain else self._record_runs
+        for run in read(encoder, reader, segment, reading, totals):
+            totals.documents += len(run.ends)
+            yield run
+
+    def _record_runs(
+        self,
+        encoder: Encoder,
+        reader: Reader,
+        segment: Segment,
+        reading: ReadOptions,
+        totals: Totals,
+    ) -> Iterator[Run]:
+        for batch in reader.batches(segment, reading, totals, self._rules.keep):
+            pieces = _separated(encoder, batch, segment)
+            ids, offsets = encoder.encode_pieces(pieces)
+            offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
+            filled = np.flatnonzero(batch.documents.lengths())
+            totals.bytes += pieces.strings.total_bytes
+            run = self._run(ids, offsets[filled], offsets[filled + 1], len(filled))
+            yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
+
+    def _plain_runs(
+        self,
+        encoder: Encoder,
+        reader: Reader,
+        segment: Segment,
+        reading: ReadOptions,
+        totals: Totals,
+    ) -> Iterator[Run]:
+        """A document is ended when the next begins, since only then its end is certain."""
+        is_open = False
+        for batch in reader.batches(segment, reading, totals):
+            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            if texts.continues and not is_open:
+                texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)
+            if len(texts.firsts):
+                if is_open and not texts.continues:
+                    yield self._ending()
+                yield self._open_run(encoder, texts, totals)
+                is_open = True
+        if not is_open:
+            return
+        if segment.end < segment.file.size:
+            for texts in _rest_of_document(encoder, reader, segment, reading):
+                yield self._open_run(encoder, texts, totals)
+        yield self._ending()
+
+    def _open_run(self, encoder: Encoder, texts: "_Texts", totals: Totals) -> Run:
+        (strings, kinds, tokens, documents), firsts, ends, _ = texts
+        totals.bytes += int((strings.offsets[ends] - strings.offsets[firsts]).sum())
+        first, end = firsts[0], ends[-1]
+        wanted = Pieces(strings.between(first, end), kinds[first:end], tokens[first:end], documents)
+        ids, offsets = encoder.encode_pieces(wanted)
+        return self._run(ids, offsets[firsts - first], offsets[ends - first], len(firsts) - 1)
+
+    def _ending(self) -> Run:
+        return Run(self._eos, np.array([len(self._eos)]))
+
+    def _run(self, ids: Int32s, starts: Int64s, ends: Int64s, whole: int) -> Run:
+        """Join some ranges of the ids. The first `whole` of them each end a document."""
+        lengths, eos = ends - starts, self._eos
+        document_ends = np.cumsum(lengths[:whole] + len(eos))
+        # In most plain text the token between two documents is the EOS, so nothing has to move.
+        is_one_apart = whole == len(starts) - 1 and (starts[1:] == ends[:-1] + 1).all()
+        if is_one_apart and len(eos) and (ids[ends[:-1]] == eos).all():
+            return Run(ids[starts[0] : ends[-1]], document_ends)
+        joined = np.empty(lengths.sum() + whole * len(eos), np.int32)
+        _join(ids.view(np.uint8), starts, ends, whole, eos.view(np.uint8), joined.view(np.uint8))
+        return Run(joined, document_ends)
+
+
+class _Texts(NamedTuple):
+    """The documents within a batch of plain text. Each is a range of its pieces."""
+
+    pieces: Pieces
+    firsts: Int64s
+    ends: Int64s
+    continues: bool  # whether the first began in an earlier batch
+
+    @staticmethod
+    def of(pieces: Pieces, continues: bool) -> "_Texts":
+        is_text = pieces.kinds != SPECIAL
+        is_joint = np.zeros(len(is_text) + 1, np.bool_)  # by the place before each piece
+        is_joint[1:-1] = is_text[:-1] & is_text[1:]
+        is_joint[np.searchsorted(pieces.strings.offsets, pieces.documents)] = False
+        firsts, lasts = (np.flatnonzero(is_text & ~side) for side in (is_joint[:-1], is_joint[1:]))
+        return _Texts(pieces, firsts, lasts + 1, continues and bool(is_text[:1].any()))
+
+
+def _rest_of_document(
+    encoder: Encoder, reader: Reader, segment: Segment, reading: ReadOptions
+) -> Iterator[_Texts]:
+    """Yield the text past a segment that continues its last document.
+
+    The next segments read that text too, and they count what is invalid in it.
+    """
+    file = segment.file
+    beyond = segment._replace(start=segment.end, end=file.size)
+    with contextlib.closing(
+        batch for batch in reader.batches(beyond, reading, Totals())
+    ) as batches:
+        for batch in batches:
+            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            if texts.continues:
+                yield texts._replace(firsts=texts.firsts[:1], ends=texts.ends[:1])
+            if not texts.continues or texts.ends[0] < len(texts.pieces.kinds):
+                break
+    check_unchanged(file.location, file.size, file.stamp)  # a reader does so only at its end
+
+
+def _separated(encoder: Encoder, batch: Batch, segment: Segment) -> Pieces:
+    stop_if_cancelled()
+    pieces = encoder.pretokenizer.separator.separate(batch.documents)
+    if pieces.strings.total_bytes > limits.MAX_PRETOKEN_BYTES:
+        check_lengths(encoder.pretokenizer.pretokenize_pieces(pieces), segment)
+    return pieces
+
+
+@kernel
+def _join(
+    ids: Bytes, starts: Int64s, ends: Int64s, whole: int, eos: Bytes, joined: MutBytes
+) -> None:
+    written = 0
+    for i in range(len(starts)):
+        start, length = SYMBOL_BYTES * starts[i], SYMBOL_BYTES * (ends[i] - starts[i])
+        written = copy_bytes(joined, written, ids, start, length)
+        if i < whole:
+            written = copy_bytes(joined, written, eos, 0, len(eos))

@@ -1,0 +1,67 @@
+"""This module makes the shards of one split, unless they are stored and intact."""
+
+import contextlib
+import tempfile
+from typing import NamedTuple
+
+from ray_bpe.corpus.splits import Split
+from ray_bpe.corpus.totals import Totals
+from ray_bpe.errors import RayBpeError, StorageError
+from ray_bpe.runtime.memory import Allowance
+from ray_bpe.token_shards.documents import DocumentEncoder, Rules
+from ray_bpe.token_shards.drafts import is_stored
+from ray_bpe.token_shards.folder import Receipt, ShardFolder
+from ray_bpe.token_shards.writer import Packing, ShardWriter
+
+_FRACTION_FOR_THE_CACHE = 0.5
+
+
+class Task(NamedTuple):
+    name: str  # the split's number, padded so that names sort
+    source: str
+    split: Split
+    fingerprint: str  # of all that its shards depend on
+
+
+class Outcome(NamedTuple):
+    receipt: Receipt
+    stored_files: int  # those that were missing or damaged
+
+
+class TokenizingWorker:
+    def __init__(
+        self, rules: Rules, packing: Packing, folder: ShardFolder, allowance: Allowance
+    ) -> None:
+        self._packing, self._folder, self._scratch = packing, folder, allowance.scratch
+        cache_bytes = int(allowance.bytes_here() * _FRACTION_FOR_THE_CACHE)
+        self._encoder = DocumentEncoder(rules, cache_bytes, allowance.record_limit)
+
+    def make(self, task: Task) -> Outcome:
+        root = self._folder.root
+        self._folder.check_claim()
+        if receipt := self._folder.receipt(task.name, task.fingerprint):
+            files = (file for shard in receipt.shards for file in shard.files.items())
+            if all(is_stored(root / name, checksum) for name, checksum in files):
+                return Outcome(receipt, 0)
+        try:
+            outcome = self._write(task)
+        except RayBpeError:
+            raise
+        except OSError as error:
+            where = root if root.is_local else self._scratch or tempfile.gettempdir()
+            raise StorageError(
+                f"cannot write a shard in {where} ({error.strerror or error}): make room there, "
+                "and run again to resume"
+            ) from None
+        self._folder.write_receipt(task.name, outcome.receipt)
+        return outcome
+
+    def _write(self, task: Task) -> Outcome:
+        writer = ShardWriter(self._folder, self._packing, task.name, task.source, self._scratch)
+        totals = Totals()
+        with contextlib.closing(writer):
+            for segment in task.split.segments:
+                for run in self._encoder.runs(segment, task.split.reading, totals):
+                    writer.add(run)
+            writer.store_shard()
+        return Outcome(Receipt(task.fingerprint, writer.shards, totals), writer.stored_files)

@@ -1,0 +1,162 @@
+"""What counts as a document, and how documents fill shards. Hugging Face gives the right ids."""
+
+import gzip
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ray_bpe
+from ray_bpe.corpus import blocks
+from ray_bpe.errors import RayBpeError
+from ray_bpe.token_shards import plan
+
+from helpers import END, ROOT, run_cli
+from shard_readers import read_documents, read_shards, shard_files, tokenize, write_jsonl
+from texts import hard_text
+
+
+def test_plain_documents_come_out_whole_wherever_they_are_cut(
+    small, expected, rng, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plan, "_SMALLEST_SPLIT", 1)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    for case in range(6):
+        specials = [END, "<s>", END * 2] * (case % 3)
+        parts = (hard_text(rng, extra=[*specials, "<think>", "import os"]) for _ in range(8))
+        text = "x" + "".join(parts)
+        # Skipped bytes end a document too.
+        data = text.encode().replace(b"os", b"\xff" if case % 2 else b"os")
+        (path := tmp_path / f"{case}.txt").write_bytes(data)
+        output, eos = tmp_path / str(case), END if case % 4 else None
+        settings = {"shard_size": rng.randint(40, 400), "on_invalid": "skip", "no_eos": not eos}
+        totals = tokenize(small, path, output, **settings).sources["default"].text
+        texts = [part.decode() for part in re.split(rb"<\|endoftext\|>|<s>|\xff", data)]
+        assert read_documents(output) == expected(texts, eos)
+        assert totals.bytes == len("".join(texts).encode())
+        assert totals.skipped_bytes == data.count(b"\xff")
+
+
+@pytest.mark.parametrize("layout", ["megatron", "datatrove", "parquet"])
+def test_a_shard_is_filled_and_only_a_lone_document_passes_its_size(
+    layout, small, expected, rng, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 128)
+    texts = ["ab cd, " * rng.choice([1, 2, 5, 9, 20, 300]) for _ in range(40)]
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(END.join(texts).encode()))
+    tokenize(small, tmp_path / "a.txt.gz", tmp_path / "o", layout, shard_size=800, id_bits=32)
+    packed = [[]]
+    for document in expected(texts):
+        if packed[-1] and sum(map(len, packed[-1])) + len(document) > 200:
+            packed.append([])
+        packed[-1].append(document)
+    assert read_shards(tmp_path / "o") == packed
+    assert max(len(shard[0]) for shard in packed) > 200
+
+
+def test_sources_and_files_keep_their_order(small, expected, real_documents, tmp_path):
+    texts = [text[:9000] for text in real_documents]
+    (tmp_path / "z").mkdir()
+    pq.write_table(pa.table({"text": texts[:10]}), tmp_path / "z/1.parquet", row_group_size=2)
+    write_jsonl(tmp_path / "z/2.jsonl", texts[10:20])
+    (tmp_path / "z/3.txt").write_text(texts[20], "utf-8")
+    (tmp_path / "z/4.txt").write_text(texts[21], "utf-8-sig")
+    write_jsonl(tmp_path / "a.jsonl", texts[22:])
+    sources = [
+        {"name": "z", "paths": sorted(tmp_path.glob("z/*"), reverse=True)},
+        {"name": "a", "paths": tmp_path / "a.jsonl"},
+    ]
+    manifest = tokenize(small, None, tmp_path / "o", sources=sources, shard_size="20kB")
+    assert read_documents(tmp_path / "o") == expected(texts)
+    assert {name: each.documents for name, each in manifest.sources.items()} == {"z": 22, "a": 3}
+
+
+@pytest.mark.parametrize("match", [False, True])
+def test_a_special_token_in_a_record_is_text_unless_asked_for(match, small, expected, tmp_path):
+    texts = [f"a{END}b<think>", "<s>"]
+    path = write_jsonl(tmp_path / "a.jsonl", texts)
+    manifest = tokenize(small, path, tmp_path / "o", match_specials=match, eos_token="<s>")
+    assert (documents := read_documents(tmp_path / "o")) == expected(texts, "<s>", match)
+    assert (documents[1] == [manifest.eos_id] * 2) == match
+
+
+def test_kept_fields_stay_beside_their_documents(small, expected, tmp_path):
+    rows = [{"text": "a" * (i % 7), "id": i, "meta": {"even": i % 2 == 0}} for i in range(99)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=10)
+    settings = {"keep": ["id", "meta"], "where": {"id": {"min": 15}}, "shard_size": 100}
+    tokenize(small, tmp_path / "a.parquet", tmp_path / "o", "parquet", **settings)
+    rows = [row for row in rows[15:] if row["text"]]
+    wanted = [{"input_ids": expected([row.pop("text")])[0], **row} for row in rows]
+    assert pq.read_table(sorted(tmp_path.glob("o/*.parquet"))).to_pylist() == wanted
+
+
+def test_each_text_of_a_list_has_its_records_kept_fields(small, expected, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"t":["a","","b"],"u":"x"}\n{"t":["c"],"u":null}')
+    tokenize(small, tmp_path / "a.jsonl", tmp_path / "o", "parquet", text_field="t[]", keep="u")
+    stored = pq.read_table(tmp_path / "o/shard-00000-00000.parquet").to_pydict()
+    assert stored == {"input_ids": expected("abc"), "u": ["x", "x", None]}
+
+
+def test_a_kept_field_of_two_types_is_an_error(small, tmp_path):
+    for name, value in ("a", 1), ("b", "one"):
+        pq.write_table(pa.table({"text": ["a"], "id": [value]}), tmp_path / f"{name}.parquet")
+    with pytest.raises(RayBpeError, match="two types"):
+        tokenize(small, tmp_path, tmp_path / "o", "parquet", keep="id")
+
+
+def test_workers_and_memory_change_no_byte(small, corpus, tmp_path):
+    tokenize(small, corpus, tmp_path / "a", "parquet", shard_size="100kB", workers=1)
+    settings = {"workers": 3, "worker_memory": "4MB", "split_size": "7kB"}
+    tokenize(small, corpus, tmp_path / "b", "parquet", shard_size="100kB", **settings)
+    assert len(files := shard_files(tmp_path / "a")) > 10
+    assert shard_files(tmp_path / "b") == files
+    assert (tmp_path / "a/manifest.json").read_text() == (tmp_path / "b/manifest.json").read_text()
+
+
+def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
+    ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
+    (tmp_path / "a.txt").write_text("one<end>two words")
+    flags = ["--pattern", "gpt2", "--special-id", "<end>=70000", "--layout", "datatrove"]
+    run_cli("tokenize", ranks, tmp_path / "a.txt", "-o", tmp_path / "o", *flags)
+    texts = ray_bpe.load(ranks, pattern="gpt2").encode_batch(["one", "two words"])
+    assert read_documents(tmp_path / "o") == [[*ids, 70000] for ids in texts]
+    assert run_cli("status", tmp_path / "o").stdout.startswith("done")
+    settings = {"pattern": "gpt2", "special_token_ids": {"<end>": 70000}, "layout": "datatrove"}
+    ray_bpe.tokenize(ranks, tmp_path / "a.txt", output=tmp_path / "python", **settings)
+    assert shard_files(tmp_path / "python") == shard_files(tmp_path / "o")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"layout": None}, "layout is not set"),
+        ({"layout": "megatorn"}, "did you mean 'megatron'"),
+        ({"id_bits": 8}, "use 16 or 32"),
+        ({"eos_token": "<|endoftxt|>"}, "did you mean '<|endoftext|>'"),
+        ({"eos_token": "<s>", "no_eos": True}, "keep one"),
+        ({"keep": "url"}, "holds only ids"),
+        ({"keep": "url", "layout": "parquet"}, "plain text"),
+        ({"inputs": None}, "there is no input"),
+        ({"inputs": None, "sources": [{"name": "a", "paths": "a", "max_bytes": 9}]}, "max_bytes"),
+    ],
+)
+def test_a_wrong_setting_is_named_before_anything_is_written(
+    settings, cause, small, corpus, tmp_path
+):
+    with pytest.raises(RayBpeError, match=re.escape(cause)):
+        tokenize(small, **{"inputs": corpus, "output": tmp_path / "o"} | settings)
+    assert not (tmp_path / "o").exists()
+
+
+def test_an_eos_that_is_not_clear_must_be_named(small, corpus, tmp_path):
+    ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
+    with pytest.raises(RayBpeError, match=r"2 special tokens.*--eos-token"):
+        tokenize(ranks, corpus, tmp_path, pattern="gpt2", special_tokens=["<a>", "<b>"])
+
+
+def test_a_corpus_without_text_is_refused(small, tmp_path):
+    (tmp_path / "a.txt").write_text(END * 3)
+    with pytest.raises(RayBpeError, match="has no text"):
+        tokenize(small, tmp_path / "a.txt", tmp_path / "o")
+    assert not (tmp_path / "o/manifest.json").exists()
