@@ -1,17 +1,55 @@
-"""This module has kernels compiled before they are called, and carries them to other nodes."""
+"""Compiles kernels before they are called, and carries them to other nodes.
+
+What is imported gets compiled, so import a module of optional kernels only where it is used.
+"""
 
 import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ray_bpe.errors import ConfigError, StorageError
 from ray_bpe.jit import cache
 from ray_bpe.jit.compile_pool import COMPILE_POOL, Order
-from ray_bpe.jit.kernel_code import KERNELS, Kernel, announce, this_level
+from ray_bpe.jit.kernel_code import KERNELS, Kernel, all_levels, announce, this_level
 
 _PACKAGE = Path(__file__).parents[1]
 _DECORATES = re.compile(r"@kernel\n|\bkernel\(")
+
+
+class WarmCache(NamedTuple):
+    folder: Path
+    kernels: int
+    levels: list[str]  # of CPU
+
+
+def compile_imported() -> None:
+    """Start compiling the imported kernels that the cache lacks, and return at once."""
+    start_compiling([kernel for kernel in KERNELS if kernel.name.startswith("ray_bpe.")])
+
+
+def finish_compiling() -> None:
+    """Wait for what was started, so that the next run finds every kernel cached."""
+    COMPILE_POOL.finish()
+
+
+def warm() -> WarmCache:
+    """Fill the cache with every kernel of the package, for every level of CPU."""
+    folder, kernels, levels = cache.named_folder(), every_kernel(), all_levels()
+    if cache.writable_folder() != folder:
+        raise ConfigError(
+            f"{folder} cannot be written: set {cache.FOLDER_VARIABLE} to a folder that can"
+        )
+    start_compiling(kernels, levels)
+    finish_compiling()
+    for kernel in kernels:
+        for level in levels:
+            kernel.code(level)  # mends a damaged entry, and raises what a builder failed with
+            if not cache.has(kernel.entry_name(level)):
+                raise StorageError(f"{folder} did not keep {kernel.name}: check its free space")
+    return WarmCache(folder, len(kernels), levels)
 
 
 def kernels_in(*places: str) -> list[Kernel]:
@@ -38,7 +76,7 @@ def start_compiling(kernels: Sequence[Kernel], levels: Sequence[str] = ()) -> No
 
 def kernel_bundle() -> Callable[[], None]:
     """Return a function that gives another node's cache the kernels that this one has compiled."""
-    COMPILE_POOL.finish()
+    finish_compiling()
     names = (kernel.entry_name(this_level()) for kernel in KERNELS)
     return functools.partial(_unpack, {name: code for name in names if (code := cache.read(name))})
 
