@@ -8,6 +8,7 @@ from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
+from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.streams import Stream, check_unchanged
 
@@ -45,6 +46,7 @@ class Reading(Intake):
     """It is one reading of one segment."""
 
     segment: Segment
+    text_cuts: TextCuts  # for plain text
 
     @property
     def file(self) -> File:

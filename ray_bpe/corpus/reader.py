@@ -13,14 +13,14 @@ This module reads plain text, where a file is one document unless special tokens
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import assert_never
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pkgutil import resolve_name
 
 import numpy as np
 
 from ray_bpe import limits
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.blocks import Block, Cuts, read_blocks
+from ray_bpe.corpus.blocks import Block, read_blocks
 from ray_bpe.corpus.files import no_fields_error
 from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.splits import Segment, Split
@@ -34,15 +34,32 @@ from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.scanner import NO_SPACE, room_for_offsets
 from ray_bpe.settings.filters import EACH
-from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.inputs import Format, ReadOptions
 
+FormatReader = Callable[[Reading], Iterator[Batch]]
+
+_READERS: dict[Format, str] = {
+    "text": "reader:read_text",
+    "jsonl": "jsonl:read_jsonl",
+    "parquet": "parquet:read_parquet",
+    "arrow": "arrow:read_arrow",
+    "csv": "delimited:read_delimited",
+    "tsv": "delimited:read_delimited",
+    "unquoted-tsv": "delimited:read_delimited",
+}
 _INVALID_BYTES = re.compile("[\udc80-\udcff]+")
 
 
-def read_text(reading: Reading, cuts: Cuts) -> Iterator[Batch]:
+def reader_of(format: Format) -> FormatReader:
+    """Import a format's reader. Only so are its kernels and libraries loaded."""
+    reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
+    return reader
+
+
+def read_text(reading: Reading) -> Iterator[Batch]:
     if reading.keep:
         raise no_fields_error("--keep", reading.file)
-    for block in read_blocks(reading, cuts):
+    for block in read_blocks(reading, reading.text_cuts):
         documents = Strings(block.data, np.array([0, len(block.data)]))
         if not is_utf8(documents):
             documents = _mended(block, reading)
@@ -67,7 +84,7 @@ def _mended(block: Block, reading: Reading) -> Strings:
 def read_batches(
     segment: Segment,
     options: ReadOptions,
-    cuts: Cuts,
+    cuts: TextCuts,
     totals: Totals,
     record_limit: int | None = None,
     keep: Sequence[str] = (),
@@ -79,28 +96,8 @@ def read_batches(
     if within_lists := [field for field in keep if EACH in field]:
         raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
     name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
-    reading = Reading(name, options, totals, record_limit, fields, segment)
-    match segment.file.format:
-        case "text":
-            return read_text(reading, cuts)
-        case "jsonl":
-            from ray_bpe.corpus.jsonl import read_jsonl
-
-            return read_jsonl(reading)
-        case "parquet":
-            from ray_bpe.corpus.parquet import read_parquet
-
-            return read_parquet(reading)
-        case "arrow":
-            from ray_bpe.corpus.arrow import read_arrow
-
-            return read_arrow(reading)
-        case "csv" | "tsv" | "unquoted-tsv":
-            from ray_bpe.corpus.delimited import read_delimited
-
-            return read_delimited(reading)
-        case other:
-            assert_never(other)
+    reading = Reading(name, options, totals, record_limit, fields, segment, cuts)
+    return reader_of(segment.file.format)(reading)
 
 
 _SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none

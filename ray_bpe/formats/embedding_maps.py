@@ -13,7 +13,6 @@ import msgspec
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.storage import versioned
-from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 
 NEW_TOKENS_FILE, ID_MAP_FILE = "new_tokens.json", "id_map.json"
@@ -25,6 +24,8 @@ def render_new_tokens(old: Model, model: Model) -> bytes:
 
     A new special or added token is text, which the old tokenizer encodes as any other.
     """
+    from ray_bpe.tokenizer.encoder import Encoder  # whose kernels a plain run need not compile
+
     new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]
     apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
     texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from typing import get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,11 +15,11 @@ import pytest
 from ray_bpe.corpus import decoding, jsonl
 from ray_bpe.corpus import parquet as pages
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.reader import read_batches
+from ray_bpe.corpus.reader import read_batches, reader_of
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import ChangedFileError, InputError
-from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.inputs import Format, ReadOptions
 
 LINES = jsonl._LINES
 MB = 1 << 20
@@ -180,3 +181,23 @@ sys.exit(1)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+def test_every_format_has_a_reader():
+    assert all(callable(reader_of(format)) for format in get_args(Format))
+
+
+def test_plain_training_imports_neither_the_encoder_nor_the_json_kernel():
+    script = r"""
+import sys
+import ray_bpe.bpe.core.coordinator, ray_bpe.bpe.core.learner, ray_bpe.formats.embedding_maps
+from ray_bpe.corpus.reader import reader_of
+from ray_bpe.formats.export import render_folder
+from ray_bpe.tokenizer.model import Model
+render_folder(Model.untrained(r"\S+|\s+"))
+reader_of("text")
+assert not {"ray_bpe.tokenizer.encode_kernels", "ray_bpe.corpus.json_scan"} & set(sys.modules)
+reader_of("jsonl")
+assert "ray_bpe.corpus.json_scan" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
