@@ -19,7 +19,7 @@ import peers
 import regex
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
-from ray_bpe.bpe.shard_server import CountingShard
+from ray_bpe.bpe.shard_server import ShardServer
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.counts.worker import Target
@@ -60,7 +60,7 @@ def counting(corpus, scratch, repeats):
     documents, size = first_documents(corpus, 20e6)
 
     def ours(name):
-        worker = CountingShard(
+        worker = ShardServer(
             Pretokenizer(Recipe.of_pattern(PRESETS[name].regex), [peers.END]), Allowance(None)
         )
         return file.size / 1e6 / seconds_of(worker.count, Target(0, None, "error"), 0, split, None)
@@ -109,7 +109,7 @@ def remote(corpus, scratch, repeats):
     split = Split((Segment(file, 0, size),), ReadOptions())
 
     def rate(requests):
-        worker = CountingShard(
+        worker = ShardServer(
             Pretokenizer(Recipe.of_pattern(PRESETS["gpt2"].regex), [peers.END]), Allowance(None)
         )
         with mock.patch.object(streams, "REQUESTS_AHEAD", requests):

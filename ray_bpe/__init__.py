@@ -1,4 +1,4 @@
-"""This package is an exact, distributed byte-pair-encoding trainer.
+"""An exact, distributed byte-pair-encoding trainer.
 
 The names in `__all__` are the whole public interface. They load on first use, so that
 `ray-bpe --help` does not wait for Numba or Ray.

@@ -1,4 +1,4 @@
-"""This module lets `python -m ray_bpe` stand for the command `ray-bpe`."""
+"""`python -m ray_bpe` stands for the command `ray-bpe`."""
 
 from ray_bpe.cli import main
 

@@ -1,18 +1,16 @@
-"""This module defines the functions that do what the commands do, and `ray_bpe.load`."""
+"""The functions that do what the commands do, and `ray_bpe.load`."""
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation import FEW_DOCUMENTS
 from ray_bpe.logs import visible_log
-from ray_bpe.settings.config import make_config, recipe_of
+from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import make_config, make_spec
+from ray_bpe.settings.specs import FEW_DOCUMENTS, CountSpec, EvalSpec, TokenizeSpec, TrainSpec
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
@@ -33,15 +31,12 @@ def train(
     It is read once, from its start, in every call. Merging resumes from a checkpoint if the texts
     give the same counts again.
     """
-    from ray_bpe.jobs.train import run_training
+    from ray_bpe.jobs.texts import TrainOnTexts
+    from ray_bpe.jobs.train import Train
 
     with visible_log():
-        made = make_config(config, inputs=inputs, **settings)
-        if texts is None:
-            return Tokenizer(run_training(made))
-        from ray_bpe.jobs.texts import train_on_texts
-
-        return Tokenizer(train_on_texts(texts, made))
+        spec = make_spec(TrainSpec, config, inputs=inputs, **settings)
+        return Tokenizer((Train(spec) if texts is None else TrainOnTexts(spec, texts)).run())
 
 
 def count(
@@ -52,15 +47,12 @@ def count(
     **settings: Any,
 ) -> None:
     """Store the counts of files or of `texts` in `output`, for `train(counts=output)`."""
-    from ray_bpe.jobs.count import run_count
-    from ray_bpe.jobs.texts import count_texts
+    from ray_bpe.jobs.count import Count
+    from ray_bpe.jobs.texts import CountTexts
 
     with visible_log():
-        made = make_config(config, inputs=inputs, **settings)
-        if texts is None:
-            run_count(made)
-        else:
-            count_texts(texts, made)
+        spec = make_spec(CountSpec, config, inputs=inputs, **settings)
+        (Count(spec) if texts is None else CountTexts(spec, texts)).run()
 
 
 def evaluate(
@@ -73,20 +65,18 @@ def evaluate(
     **settings: Any,
 ) -> dict[str, Any]:
     """Measure tokenizers on each input or source, and return what `ray-bpe eval --json` prints."""
-    from ray_bpe.jobs.evaluate import Evaluation
+    from ray_bpe.jobs.evaluate import Evaluate
 
     several = isinstance(tokenizers, Sequence) and not isinstance(tokenizers, str)
     listed: Any = tokenizers if several else [tokenizers]
-    if not listed:
-        raise ConfigError("there is no tokenizer to evaluate: give one or more")
-    with visible_log(), contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(_stored(tokenizer)) for tokenizer in listed]
-        evaluation = Evaluation(urls, make_config(config, inputs=inputs, **settings))
-        report = _as_dict(evaluation.run(parallel, min_documents))
-    for tokenizer, figures in zip(listed, report["tokenizers"], strict=True):
-        if isinstance(tokenizer, Tokenizer):
-            figures["name"] = repr(tokenizer)
-    return report
+    named = [each if isinstance(each, Tokenizer) else os.fspath(each) for each in listed]
+    # An argument that is left at its default gives way to the config file.
+    settings |= {"parallel": parallel} if parallel else {}
+    settings |= {"min_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
+    with visible_log():
+        return _as_dict(
+            Evaluate(make_spec(EvalSpec, config, inputs=inputs, **settings), named).run()
+        )
 
 
 def tokenize(
@@ -97,7 +87,7 @@ def tokenize(
     **settings: Any,
 ) -> dict[str, Any]:
     """Write a corpus as token shards, as `ray-bpe tokenize` does, and return their manifest."""
-    from ray_bpe.jobs.tokenize import run_tokenize
+    from ray_bpe.jobs.tokenize import Tokenize
 
     if not isinstance(tokenizer, str | os.PathLike):
         raise ConfigError(
@@ -105,10 +95,8 @@ def tokenize(
             "output of train"
         )
     with visible_log():
-        if settings.get("special_token_ids"):  # valid only beside the file that they complete
-            settings["from_tokenizer"] = os.fspath(tokenizer)
-        made = make_config(config, inputs=inputs, **settings)
-        return _as_dict(run_tokenize(os.fspath(tokenizer), made))
+        spec = make_spec(TokenizeSpec, config, tokenizer=tokenizer, inputs=inputs, **settings)
+        return _as_dict(Tokenize(spec).run())
 
 
 def load(
@@ -127,8 +115,8 @@ def load(
     """
     from ray_bpe.formats.reading import read_model
 
-    steps = [pattern] if pattern and isinstance(pattern, str) else pattern or ()
-    location, recipe = Location.of(url, storage_options), recipe_of(steps, None, normalize)
+    recipe = Recipe.given_in(make_config(steps=pattern or None, normalize=normalize))
+    location = Location.of(url, storage_options)
     if isinstance(special_tokens, Mapping):
         return Tokenizer(
             read_model(location, pattern=recipe, specials=(), special_ids=special_tokens)
@@ -139,18 +127,3 @@ def load(
 def _as_dict(result: msgspec.Struct) -> dict[str, Any]:
     """The structs are not public. What their JSON holds is."""
     return msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Any])
-
-
-@contextlib.contextmanager
-def _stored(tokenizer: Url | Tokenizer) -> Iterator[str]:
-    """Yield a URL of a tokenizer, since jobs open theirs from storage."""
-    if not isinstance(tokenizer, Tokenizer):
-        yield os.fspath(tokenizer)
-        return
-    from ray_bpe.formats import native
-    from ray_bpe.formats.export import Export
-
-    with tempfile.TemporaryDirectory(prefix="ray_bpe-") as folder:
-        file = Path(folder, native.FILE_NAME)
-        file.write_bytes(native.render(Export(tokenizer._model))[native.FILE_NAME])
-        yield str(file)

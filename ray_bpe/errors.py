@@ -1,4 +1,4 @@
-"""This module defines the errors that a user can act on.
+"""The errors that a user can act on.
 
 Each message is one line: the cause, then the remedy.
 """

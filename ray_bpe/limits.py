@@ -1,4 +1,4 @@
-"""This module holds the sizes past which input is refused, and finds the machine's own limits."""
+"""The sizes past which input is refused, and the machine's own limits."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""This module sends messages for people to standard error, one line each."""
+"""Messages for people, on standard error, one line each."""
 
 import contextlib
 import logging

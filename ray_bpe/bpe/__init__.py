@@ -1,1 +1,1 @@
-"""This package runs the rounds of `training` on workers, and stores the merges that they yield."""
+"""BPE on workers: the rounds of `core` across shards, their stored merges, and further methods."""

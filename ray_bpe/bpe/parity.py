@@ -1,13 +1,11 @@
-"""This module runs one round of parity-aware training, as `Coordinator` runs an ordinary one.
-
-A round ends when the language whose turn it is has no pair left above its threshold. Fragments that
-are too many for the window narrow the shards, with the thresholds of all languages as the floor.
-
-This module holds the shards of one text in parity-aware training, and their thresholds.
+"""Parity-aware rounds, in which each worker holds one shard of each text.
 
 Each language has its own threshold, and a boundary is hot in every text if its pair is hot in any
 language. Whichever language picks a pair had the original pair at that boundary hot, so no merge
 within the thresholds leaves the fragments of any text.
+
+A round ends when the language whose turn it is has no pair left above its threshold. Fragments that
+are too many for the window narrow the shards, with the thresholds of all languages as the floor.
 """
 
 import time
@@ -18,8 +16,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ray_bpe.bpe.coordinator_server import Shards
 from ray_bpe.bpe.core.chunk import Packing
-from ray_bpe.bpe.core.coordinator import Round, RoundStats, sum_arrays, sum_fragments
+from ray_bpe.bpe.core.coordinator import Coordinator, Round, RoundStats, sum_arrays, sum_fragments
 from ray_bpe.bpe.core.history import History, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
 from ray_bpe.bpe.core.level import counts_in
@@ -32,6 +31,16 @@ from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Group, R
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.words import NO_MERGES
+
+_FIRST_WINDOW_SIZE = 64
+_WINDOW_GROWTH = 4
+_PAIRS_PER_WANTED_MERGE = 3
+_SPARE_SHARE = 2  # a language's K allows for so many times its share of the steps so far
+# No threshold can divide a tie, so one may take this many budgets. Past that it goes a merge a
+# round, which is hopeless for a long one.
+_BUDGETS_FOR_A_WHOLE_TIE = 8
+_LONGEST_TIE_BY_SINGLE_MERGES = 1 << 16
+_NO_FRAGMENTS = Counts(Strings.of([]), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -89,17 +98,6 @@ class Text:
         return shards.reduce(sum, TextShard.weighted_length, history)
 
 
-_FIRST_WINDOW_SIZE = 64
-_WINDOW_GROWTH = 4
-_PAIRS_PER_WANTED_MERGE = 3
-_SPARE_SHARE = 2  # a language's K allows for so many times its share of the steps so far
-# No threshold can divide a tie, so one may take this many budgets. Past that it goes a merge a
-# round, which is hopeless for a long one.
-_BUDGETS_FOR_A_WHOLE_TIE = 8
-_LONGEST_TIE_BY_SINGLE_MERGES = 1 << 16
-_NO_FRAGMENTS = Counts(Strings.of([]), np.empty(0, np.int64))
-
-
 class _Narrowing(NamedTuple):
     floors: Thresholds
     size: int  # the K whose fragments were too many
@@ -111,8 +109,8 @@ class _Window(NamedTuple):
     is_whole: bool = True  # if not, it holds bare pairs, which can pick one merge and no more
 
 
-class ParityCoordinator:
-    """It keeps hints only. A request and the log of turns say all that its answer depends on."""
+class InTurns:
+    """The rounds in which languages take turns. It keeps hints only: a request says all."""
 
     def __init__(self, texts: Sequence[Group[Shard]], balance: Balance) -> None:
         self._texts, self._balance = list(map(Text, texts)), balance
@@ -120,9 +118,8 @@ class ParityCoordinator:
         self._narrowings: list[_Narrowing] = []
         self._lengths: dict[int, Int64s] = {}  # of each text, after so many merges
 
-    def round(self, request: Request, log: Int64s) -> tuple[Round, Int64s]:
-        """Return also the log, with this round's steps."""
-        stats, merges, history = RoundStats(), NO_MERGES, request.history
+    def round(self, request: Request) -> Round:
+        stats, merges, history, log = RoundStats(), NO_MERGES, request.history, request.turns
         first_lengths = self._lengths_after(history.without_last(len(history.merges)))
         lengths = self._lengths_after(history).copy()
         while len(merges) == 0 and len(set(log[log < 0])) < self._balance.languages:
@@ -150,7 +147,7 @@ class ParityCoordinator:
         for finder in self._finders:
             stats.received_bytes += finder.received_bytes
             finder.received_bytes = 0
-        return Round(merges, stats), log
+        return Round(merges, stats, log)
 
     def _lengths_after(self, history: History) -> Int64s:
         if len(history.merges) not in self._lengths:
@@ -227,6 +224,26 @@ class ParityCoordinator:
             pairs = Strings(keys.view(np.uint8), keys.itemsize * np.arange(len(keys) + 1))
             fragments[language] = Counts(pairs, counts)
         return _Window(fragments, _thresholds_of(hot), is_whole=False)
+
+
+class ParityCoordinator(Coordinator):
+    """Any ordinary rounds come first, on the sum of the languages."""
+
+    def __init__(self, balance: Balance, shards: Shards) -> None:
+        super().__init__(shards._replace(numbers=range(balance.languages)))
+        texts = [shards._replace(numbers=[text]) for text in range(balance.texts)]
+        self._after, self._in_turns = balance.after, InTurns(texts, balance)
+
+    def round(self, request: Request) -> Round:
+        if (ordinary := self._after - len(request.history.merges)) > 0:
+            return super().round(replace(request, wanted=min(request.wanted, ordinary)))
+        return self._in_turns.round(request)
+
+
+def merges_by_language(turns: Int64s, merges: int, balance: Balance) -> list[int]:
+    """Count the picks of each language among the first `merges` of all."""
+    picks = turns[turns >= 0][: max(merges - balance.after, 0)]
+    return cast(list[int], np.bincount(picks, minlength=balance.languages).tolist())
 
 
 def _thresholds_of(hot: Sequence[Hot]) -> Thresholds:

@@ -1,4 +1,4 @@
-"""This module supplies a `Learner` with stored merges, and then with new ones, which it stores."""
+"""The merges that a `Learner` asks for: stored ones first, and then new ones, which are stored."""
 
 import functools
 import hashlib
@@ -12,17 +12,14 @@ import numpy as np
 
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.core.bounds import CoordinatorBounds
-from ray_bpe.bpe.core.coordinator import Round, RoundStats
-from ray_bpe.bpe.core.history import NO_LENGTH_CAP, Request
+from ray_bpe.bpe.core.coordinator import RoundStats
+from ray_bpe.bpe.core.history import NO_LENGTH_CAP, NO_TURNS, Request
 from ray_bpe.bpe.supervisor import ShardSupervisor
-from ray_bpe.counts.store import read_if_sound
-from ray_bpe.errors import PassingStorageError
 from ray_bpe.jit import Int64s
 from ray_bpe.logs import plural
-from ray_bpe.runtime.pool import patiently
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.storage import versioned
-from ray_bpe.storage.location import Location
+from ray_bpe.storage.location import Location, write_if_possible
 from ray_bpe.tokenizer.words import NO_MERGES, Merges
 
 log = logging.getLogger(__name__)
@@ -36,14 +33,9 @@ class _StoredMerges(msgspec.Struct, omit_defaults=True):
     turns: bytes = b""  # such integers too
 
 
-class Ledger(NamedTuple):
+class Learned(NamedTuple):
     merges: Merges = NO_MERGES
-    turns: Int64s = np.empty(0, np.int64)  # with parity, the log of whose turn each step was
-
-
-class StoredRounds(NamedTuple):
-    checkpoint: Location | None
-    fingerprint: str  # of all that the sequence of merges depends on
+    turns: Int64s = NO_TURNS  # with parity, the log of whose turn each step was
 
 
 class Rounds:
@@ -51,13 +43,15 @@ class Rounds:
         self,
         supervisor: ShardSupervisor,
         bounds: CoordinatorBounds,
-        stored: StoredRounds,
+        checkpoint: Location | None,
+        fingerprint: str,
         progress: Progress,
     ) -> None:
+        """`fingerprint` is of all that the sequence of merges depends on."""
         self.stats: list[RoundStats] = []
         self._supervisor, self._bounds, self._progress = supervisor, bounds, progress
-        self._checkpoint, self._fingerprint = stored
-        self._known: dict[str, Ledger] = {}
+        self._checkpoint, self._fingerprint = checkpoint, fingerprint
+        self._known: dict[str, Learned] = {}
 
     @functools.cached_property
     def characters(self) -> Mapping[int, int]:
@@ -71,45 +65,41 @@ class Rounds:
         key = versioned.fingerprint(self._fingerprint, barred)
         file = self._checkpoint and self._checkpoint / "merges" / f"{key}.json"
         if key not in self._known:
-            self._known[key] = patiently(lambda: _read_ledger(file)) if file else Ledger()
+            self._known[key] = read_merges(file) if file else Learned()
             if (resumed := len(self._known[key].merges)) > len(so_far):
                 log.info("Resuming: %s learned already.", plural(resumed, "merge"))
         known, turns = self._known[key]
         if len(known) <= len(so_far) or not np.array_equal(known[: len(so_far)], so_far):
-            bounded = replace(request, rules=replace(request.rules, bounds=self._bounds))
-            (merges, stats), turns = self._round(bounded, turns)
+            request = replace(
+                request, rules=replace(request.rules, bounds=self._bounds), turns=turns
+            )
+            merges, stats, turns = self._supervisor.call(CoordinatorServer.round, request)
             self.stats.append(stats)
             known = np.concatenate([so_far, merges])
-            self._known[key] = Ledger(known, turns)
+            self._known[key] = Learned(known, turns)
             if file:
-                _write_ledger(file, self._known[key])
+                _write_merges(file, self._known[key])
         self._progress.update(len(request.spellings) + len(known) - len(so_far))
         return known[len(so_far) :]
 
-    def _round(self, request: Request, turns: Int64s) -> tuple[Round, Int64s]:
-        return self._supervisor.call(CoordinatorServer.round, request), turns
+    def turns(self) -> Int64s:
+        return np.concatenate([NO_TURNS, *(known.turns for known in self._known.values())])
 
 
-def read_merges(file: Location) -> Merges:
-    return _read_ledger(file).merges
-
-
-def _read_ledger(file: Location) -> Ledger:
-    found = read_if_sound(file, "merges", VERSION, _StoredMerges)
+def read_merges(file: Location) -> Learned:
+    found = versioned.read_if_sound(file, "merges", VERSION, _StoredMerges)
     if found is None:
-        return Ledger()
+        return Learned()
     if hashlib.sha256(found.rows + found.turns).hexdigest() != found.sha256:
         log.warning("%s is damaged: its merges are learned again.", file)
-        return Ledger()
-    return Ledger(
+        return Learned()
+    return Learned(
         np.frombuffer(found.rows, "<i8").reshape(-1, 4), np.frombuffer(found.turns, "<i8")
     )
 
 
-def _write_ledger(file: Location, ledger: Ledger) -> None:
-    rows, turns = (array.astype("<i8").tobytes() for array in ledger)
+def _write_merges(file: Location, learned: Learned) -> None:
+    rows, turns = (array.astype("<i8").tobytes() for array in learned)
     body = _StoredMerges(rows, hashlib.sha256(rows + turns).hexdigest(), turns)
-    try:
-        file.write(versioned.dump("merges", VERSION, body))
-    except PassingStorageError as error:
-        log.warning("This round's merges are not stored, and the run goes on: %s.", error)
+    data = versioned.dump("merges", VERSION, body)
+    write_if_possible(file, data, "This round's merges are not stored, and the run goes on")

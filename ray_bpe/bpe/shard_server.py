@@ -1,19 +1,16 @@
-"""This module holds what a worker's actor runs: it counts, and then serves a shard.
+"""What a worker's actor runs: it counts, and then loads and holds a shard.
 
-This module gathers a shard's words: the pretokens in its range of hashes, from every file.
+A shard's words are the pretokens in its range of hashes, summed over every count file.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Concatenate, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe import heartbeat
 from ray_bpe.bpe.core.bounds import KEEPER_FRACTION, ShardBounds
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.counts.buckets import into_buckets, within
@@ -26,10 +23,10 @@ from ray_bpe.kernels.strings import Counts, Strings, offsets_of
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import size_text
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.runtime.base import P, R, Shared
+from ray_bpe.runtime.base import Shared
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
-from ray_bpe.storage.requests import in_background
+from ray_bpe.storage.requests import side_by_side
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
 
 # For a row that may be distinct: its slot in a table that is at least 3/8 full, and its copies.
@@ -61,9 +58,8 @@ def summed_words(
     # A power of two keeps the passes within whole buckets.
     passes = 1 << (math.ceil(min(wanted, _MOST_PASSES)) - 1).bit_length()
     if passes > 1 and len(files) > _FILES_READ_IN_EVERY_PASS:
-        runs = list(
-            _runs(_read_all(cache, files, hashes), cache.spill_store, hashes, passes, memory)
-        )
+        read = _read_all(cache, files, hashes)
+        runs = list(_runs(read, cache.spill_store, hashes, passes, memory))
         inputs: Iterable[Iterable[Counts]] = (
             (rows_in(kept, range(at[i], at[i + 1])) for kept, at in runs) for i in range(passes)
         )
@@ -129,23 +125,8 @@ def _read_all(cache: CountCache, files: Sequence[CountRef], hashes: HashRange) -
     is_local = all(ref.folder is None or ref.folder.is_local for ref in files)
     if is_local or largest * hashes.fraction > _LARGEST_READ_AHEAD_BYTES:
         return (counts for read in reads for counts in read())
-    return _ahead_of_need(reads)
-
-
-def _ahead_of_need(reads: Iterable[Callable[[], Iterable[Counts]]]) -> Iterator[Counts]:
-    """Remote reads are small and many, so their round trips must overlap."""
-    started: deque[Future[list[Counts]]] = deque()
-    for read in reads:
-        started.append(in_background(partial(_read_for, heartbeat.current(), read)))
-        if len(started) == _READS_AHEAD:
-            yield from started.popleft().result()
-    while started:
-        yield from started.popleft().result()
-
-
-def _read_for(owner: heartbeat.Heartbeat, read: Callable[[], Iterable[Counts]]) -> list[Counts]:
-    heartbeat.adopt(owner)
-    return list(read())
+    # Remote reads are small and many, so their round trips must overlap.
+    return chain.from_iterable(side_by_side(lambda read: list(read()), reads, _READS_AHEAD))
 
 
 class Inventory(NamedTuple):
@@ -153,16 +134,16 @@ class Inventory(NamedTuple):
 
     files: list[list[CountRef]]  # a worker holds one shard of each list
     ignored: Counts  # pretokens that no merge could change
-    shard: type[Shard] | None  # a method's own kind
+    shard: type[Shard]
 
 
-class ShardServer:
-    """Loads the pretokens in a range of hashes as shards, and passes calls on to those."""
+class ShardServer(CountWorker):
+    """One actor counts and then merges, so that a small run does not read its counts back."""
 
-    def __init__(self, cache: CountCache, spill_store: SpillStore, allowance: Allowance) -> None:
-        self.cache, self._spill_store = cache, spill_store
+    def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance) -> None:
         self._limit, self._memory = allowance.memory, allowance.bytes_here()
-        self._shards: list[Shard] = []
+        super().__init__(pretokenizer, allowance, KEEPER_FRACTION)
+        self.shards: list[Shard] = []
 
     def load(self, inventory: Shared[Inventory], hashes: HashRange) -> None:
         """Shards divide the memory for tables in proportion to their counts."""
@@ -175,35 +156,12 @@ class ShardServer:
             )
             if self._limit:
                 words = refusing_long_words(words, self._limit)
-            bounds = ShardBounds.within(self._memory * size // sum(sizes), self._spill_store)
-            self._shards.append((kind or Shard)(words, bounds))
+            bounds = ShardBounds.within(self._memory * size // sum(sizes), self.cache.spill_store)
+            self.shards.append(kind(words, bounds))
 
     def unload(self) -> None:
-        self._shards = []
+        self.shards = []
 
     def release_stored_files(self) -> None:
         """Call this once no other shard is still loading from this worker's cache."""
         self.cache.release_stored()
-
-    def ask(
-        self,
-        numbers: Sequence[int],
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[Shard, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        replies = (method(self._shards[number], *args, **kwargs) for number in numbers)
-        return next(replies) if len(numbers) == 1 else total(replies)
-
-
-class CountingShard(CountWorker, ShardServer):
-    """Both in one actor, with one cache, so that a small run does not read its counts back."""
-
-    def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance) -> None:
-        memory = allowance.bytes_here()
-        spill_store = SpillStore(int(memory * KEEPER_FRACTION), allowance.scratch)
-        cache = CountCache(spill_store)
-        CountWorker.__init__(self, pretokenizer, cache, memory, allowance.record_limit)
-        ShardServer.__init__(self, cache, spill_store, allowance)

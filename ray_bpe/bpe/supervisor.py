@@ -1,15 +1,15 @@
-"""This module keeps every range of hashes loaded on a worker, and a coordinator over them."""
+"""Keeping every range of hashes loaded on a worker, and a coordinator over them."""
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 
-from ray_bpe.bpe.coordinator_server import CoordinatorServer
+from ray_bpe.bpe.coordinator_server import CoordinatorServer, Shards
+from ray_bpe.bpe.core.coordinator import Coordinator
 from ray_bpe.bpe.core.shard import Shard
-from ray_bpe.bpe.shard_server import CountingShard, Inventory, ShardServer
+from ray_bpe.bpe.shard_server import Inventory, ShardServer
 from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.files import DamagedPartError
 from ray_bpe.counts.loaded_counts import LoadedCounts
@@ -17,11 +17,10 @@ from ray_bpe.errors import FormatError, MissingFileError, PassingStorageError
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Actor, P, R, WorkerLostError
-from ray_bpe.runtime.failures import Failure
 from ray_bpe.runtime.host import CallCancelledError
 from ray_bpe.runtime.pool import Pool
 
-Worker = Actor[CountingShard]
+Worker = Actor[ShardServer]
 
 SETTLE_SECONDS = 20.0  # the wait for workers that have a place but have not started yet
 
@@ -29,8 +28,8 @@ SETTLE_SECONDS = 20.0  # the wait for workers that have a place but have not sta
 class Layout(NamedTuple):
     """What the actors hold. By default each worker has one shard, which sums all sources."""
 
-    shard: type[Shard] | None = None  # a method's own kind
-    coordinator: Callable[[], CoordinatorServer] = CoordinatorServer
+    shard: type[Shard] = Shard
+    coordinator: Callable[[Shards], Coordinator] = Coordinator
     apart: Sequence[str] = ()  # if any, a worker has one shard for each of these sources instead
 
     def files(self, counts: LoadedCounts) -> list[list[CountRef]]:
@@ -49,11 +48,11 @@ class ShardSupervisor:
     """A call to the coordinator outlives the loss of any actor."""
 
     def __init__(
-        self, pool: Pool[CountingShard], counts: LoadedCounts, ignored: list[bytes], layout: Layout
+        self, pool: Pool[ShardServer], counts: LoadedCounts, ignored: list[bytes], layout: Layout
     ) -> None:
         self._pool, self._counts, self._layout = pool, counts, layout
         self._ignored = Counts(Strings.of(ignored), np.ones(len(ignored), np.int64))
-        self._coordinator = pool.start_coordinator(layout.coordinator)
+        self._coordinator = pool.start_coordinator(CoordinatorServer)
         self._assigned: dict[Worker, HashRange] = {}
         self._ranges = 0
         self._loaded: dict[Worker, HashRange] = {}
@@ -96,8 +95,11 @@ class ShardSupervisor:
         if self._counts.is_complete and self._load():
             for worker in self._assigned:
                 worker.call(ShardServer.release_stored_files)
-            group = self._pool.engine.group(list(self._assigned))
-            self._result(self._coordinator.call(CoordinatorServer.attach, group))
+            make, shards = (
+                self._layout.coordinator,
+                Shards(self._pool.engine.group([*self._assigned])),
+            )
+            self._result(self._coordinator.call(CoordinatorServer.attach, make, shards))
             self._is_attached = True
 
     def _load(self) -> bool:
@@ -144,10 +146,9 @@ class ShardSupervisor:
         coordinator, work = self._coordinator, ("round", self._calls)
         if coordinator.loss:
             self._pool.note_setback(coordinator, coordinator.loss, work, "the coordinator's round")
-            self._coordinator = self._pool.start_coordinator(self._layout.coordinator)
+            self._coordinator = self._pool.start_coordinator(CoordinatorServer)
         elif isinstance(error, WorkerLostError) and not has_lost_shards:
-            failure = Failure(None, "", time.monotonic(), time.monotonic())
-            self._pool.charge(work, "one round", failure, error)
+            self._pool.charge(work, "one round", error)
 
     def _charge_lost_shards(self) -> bool:
         """Each loss is charged to its own shard, so many unrelated ones do not end the run."""

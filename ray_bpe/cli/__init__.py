@@ -1,4 +1,4 @@
-"""This package is the `ray-bpe` command. It imports heavy libraries only inside the commands."""
+"""The `ray-bpe` command. It imports heavy libraries only inside the commands."""
 
 import gc
 import os
@@ -10,14 +10,9 @@ from typing import NoReturn
 import click
 
 from ray_bpe import __version__
-from ray_bpe.cli.coding import decode, encode
-from ray_bpe.cli.convert import convert
-from ray_bpe.cli.evaluate import evaluate
-from ray_bpe.cli.prune import prune
-from ray_bpe.cli.runs import count, status, train
+from ray_bpe.cli.jobs import count, evaluate, prune, tokenize, train
 from ray_bpe.cli.submit import submit
-from ray_bpe.cli.tokenize import tokenize
-from ray_bpe.cli.warm import warm
+from ray_bpe.cli.tools import convert, decode, encode, status, warm
 from ray_bpe.errors import ConfigError, RayBpeError
 from ray_bpe.logs import log_to_stderr, one_line
 
@@ -28,12 +23,12 @@ from ray_bpe.logs import log_to_stderr, one_line
         count,
         evaluate,
         tokenize,
+        prune,
         submit,
         status,
         encode,
         decode,
         convert,
-        prune,
         warm,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

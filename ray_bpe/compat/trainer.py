@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from ray_bpe.bpe.core.coordinator import Coordinator, RoundStats
 from ray_bpe.bpe.core.history import Request, Rules
 from ray_bpe.bpe.core.learner import Learner
-from ray_bpe.bpe.core.local import LocalShards
+from ray_bpe.bpe.core.shard import shards_of
 from ray_bpe.compat.model import BpeModel, check_choice
 from ray_bpe.compat.words import Inventory, WordCounter, WordCounts, listed_specials, recipe_of
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.ffbpe import FileFormat
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
+from ray_bpe.runtime.threads import LocalGroup
 from ray_bpe.settings.vocabulary import InitialAlphabet, TieBreak, Unit
 from ray_bpe.storage.location import Url
 from ray_bpe.tokenizer.model import Merge, Model, byte_tokens
@@ -208,10 +209,12 @@ class BpeTrainer:
         if self._learner is None:
             counts, stats = self._inventory.counts(), self._stats
             parallel = counts.strings.size >= self._parallel_from
-            coordinator = Coordinator(LocalShards(counts, usable_cpus() if parallel else 1))
+            coordinator = Coordinator(
+                LocalGroup(shards_of(counts, usable_cpus() if parallel else 1))
+            )
 
             def next_merges(request: Request) -> Merges:
-                merges, measured = coordinator.round(request)
+                merges, measured, _ = coordinator.round(request)
                 stats.add(measured, counts.strings.size)
                 return merges
 

@@ -1,4 +1,4 @@
-"""This module lists the files of a corpus, and tells each file's format from its name."""
+"""The files of a corpus, each with the format that its name tells."""
 
 import logging
 import re
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.logs import plural
 from ray_bpe.settings.inputs import Format
-from ray_bpe.storage.drivers.base import Info
-from ray_bpe.storage.drivers.base import stamp_of as stamp_of
+from ray_bpe.storage.drivers.base import Info, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.listing import expand
 from ray_bpe.storage.location import UNDECODED, Location
+from ray_bpe.storage.own_files import own_file_test
 
 log = logging.getLogger(__name__)
 
@@ -74,18 +74,18 @@ def list_files(
 ) -> list[File]:
     """Return all files in order of name, or raise.
 
-    `own_files` matches the URLs that runs write, which no folder or glob takes in. CSV and TSV
-    are tables only if the user `names_fields`.
+    No folder or glob takes in what runs have written, or the URLs that match `own_files`. CSV and
+    TSV are tables only if the user `names_fields`.
     """
     named: list[tuple[str, File]] = []
-    is_own = re.compile(own_files or "(?!)").fullmatch
+    is_own = own_file_test(own_files)
     formats = _FORMATS | _TABLES_IF_ASKED if names_fields else _FORMATS
     for url in urls:
         root = Location.of(url, options)
         files = [
             _describe(root.at(path), info, format, formats)
             for path, info in expand(root, _MARKER).items()
-            if path == root.path or not is_own(str(root.at(path)))
+            if path == root.path or not is_own(root.at(path))
         ]
         if not files:
             raise InputError(f"no file matches {root}: check the path")

@@ -1,4 +1,4 @@
-"""This module divides files into splits, the units of work. All text belongs to exactly one."""
+"""Splits, the units of work that files are divided into. All text belongs to exactly one."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
     start: int
     end: int
     excerpt: tuple[int, int] | None = None  # keep only the pretokens within this range of its text
-    cut_at_specials: bool = False  # and nowhere else, as release 0.1.0 cut for a custom pattern
+    cut_at_specials: bool = False  # and nowhere else, as in some older checkpoints
 
 
 class Split(NamedTuple):

@@ -1,1 +1,1 @@
-"""This package counts the pretokens of a corpus on workers, stores the counts, and mixes them."""
+"""Counting a corpus's pretokens on workers, storing the counts, and mixing them."""

@@ -1,4 +1,4 @@
-"""This module orders counts by a hash of the pretoken, so that each can be given to one shard.
+"""Counts in order of a hash of the pretoken, so that each can be given to one shard.
 
 With n buckets, bucket b holds the b-th of n even ranges of the hash. The hash is part of the stored
 format, so it must never change. It differs from the tally's, or a bucket would crowd one corner of

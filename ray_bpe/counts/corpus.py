@@ -1,4 +1,4 @@
-"""This module holds what a run knows of a source that it counts: its files, plan and parts."""
+"""What a run knows of a source that it counts: its files, plan and parts."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Corpus:
     record: SourceRecord
     paths: list[str]  # as they were given
     split_size: int
-    has_new_cuts: bool  # whether its recipe is cut in more places than release 0.1.0 cut it
+    earlier: dict[Location, SourceRecord]  # the records of this source in the checkpoint, by folder
     folder: Location | None = None
     parts: dict[str, Part] = field(default_factory=dict)  # by name
 

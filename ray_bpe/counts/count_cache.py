@@ -1,4 +1,4 @@
-"""This module holds count files on a worker, and reads any count file, wherever it is."""
+"""The count files that a worker holds, and reading any count file, wherever it is."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol

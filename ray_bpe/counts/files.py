@@ -1,4 +1,4 @@
-"""This module stores counts as Parquet files of (pretoken, count), with a row group a bucket."""
+"""Count files: Parquet tables of (pretoken, count), with a row group for each bucket."""
 
 import contextlib
 import os

@@ -1,15 +1,18 @@
-"""This module lists the count files that shards load: those of this run, and stored ones."""
+"""The count files that shards load: those of this run, and stored ones."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
+from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.counting import Counting
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.scheduler import Worker
 from ray_bpe.counts.store import Stored
-from ray_bpe.counts.worker import CountWorker, Target, Unbucketed
+from ray_bpe.counts.worker import CountWorker, StoredFile, Target
 from ray_bpe.runtime.base import WorkerLostError
 from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.tasks import run_tasks
 
 
 class LoadedCounts:
@@ -21,25 +24,29 @@ class LoadedCounts:
         self.counting = counting
         self.multipliers: Mapping[str, int] = {}  # by source, once the counts are known
         self._stored, self._pool = stored, pool
-        self._copies: dict[Unbucketed, tuple[Worker, list[CountFile]]] = {}
+        self._copies: dict[StoredFile, tuple[Worker, list[CountFile]]] = {}
 
     @property
     def is_complete(self) -> bool:
-        return self.counting.is_complete and not self._uncopied()
+        return self.counting.scheduler.is_complete and not self._uncopied()
 
-    def sources(self) -> list[Stored]:
-        return [*(corpus.stored() for corpus in self.counting.corpora), *self._stored]
+    def totals(self) -> dict[str, Totals]:
+        """Return those of each source. Stored counts from several places may share a name."""
+        totals: dict[str, Totals] = {}
+        for counted, _, _ in (
+            *(corpus.stored() for corpus in self.counting.corpora),
+            *self._stored,
+        ):
+            totals[counted.name] = totals.get(counted.name, Totals()) + counted.totals
+        return totals
 
     def complete(self) -> None:
         """Make whatever is missing. A worker may be lost meanwhile, so look again afterwards."""
-        self.counting.recount()
+        self.counting.scheduler.run()
         target = Target(0, None, "error", self._pool.wanted)
-        self._pool.run(
-            self._uncopied(),
-            lambda worker, old: worker.call(CountWorker.put_in_buckets, [old], target),
-            lambda worker, old, files: self._copies.update({old: (worker, files)}),
-            lambda old: str(old.folder / old.file.name),
-        )
+        copy = partial(_copy, target=target)
+        for worker, old, files, _ in run_tasks(self._pool, copy, self._uncopied()):
+            self._copies[old] = worker, files
 
     def files(self, source: str | None = None) -> list[CountRef]:
         """Return those of one source, or of all. To leave one out would give a wrong model."""
@@ -49,18 +56,15 @@ class LoadedCounts:
         return [found for name, found in named if found.file.rows and source in (None, name)]
 
     def _counted(self) -> Iterator[tuple[str, CountRef]]:
+        holders = self.counting.scheduler.holders
         are_few = len(self._pool.ready) <= self._pool.engine.most_peers
         for corpus in self.counting.corpora:
             multiplier = self.multipliers[corpus.record.name]
             for name, part in corpus.parts.items():
-                holder = self.counting.holder_of(name) if are_few or not corpus.folder else None
+                holder = holders.get(name) if are_few or not corpus.folder else None
+                peer = holder.peer() if holder else None
                 for file in part.files:
-                    yield (
-                        corpus.record.name,
-                        CountRef(
-                            file, corpus.folder, holder.peer() if holder else None, multiplier
-                        ),
-                    )
+                    yield corpus.record.name, CountRef(file, corpus.folder, peer, multiplier)
 
     def _given(self) -> Iterator[tuple[str, CountRef]]:
         for source in self._stored:
@@ -74,11 +78,15 @@ class LoadedCounts:
                 for file in copies:
                     yield name, CountRef(file, None, holder.peer(), multiplier)
 
-    def _uncopied(self) -> list[Unbucketed]:
+    def _uncopied(self) -> list[StoredFile]:
         wanted = dict.fromkeys(old for source in self._stored for old in _unbucketed(source))
         return [old for old in wanted if old not in self._copies or self._copies[old][0].loss]
 
 
-def _unbucketed(source: Stored) -> list[Unbucketed]:
+def _copy(worker: CountWorker, old: StoredFile, target: Target) -> list[CountFile]:
+    return worker.put_in_buckets([old], target)
+
+
+def _unbucketed(source: Stored) -> list[StoredFile]:
     counted, folder, table = source
-    return [Unbucketed(folder, f, table) for f in counted.files if folder and not f.buckets]
+    return [StoredFile(folder, f, table) for f in counted.files if folder and not f.buckets]

@@ -1,13 +1,21 @@
-"""This module turns weights, shares and a temperature into multipliers that round no count."""
+"""Weights, shares and a temperature, made into multipliers that round no count."""
 
 import decimal
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
-from ray_bpe.errors import ConfigError
+import msgspec
+
+from ray_bpe.corpus.totals import Totals
+from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.limits import MAX_WEIGHTED_BYTES
+from ray_bpe.logs import size_text
 from ray_bpe.settings.inputs import Source
+
+log = logging.getLogger(__name__)
 
 _SHARE_TOLERANCE = Fraction(1, 1000)  # relative, for each source
 _SUM_TOLERANCE = Fraction(15, 1000)  # so that three shares of 0.33 are thirds
@@ -25,6 +33,46 @@ def check_shares(sources: Sequence[Source], names: Sequence[str]) -> None:
             )
     elif abs(total - 1) > _SUM_TOLERANCE:
         raise ConfigError(f"the shares add up to {float(total):g}: make them add up to 1")
+
+
+class Mix:
+    """How much each source counts, which is known once their sizes are."""
+
+    def __init__(
+        self, sources: Sequence[Source], totals: Mapping[str, Totals], temperature: float | None
+    ) -> None:
+        if empty := [name for name, source in totals.items() if source.bytes == 0]:
+            raise InputError(f"the counts of {empty[0]!r} hold no words: check --counts")
+        if temperature and len(totals.keys() - _shares(sources).keys()) < 2:
+            log.warning("The temperature changes nothing: it needs two sources without a share.")
+        elif temperature and temperature < 1:
+            log.warning(
+                "A temperature below 1 favours large sources. For the exponent %g, give %.3g.",
+                *(temperature, 1 / temperature),
+            )
+        self.totals, sizes = totals, {name: total.bytes for name, total in totals.items()}
+        self.multipliers = found = multipliers(sources, sizes, temperature)
+        weighted = sum(found[name] * size for name, size in sizes.items())
+        self.shares = {name: found[name] * size / weighted for name, size in sizes.items()}
+        for name, share in self.shares.items() if len(sizes) > 1 else ():
+            size = size_text(sizes[name])
+            log.info("Mix: %s, %s × %d, is %.1f%%.", name, size, found[name], 100 * share)
+
+    def record(self) -> dict[str, Any]:
+        """Return what `run.json` says of the corpus."""
+        sources = {
+            name: {"multiplier": self.multipliers[name], "share": round(self.shares[name], 6)}
+            | msgspec.structs.asdict(totals)
+            for name, totals in self.totals.items()
+        }
+        whole = sum(self.totals.values(), Totals())
+        return {"bytes": whole.bytes, "documents": whole.documents, "sources": sources}
+
+
+def weighting(sources: Sequence[Source], temperature: float | None) -> list[object]:
+    """Return the settings that the multipliers depend on, for a run's fingerprint."""
+    weights = sorted((source.name, source.weight, source.share) for source in sources)
+    return [*weights] if temperature is None else [*weights, temperature]
 
 
 def multipliers(

@@ -1,9 +1,7 @@
-"""This module works out which stored parts still serve, and what is left to count.
+"""Parts: records of which bytes of which files some count files cover, and the gaps between them.
 
 Text is divided at the first cut after each offset, and a Parquet file at the first row group. So
 byte ranges that tile a file count it exactly once, whichever plans they came from.
-
-This module defines a part: the record of which bytes of which files some count files cover.
 """
 
 import bisect

@@ -1,182 +1,123 @@
-"""This module has workers count splits until the ledger shows each in exactly one part."""
+"""Having workers count splits until each is in exactly one part.
+
+    waiting ──▶ being counted ──▶ unsaved ──flush──▶ in a part
+
+Whatever a lost worker alone held waits again. Two workers may count the same split, but only the
+first to finish it keeps it.
+"""
 
 import contextlib
-import logging
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from ray_bpe.corpus.splits import Split
 from ray_bpe.counts.corpus import Corpus
-from ray_bpe.counts.ledger import Ledger
 from ray_bpe.counts.worker import CountWorker, Saved, Target
-from ray_bpe.runtime.base import Actor, WorkerLostError
-from ray_bpe.runtime.host import CallCancelledError
-from ray_bpe.runtime.pool import SETBACKS, Pool
+from ray_bpe.runtime.base import Actor
+from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
+from ray_bpe.runtime.tasks import Reply, TaskRunner
 
-log = logging.getLogger(__name__)
 Worker = Actor[CountWorker]
 
-# A split straggles once it has taken this long, and this many times the usual for its size.
-PATIENCE_SECONDS = 3.0
-_STRAGGLING_FACTOR = 3
+
+class _Count(NamedTuple):
+    number: int
+    source: int
+    split: Split
+    is_flush: bool = False  # then it saves this split and those that followed it
+
+    @property
+    def description(self) -> str:
+        return self.split.description
+
+    @property
+    def stored_bytes(self) -> int:
+        return 0 if self.is_flush else self.split.stored_bytes
 
 
-class _Call(NamedTuple):
-    worker: Worker
-    split: int  # the one being counted, or else the first of those being saved
-    is_count: bool
-    began: float
-
-
-class Scheduler:
+class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
     def __init__(self, corpora: Sequence[Corpus], pool: Pool[CountWorker], interval: float) -> None:
-        self.ledger = Ledger[Worker]()
-        self.splits_counted = 0
-        self._corpora, self._pool, self._interval = corpora, pool, interval
-        self._splits: list[tuple[int, Split]] = []  # by number, each with its source
-        self._calls: dict[Future[list[Saved]], _Call] = {}
-        self._accepted: dict[Worker, int] = {}  # the last split that each won
-        self._unflushed_since: dict[Worker, float] = {}
-        self._unstored_since: dict[Worker, float] = {}  # with no checkpoint, a flush stores nothing
-        self._cancelled: set[Future[list[Saved]]] = set()
-        self._seconds_spent = self._bytes_counted = 0.0
+        """`interval` is the seconds between a worker's saves."""
+        super().__init__(pool, self._call)
+        self.splits_counted = self._counted_bytes = 0
+        self.holders: dict[str, Worker] = {}  # by part: the worker that may have it in its cache
+        self._corpora, self._interval, self._numbers = corpora, interval, itertools.count()
+        # By worker: the splits that it alone holds, the last that it won, and its first unflushed.
+        self._unstored: defaultdict[Worker, dict[int, _Count]] = defaultdict(dict)
+        self._accepted: dict[Worker, int] = {}
+        self._unflushed: dict[Worker, tuple[_Count, float]] = {}
         pool.on_loss.append(self._forget)
 
+    @property
+    def is_complete(self) -> bool:
+        return not (self.waiting or self._tries or self._unflushed)
+
     def add(self, source: int, splits: Sequence[Split]) -> None:
-        self._splits += [(source, split) for split in splits]
-        self.ledger.add(split.stored_bytes for split in splits)
+        self.waiting += (_Count(next(self._numbers), source, split) for split in splits)
 
     def run(self, progress: Progress | None = None, resumed_bytes: int = 0) -> None:
         """Count all that waits. If that fails, what was finished is saved first."""
         try:
-            while self._calls or self._unflushed_since or not self.ledger.is_complete:
-                for worker in self._pool.free({call.worker for call in self._calls.values()}):
-                    self._occupy(worker)
-                for future in self._wait():
-                    self._settle(future)
+            for reply in self:
+                self._record(reply)
                 if progress:
-                    progress.update(resumed_bytes + self.ledger.finished_bytes)
+                    progress.update(resumed_bytes + self._counted_bytes)
         except Exception:
-            if self._has_checkpoint:
+            if any(corpus.folder for corpus in self._corpora):
                 with contextlib.suppress(Exception):  # the first error is the one to tell of
-                    self._save_finished()
+                    self.wind_down(list(self._unflushed))
             raise
 
-    @property
-    def _has_checkpoint(self) -> bool:
-        return any(corpus.folder for corpus in self._corpora)
-
-    def _occupy(self, worker: Worker) -> None:
-        since = self._unflushed_since.get(worker)
-        is_due = since is not None and time.monotonic() - since >= self._interval
-        split = None if is_due else self.ledger.take(worker, lambda s: self._pool.suits(s, worker))
-        if split is not None:
-            self._count(worker, split)
-        elif since is not None:
-            self._flush(worker)
-        elif straggler := self._straggler_for(worker):
-            slow = straggler.worker.place.description
-            log.info("Another worker repeats %s, as %s is slow.", self._name(straggler.split), slow)
-            self.ledger.repeat(worker, straggler.split)
-            self._count(worker, straggler.split)
-
-    def _count(self, worker: Worker, number: int) -> None:
-        source, split = self._splits[number]
-        folder, now = self._corpora[source].folder, time.monotonic()
-        target = Target(source, folder, split.reading.on_invalid, self._pool.wanted)
-        future = worker.call(CountWorker.count, target, number, split, self._accepted.get(worker))
-        self._calls[future] = _Call(worker, number, True, now)
-        self._unflushed_since.setdefault(worker, now)
-        self._unstored_since.setdefault(worker, now)
-
-    def _flush(self, worker: Worker) -> None:
-        future = worker.call(CountWorker.flush, self._accepted.get(worker))
-        first = min(self.ledger.unsaved(worker), default=0)
-        self._calls[future] = _Call(worker, first, False, time.monotonic())
-
-    def _settle(self, future: Future[list[Saved]]) -> None:
-        worker, split, is_count, began = self._calls.pop(future)
-        try:
-            saved = future.result()
-        except CallCancelledError:
-            self.ledger.abandon(worker)
-        except SETBACKS as error:
-            self.ledger.abandon(worker)
-            self._pool.note_setback(worker, error, split, self._name(split))
-        else:
-            if worker.loss:  # killed since it answered, so its work is undone
-                self._pool.lose(worker, worker.loss)
-                return
-            for source, splits, part in saved:
-                corpus = self._corpora[source]
-                corpus.parts[part.name] = part
-                self.ledger.save(worker, part.name, splits, corpus.folder is not None)
-            if not is_count:
-                del self._unflushed_since[worker]
-                if self._has_checkpoint:
-                    del self._unstored_since[worker]
-            elif self.ledger.finish(worker):
-                self._accept(worker, split, time.monotonic() - began)
-
-    def _accept(self, worker: Worker, split: int, seconds: float) -> None:
-        self._accepted[worker] = split
-        self.splits_counted += 1
-        self._seconds_spent += seconds
-        self._bytes_counted += self._splits[split][1].stored_bytes
-        for future, call in self._calls.items():
-            if call.is_count and call.split == split:
-                self._cancel(future)
-
-    def _straggler_for(self, worker: Worker) -> _Call | None:
-        if not self._bytes_counted:
+    def chore_for(self, worker: Worker, is_idle: bool) -> _Count | None:
+        if worker not in self._unflushed:
             return None
-        allowed_a_byte = _STRAGGLING_FACTOR * self._seconds_spent / self._bytes_counted
-        now = time.monotonic()
-        for future, call in self._calls.items():
-            if now - call.began < PATIENCE_SECONDS:
-                break  # the calls are in order of age
-            if (
-                call.is_count
-                and future not in self._cancelled
-                and now - call.began > allowed_a_byte * self._splits[call.split][1].stored_bytes
-                and self.ledger.counters_of(call.split) == [call.worker]
-                and self._pool.suits(call.split, worker)
-            ):
-                return call
-        return None
+        first, since = self._unflushed[worker]
+        is_due = is_idle or time.monotonic() - since >= self._interval
+        return first._replace(is_flush=True) if is_due else None
 
-    def _cancel(self, future: Future[list[Saved]]) -> None:
-        self._calls[future].worker.cancel()
-        self._cancelled.add(future)
+    def has_chores(self) -> bool:
+        return bool(self._unflushed)
 
-    def _wait(self) -> list[Future[list[Saved]]]:
-        """A cancelled worker that hangs is waited for as long as its unstored splits took."""
-        self._cancelled = {future for future in self._cancelled if not future.done()}
-        for worker, _, _, began in [self._calls[future] for future in self._cancelled]:
-            worth = began - self._unstored_since.get(worker, began)
-            if not worker.loss and self._pool.quiet_seconds(worker) > max(worth, PATIENCE_SECONDS):
-                self._pool.lose(worker, WorkerLostError("it stalled on a split that is not needed"))
-        return self._pool.wait(self._calls)
+    def _call(self, worker: Worker, task: _Count) -> Future[list[Saved]]:
+        accepted, (number, source, split, is_flush) = self._accepted.get(worker), task
+        if is_flush:
+            return worker.call(CountWorker.flush, accepted)
+        self._unflushed.setdefault(worker, (task, time.monotonic()))
+        self.unstored_since.setdefault(worker, time.monotonic())
+        folder = self._corpora[source].folder
+        target = Target(source, folder, split.reading.on_invalid, self._pool.wanted)
+        return worker.call(CountWorker.count, target, number, split, accepted)
 
-    def _save_finished(self) -> None:
-        for future, call in self._calls.items():
-            if call.is_count:
-                self._cancel(future)
-        for worker in self._unflushed_since:
-            self._flush(worker)
-        while self._calls:
-            for future in self._wait():
-                del self._calls[future]
+    def _record(self, reply: Reply[CountWorker, _Count, list[Saved]]) -> None:
+        worker, task, saved, is_first = reply
+        unstored = self._unstored[worker]
+        for source, numbers, part in saved:
+            assert unstored.keys() >= {*numbers}, "a part holds a split that its worker did not win"
+            self._corpora[source].parts[part.name], self.holders[part.name] = part, worker
+            for number in numbers if self._corpora[source].folder else ():
+                del unstored[number]
+        if task.is_flush:
+            del self._unflushed[worker]
+            if not unstored:
+                del self.unstored_since[worker]
+        elif is_first:
+            self._accepted[worker], unstored[task.number] = task.number, task
+            self.splits_counted += 1
+            self._counted_bytes += task.stored_bytes
 
     def _forget(self, worker: Worker) -> None:
         """A part that a lost worker stored but never reported is simply not used."""
-        self._unflushed_since.pop(worker, None)
-        for name in self.ledger.lose(worker):
+        self._unflushed.pop(worker, None)
+        for task in self._unstored.pop(worker, {}).values():
+            self.waiting.appendleft(task)
+            self._counted_bytes -= task.stored_bytes
+        for name in [name for name, holder in self.holders.items() if holder is worker]:
+            del self.holders[name]
             for corpus in self._corpora:
-                corpus.parts.pop(name, None)
-
-    def _name(self, number: int) -> str:
-        return self._splits[number][1].description
+                if not corpus.folder:
+                    corpus.parts.pop(name, None)

@@ -1,24 +1,23 @@
-"""This module finds the sources of a run: corpora to count, and counts that are stored already."""
+"""Which of a run's sources are to be counted, and which have counts that are stored already."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from ray_bpe.corpus.files import is_named_as_table, stamp_of
-from ray_bpe.corpus.sources import Inputs
-from ray_bpe.corpus.splits import (
-    default_split_size,
-)
+from ray_bpe.corpus.files import is_named_as_table
+from ray_bpe.corpus.sources import Listed, list_sources
+from ray_bpe.corpus.splits import default_split_size, whole_files
 from ray_bpe.corpus.totals import Totals
+from ray_bpe.counts import older
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.parts import version_of
 from ray_bpe.counts.store import (
     CountedSource,
     SourceRecord,
+    Store,
     Stored,
     UsersTable,
     read_index,
@@ -29,95 +28,101 @@ from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions, Source
+from ray_bpe.settings.specs import Spec
 from ray_bpe.storage import versioned
+from ray_bpe.storage.drivers.base import stamp_of
 from ray_bpe.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-_OF_READING = (*ReadOptions.__struct_fields__, "max_bytes", "seed")
-_NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "unicode_tables")
+_OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
+_NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables")
+_STORED_ROWS_A_WORKER = 100_000
 
 
 def find_sources(
-    inputs: Inputs, pretokenizer: Pretokenizer, own_files: str | None
+    spec: Spec,
+    counts: Sequence[Location],
+    pretokenizer: Pretokenizer,
+    store: Store | None,
+    own_urls: str | None,
 ) -> tuple[list[Corpus], list[Stored]]:
     """A source whose name is among the stored counts is not read again. Weight 0 leaves it out."""
-    if not (inputs.options.all_sources() or inputs.options.counts):
+    if not (spec.all_sources() or counts):
         raise ConfigError("there is no input: name some files, or set inputs in the config file")
-    found = [s for url in inputs.options.counts for s in _stored_at(url, inputs, pretokenizer)]
+    found = [stored for at in counts for stored in _stored_at(at, spec, pretokenizer)]
     if len({source.counted.fingerprint for source in found}) < len(found):
         log.warning("Some counts are given more than once, and count each time.")
-    names = {source.counted.name for source in found}
-    corpora = []
-    for source in inputs.options.all_sources():
+    names, unread = {source.counted.name for source in found}, []
+    for source in spec.all_sources():
         # Plain inputs are more data beside the counts, unless they are what was counted.
         if source.name in names and (
-            inputs.options.sources or _paths(source, inputs) in (s.counted.paths for s in found)
+            spec.sources or _paths(source, spec) in (s.counted.paths for s in found)
         ):
-            _check_same_source(source, inputs, pretokenizer, found)
+            _check_same_source(source, spec, pretokenizer, found)
             log.info("Using the stored counts of %r.", source.name)
         elif not source.paths:
             hint = f"; {did_you_mean(source.name, sorted(names))}" if names else ": add paths"
             raise ConfigError(f"the source {source.name!r} has no paths and no stored counts{hint}")
         elif source.weight != 0:
-            corpora.append(_corpus(source, inputs, pretokenizer, own_files))
-    unused = {source.name for source in inputs.options.sources if source.weight == 0}
+            unread.append(source)
+    unused = {source.name for source in spec.sources if source.weight == 0}
     found = [source for source in found if source.counted.name not in unused]
-    if not (corpora or found):
+    if not (unread or found):
         raise ConfigError("every source has weight 0: give one a weight")
-    if inputs.reading.where and not inputs.options.all_sources():
-        wanted = {"where": canonical(inputs.reading.where)}
+    if spec.where and not spec.all_sources():
+        wanted = {"where": canonical(spec.where)}
         for counted, _, _ in found:
             _refuse_other(counted, wanted, ["where"], f"the stored counts of {counted.name!r}")
-    inputs.check_fields_apply([(corpus.source, corpus.files) for corpus in corpora])
+    corpora = [_corpus(s, spec, pretokenizer, store) for s in list_sources(spec, unread, own_urls)]
     _warn_of_overlap(corpora, found)
     return corpora, found
 
 
-def _corpus(
-    source: Source, inputs: Inputs, pretokenizer: Pretokenizer, own_files: str | None
-) -> Corpus:
-    files = inputs.files_of(source, own_files)
-    settings = stored_settings(source, inputs, pretokenizer)
+def useful_workers(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> int:
+    """Return the most workers that these sources can keep busy."""
+    useful = sum(file.rows for s in stored for file in s.counted.files) // _STORED_ROWS_A_WORKER
+    return useful + sum(len(corpus.splits_of(whole_files(corpus.files))) for corpus in corpora)
+
+
+def _corpus(listed: Listed, spec: Spec, pretokenizer: Pretokenizer, store: Store | None) -> Corpus:
+    source, files, _ = listed
+    settings = stored_settings(source, spec, pretokenizer)
     # The same settings once read such a file as plain text, and those counts must not serve.
-    if (
-        any(file.format != "text" and is_named_as_table(file) for file in files)
-        and not settings["format"]
-    ):
+    if not settings["format"] and any(f.format != "text" and is_named_as_table(f) for f in files):
         settings["csv_as_table"] = True
     record = SourceRecord(source.name, settings, list(map(version_of, files)))
-    size = inputs.options.split_size or default_split_size(files)
-    reading, paths = inputs.reading_of(source), _paths(source, inputs)
-    return Corpus(source, files, reading, record, paths, size, not pretokenizer.cuts_as_version_1)
+    earlier = store.records(source.name) if store else {}
+    record = older.as_begun(record, earlier.values(), pretokenizer)
+    if store:
+        store.tell_of_changes(record, earlier)
+    size = spec.split_size or default_split_size(files)
+    return Corpus(*listed, record, _paths(source, spec), size, earlier)
 
 
-def _paths(source: Source, inputs: Inputs) -> list[str]:
-    return sorted(
-        str(Location.of(path, inputs.options.input_storage_options)) for path in source.paths
-    )
+def _paths(source: Source, spec: Spec) -> list[str]:
+    return sorted(str(Location.of(path, spec.input_storage_options)) for path in source.paths)
 
 
-def stored_settings(source: Source, inputs: Inputs, pretokenizer: Pretokenizer) -> dict[str, Any]:
+def stored_settings(source: Source, spec: Spec, pretokenizer: Pretokenizer) -> dict[str, Any]:
     """Return all that a source's counts depend on, other than its text."""
     return {
         **pretokenizer.stored_settings(),
-        **inputs.reading_of(source).stored_settings(),
+        **spec.for_source(source).stored_settings(),
         "max_bytes": source.max_bytes,
-        "seed": inputs.options.seed if source.max_bytes else None,
+        "seed": spec.seed if source.max_bytes else None,
     }
 
 
-def _stored_at(url: str, inputs: Inputs, pretokenizer: Pretokenizer) -> list[Stored]:
-    location = Location.of(url, inputs.options.input_storage_options)
+def _stored_at(location: Location, spec: Spec, pretokenizer: Pretokenizer) -> list[Stored]:
     info = location.info()
     if info is None:
         raise InputError(f"there are no counts at {location}: check --counts")
     if info["type"] != "directory":
-        return [
-            _table(location, stamp_of(info), inputs.reading.encoding, added_spellings(pretokenizer))
-        ]
+        return [_table(location, stamp_of(info), spec.encoding, added_spellings(pretokenizer))]
     index = read_index(location)
     if index is None:
         raise InputError(f"{location} holds no finished counts: run `ray-bpe count` to its end")
@@ -148,9 +153,7 @@ def _table(location: Location, stamp: str, encoding: str, specials: list[bytes])
         folder="",
         files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
     )
-    return Stored(
-        counted, location.at(location.path.rpartition("/")[0]), UsersTable(encoding, stamp)
-    )
+    return Stored(counted, location.parent, UsersTable(encoding, stamp))
 
 
 def _bytes_of(words: list[bytes], counts: Counts) -> int:
@@ -163,7 +166,7 @@ def _warn_of_overlap(corpora: Sequence[Corpus], found: Sequence[Stored]) -> None
     listed = {str(file.location) for corpus in corpora for file in corpus.files}
     for counted, folder, table in found:
         record = read_source(folder) if listed and folder and not table else None
-        if record and (both := listed.intersection(url for url, _, _ in record.files)):
+        if record and (both := listed & record.urls):
             log.warning(
                 "The stored counts of %r cover inputs too, which so count twice: %s, such as %s.",
                 *(counted.name, plural(len(both), "file"), min(both)),
@@ -171,14 +174,14 @@ def _warn_of_overlap(corpora: Sequence[Corpus], found: Sequence[Stored]) -> None
 
 
 def _check_same_source(
-    source: Source, inputs: Inputs, pretokenizer: Pretokenizer, found: list[Stored]
+    source: Source, spec: Spec, pretokenizer: Pretokenizer, found: list[Stored]
 ) -> None:
     """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
-    asked = msgspec.structs.asdict(source)
+    asked = vars(source)
     keys = [key for key in ("max_bytes", "text_field", "format", "encoding") if asked[key]]
-    if source.where is not None or inputs.reading.where:
+    if source.where is not None or spec.where:
         keys.append("where")
-    wanted = stored_settings(source, inputs, pretokenizer) | {"paths": _paths(source, inputs)}
+    wanted = stored_settings(source, spec, pretokenizer) | {"paths": _paths(source, spec)}
     if source.max_bytes:
         keys.append("seed")
     if source.paths:

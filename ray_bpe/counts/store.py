@@ -1,6 +1,4 @@
-"""This module reads and writes `_counts.json`, the list of count files that `count` writes last.
-
-This module keeps the counts in the folder of a checkpoint, or of `ray-bpe count`.
+"""The folder of a checkpoint, or of `ray-bpe count`.
 
     _status.json                          the run's phase and progress
     _counts.json                          `count` writes it last: the files of each source
@@ -15,8 +13,8 @@ never mix in. Tools that read a folder of Parquet pass over names with "_".
 
 import logging
 import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,18 +23,22 @@ from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.parts import RECORD_PREFIX, FileVersion, Part
 from ray_bpe.errors import FormatError, MissingFileError
+from ray_bpe.logs import plural, size_text
 from ray_bpe.storage import versioned
+from ray_bpe.storage.commit import Output
+from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.own_files import COUNTS
+from ray_bpe.storage.requests import side_by_side
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 VERSION = 2
 SOURCE_FILE, INDEX_FILE = "_source.json", "_counts.json"
 _SOURCE_FOLDER = r"[^/]+-[0-9a-f]{16}"
 # Parts record what these settings did to them, so runs that differ in these share a folder.
-_SETTINGS_IN_PARTS = ("on_invalid", "max_bytes", "seed")
+_SETTINGS_IN_PARTS = ("on_invalid", "max_bytes", "seed", "sample_version")
 _CHANGES_SHOWN = 3
 
 
@@ -64,6 +66,10 @@ class SourceRecord(msgspec.Struct, frozen=True):
         return versioned.fingerprint(self.settings, self.files)
 
     @property
+    def urls(self) -> set[str]:
+        return {url for url, _, _ in self.files}
+
+    @property
     def folder_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key not in _SETTINGS_IN_PARTS}
 
@@ -80,44 +86,29 @@ class SourceRecord(msgspec.Struct, frozen=True):
         return changes or ["files are listed another number of times"]
 
 
-def read_if_sound(location: Location, name: str, version: int, kind: type[T]) -> T | None:
-    """Return None for a file that is absent or damaged, since its work can be done again."""
-    try:
-        return versioned.parse(name, version, location.read(), kind, location)
-    except MissingFileError:
-        return None
-    except versioned.NewerFormatError:
-        raise
-    except FormatError as error:
-        log.warning("%s. Its work is done again.", error)
-        return None
-
-
 def read_source(folder: Location) -> SourceRecord | None:
-    return read_if_sound(folder / SOURCE_FILE, "source", VERSION, SourceRecord)
+    return versioned.read_if_sound(folder / SOURCE_FILE, "source", VERSION, SourceRecord)
 
 
 class Store:
     def __init__(self, root: Location) -> None:
         self.root = root
 
-    @property
-    def own_files(self) -> str:
-        """A regular expression for the URLs that a store holds."""
-        names = rf"_\w+\.json|counts/{_SOURCE_FOLDER}/[^/]+|merges/\w+\.json"
-        return f"{re.escape(str(self.root / ''))}(?:{names})"
-
     def folder_of(self, record: SourceRecord) -> Location:
         digest = versioned.fingerprint(record.folder_settings, record.cut_at_specials)
         return self.root / "counts" / f"{record.name}-{digest}"
 
-    def earlier_records(self, record: SourceRecord) -> dict[Location, SourceRecord]:
-        """Return the records of this source, by folder. If none is the same, say what changed."""
-        earlier = {
+    def records(self, name: str | None = None) -> dict[Location, SourceRecord]:
+        """Return the records of one source or of all, by folder."""
+        return {
             folder: old
             for folder in (self.root / "counts").children()
-            if folder.name.rpartition("-")[0] == record.name and (old := read_source(folder))
+            if re.fullmatch(_SOURCE_FOLDER, folder.name)
+            and name in (None, folder.name.rpartition("-")[0])
+            and (old := read_source(folder))
         }
+
+    def tell_of_changes(self, record: SourceRecord, earlier: dict[Location, SourceRecord]) -> None:
         if earlier and record.fingerprint not in (old.fingerprint for old in earlier.values()):
             changes = min((record.changes_from(old) for old in earlier.values()), key=len)
             hidden = len(changes) - _CHANGES_SHOWN
@@ -126,29 +117,25 @@ class Store:
                 *(record.name, self.root, "; ".join(changes[:_CHANGES_SHOWN])),
                 f", and {hidden:,} more changes" if hidden > 0 else "",
             )
-        return earlier
 
-    def begin(self, record: SourceRecord) -> None:
-        (self.folder_of(record) / SOURCE_FILE).write(versioned.dump("source", VERSION, record))
+    def begin(self, record: SourceRecord, folder: Location | None = None) -> Location:
+        folder = folder or self.folder_of(record)
+        (folder / SOURCE_FILE).write(versioned.dump("source", VERSION, record))
+        return folder
+
+    def delete_counts(self) -> None:
+        files = (file for folder in self.records() for file in folder.children())
+        # A folder's record goes last, so that a rerun still finds the folder.
+        for file in sorted(files, key=lambda file: file.name == SOURCE_FILE):
+            file.delete()
 
     def parts(self, record: SourceRecord) -> list[Part]:
         """Return the sound parts in a source's folder, the largest first. They may overlap."""
         files = self.folder_of(record).children()
         names = {file.name for file in files}
-        with ThreadPoolExecutor(16) as threads:
-            found = threads.map(_sound_part, [f for f in files if f.name.startswith(RECORD_PREFIX)])
-            whole = [
-                part for part in found if part and names.issuperset(f.name for f in part.files)
-            ]
+        found = side_by_side(_sound_part, (f for f in files if f.name.startswith(RECORD_PREFIX)))
+        whole = [part for part in found if part and names.issuperset(f.name for f in part.files)]
         return sorted(whole, key=lambda part: -part.stored_bytes)
-
-    def names_by_folder(self) -> dict[str, set[str]]:
-        """List the sources' folders. A name with a dot in front is still being written."""
-        return {
-            f"counts/{folder.name}": {f.name for f in folder.children() if f.name[0] != "."}
-            for folder in (self.root / "counts").children()
-            if re.fullmatch(_SOURCE_FOLDER, folder.name)
-        }
 
 
 def _sound_part(location: Location) -> Part | None:
@@ -174,8 +161,9 @@ class CountedSource(msgspec.Struct, frozen=True):
     files: list[CountFile]
     parts: list[str] = []  # the names of their records, which let a later `count` reuse them
 
-    def file_names(self) -> list[str]:
-        return [*self.parts, *(file.name for file in self.files)]
+    def file_paths(self) -> list[str]:
+        names = SOURCE_FILE, *self.parts, *(file.name for file in self.files)
+        return [f"{self.folder}/{name}" for name in names]
 
 
 class UsersTable(NamedTuple):
@@ -196,12 +184,36 @@ class _Index(msgspec.Struct):
 
 
 def read_index(root: Location) -> list[CountedSource] | None:
-    location = root / INDEX_FILE
-    try:
-        return versioned.parse("counts", VERSION, location.read(), _Index, location).sources
-    except MissingFileError:
-        return None
+    data = (file := root / INDEX_FILE).read_if_present()
+    return None if data is None else versioned.parse("counts", VERSION, data, _Index, file).sources
 
 
-def write_index(root: Location, sources: list[CountedSource]) -> None:
-    (root / INDEX_FILE).write(versioned.dump("counts", VERSION, _Index(sources)))
+class CountFolder(Output):
+    """The output of `count`. Its workers write the count files, and the index is its record."""
+
+    kind = COUNTS
+
+    def __init__(self, folder: Location, overwrite: bool, records: Sequence[SourceRecord]) -> None:
+        super().__init__(folder, overwrite)
+        self._records = records
+
+    def other_result(self) -> str | None:
+        """A checkpoint has no index, so its sources' records show what would be lost."""
+        store, ours = Store(self.folder), {(r.name, r.fingerprint) for r in self._records}
+        lost = [
+            s.name for s in read_index(self.folder) or () if (s.name, s.fingerprint) not in ours
+        ]
+        files = {store.folder_of(record): record.urls for record in self._records}
+        lost += [old.name for at, old in store.records().items() if old.urls - files.get(at, set())]
+        return f"counts of {min(lost)!r} from other inputs or settings" if lost else None
+
+    def publish(
+        self, folder: Leased, sources: list[CountedSource], others: Iterable[str] = ()
+    ) -> None:
+        """Write the index, and delete the files that neither it nor `others` names."""
+        kept = {*others, *(path for source in sources for path in source.file_paths())}
+        self.commit(folder, {INDEX_FILE: versioned.dump("counts", VERSION, _Index(sources))}, kept)
+        for source in sources:
+            size, documents = size_text(source.totals.bytes), source.totals.documents
+            amounts = f"{size}, {plural(documents, 'document')}"
+            log.info("Stored the counts of %r (%s) in %s.", source.name, amounts, self.folder)

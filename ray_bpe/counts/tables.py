@@ -1,4 +1,4 @@
-"""This module reads a user's own table of words and counts, as Parquet, CSV or TSV."""
+"""A user's own table of words and counts, as Parquet, CSV or TSV."""
 
 import csv
 import io

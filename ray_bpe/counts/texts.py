@@ -1,15 +1,14 @@
-"""This module counts texts that no file holds into count files, in bounded memory.
+"""Counting texts that no file holds into count files, in bounded memory.
 
 Such texts have no name or stamp, so their counts are known by a digest. It is a sum over all
 pretokens, which makes it the same however the texts were divided among threads, tasks and files.
 """
 
+import contextlib
 import logging
-import queue
 import time
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,16 +22,21 @@ from ray_bpe.counts.buckets import bucket_count, hashes_of, into_buckets
 from ray_bpe.counts.files import CountFile, NewFile
 from ray_bpe.counts.store import SOURCE_FILE
 from ray_bpe.counts.worker import added_spellings
-from ray_bpe.errors import ConfigError
+from ray_bpe.errors import ClusterError, ConfigError, PassingStorageError, StorageError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import size_text
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.base import Actor
 from ray_bpe.runtime.memory import Allowance
-from ray_bpe.runtime.pool import patiently
+from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.tasks import run_tasks
+from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.running import RunOptions
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.requests import waiting_out_outages
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +51,15 @@ class Counted:
     totals: Totals = field(default_factory=Totals)
     digest: int = 0
 
-    def absorb(self, other: "Counted") -> None:
-        self.files += other.files
-        self.totals += other.totals
-        self.digest = (self.digest + other.digest) % 2**64
+    def __add__(self, other: "Counted") -> "Counted":
+        digest = (self.digest + other.digest) % 2**64
+        return Counted(self.files + other.files, self.totals + other.totals, digest)
+
+
+class _Texts(NamedTuple):
+    batch: Batch
+    description: str = NAME
+    stored_bytes: int = 0  # since the table that a batch is added to cannot take it back
 
 
 class TextCounting(NamedTuple):
@@ -71,34 +80,18 @@ class TextCounting(NamedTuple):
             )
         counter = _Counter(self)
         for batch in self._batches(table, counter.counted.totals):
-            counter.add(batch)
+            counter.add(_Texts(batch))
         return counter.finish()
 
     def count_here(self, texts: Any, threads: int) -> Counted:
         """The caller's own thread iterates, since an iterable may be tied to it. Others count."""
-        counted, counters = Counted(), [_Counter(self) for _ in range(threads)]
-        idle: queue.LifoQueue[_Counter] = queue.LifoQueue()
-        for counter in counters:
-            idle.put(counter)
-
-        def add(batch: Batch) -> None:
-            counter = idle.get()
-            try:
-                counter.add(batch)
-            finally:
-                idle.put(counter)
-
-        with ThreadPoolExecutor(threads, "ray_bpe") as executor:
-            pending: deque[Future[None]] = deque()
-            for batch in _reported(self._batches(texts, counted.totals)):
-                pending.append(executor.submit(add, batch))
-                if len(pending) > 2 * threads:
-                    pending.popleft().result()
-            for future in pending:
-                future.result()
-            for finished in executor.map(_Counter.finish, counters):
-                counted.absorb(finished)
-        return counted
+        read = Counted()
+        with contextlib.closing(ThreadEngine()) as engine:
+            pool = Pool(engine, lambda: _Counter(self), RunOptions(workers=threads), threads)
+            pool.on_loss.append(_give_up)
+            tasks = map(_Texts, _reported(self._batches(texts, read.totals)))
+            deque(run_tasks(pool, _Counter.add, tasks), maxlen=0)
+            return engine.group(pool.ready).reduce(lambda each: sum(each, read), _Counter.finish)
 
     def _batches(self, texts: Any, totals: Totals) -> Iterable[Batch]:
         return Objects(Intake(NAME, self.reading, totals, None, ())).batches(texts)
@@ -113,8 +106,8 @@ class _Counter:
         self._table_bytes = counting.allowance.bytes_here() // _TABLES_IN_MEMORY
         self._counter = self._new_counter()
 
-    def add(self, batch: Batch) -> None:
-        for pretokens in self._reader.pretokens_of([batch], self.counted.totals, NAME):
+    def add(self, texts: _Texts) -> None:
+        for pretokens in self._reader.pretokens_of([texts.batch], self.counted.totals, NAME):
             self._counter.add(pretokens)
             if self._counter.tally.is_full:
                 self._write()
@@ -132,8 +125,20 @@ class _Counter:
         counts, self._counter = self._counter.counts(), self._new_counter()
         if rows := counts.strings.size:
             new = NewFile(into_buckets(counts, bucket_count(rows, self._counting.readers)))
-            patiently(lambda: new.write(self._counting.folder))
-            self.counted.absorb(Counted([new.file], digest=_digest(counts)))
+            try:
+                with waiting_out_outages():
+                    new.write(self._counting.folder)
+            except PassingStorageError as error:  # another try would count half a batch twice
+                raise StorageError(*error.args) from None
+            self.counted.files.append(new.file)
+            self.counted.digest += _digest(counts)
+
+
+def _give_up(worker: Actor[_Counter]) -> None:
+    raise ClusterError(
+        f"a thread that counts the texts was lost ({worker.loss}), and they cannot be read twice: "
+        "set worker_memory, and run again"
+    )
 
 
 def _digest(counts: Counts) -> int:

@@ -1,4 +1,4 @@
-"""This module is the worker that counts splits into parts.
+"""The worker that counts splits into parts.
 
 The counts of the latest split are tentative until the driver's next call says that it accepted
 them. So a part never holds a split that failed, or that another worker finished first.
@@ -17,14 +17,16 @@ from ray_bpe.counts.count_cache import CountCache
 from ray_bpe.counts.files import CountFile, DamagedPartError, NewFile, read_counts
 from ray_bpe.counts.parts import Covered, Part
 from ray_bpe.counts.store import SOURCE_FILE, UsersTable
-from ray_bpe.counts.undo_log import MarkedCounter
+from ray_bpe.counts.undo_log import UndoableCounter
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import OnInvalid
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.spill_store import SpillStore
 
 # A full table is copied thrice on its way out: into buckets, into Parquet and into a request.
 _TABLE_FRACTION = 1 / 4
@@ -45,12 +47,20 @@ class Saved(NamedTuple):
     part: Part
 
 
-class Unbucketed(NamedTuple):
-    """A count file of version 1, or a user's own table."""
+class StoredFile(NamedTuple):
+    """A count file or a user's own table, as the subject of a task."""
 
     folder: Location
     file: CountFile
     table: UsersTable | None = None
+
+    @property
+    def description(self) -> str:
+        return str(self.folder / self.file.name)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.file.bytes
 
 
 @dataclass
@@ -71,18 +81,14 @@ class _Draft:
 
 
 class CountWorker:
-    def __init__(
-        self,
-        pretokenizer: Pretokenizer,
-        cache: CountCache,
-        memory: int,
-        record_limit: int | None = None,
-    ) -> None:
-        self.cache = cache
-        self._reader, self._specials = Reader(pretokenizer, record_limit), pretokenizer.specials
+    def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance, held: float = 0) -> None:
+        """`held` is the fraction of its memory in which it may keep arrays for a later phase."""
+        self.cache = CountCache(SpillStore(int(allowance.bytes_here() * held), allowance.scratch))
+        self._specials = pretokenizer.specials
+        self._reader = Reader(pretokenizer, allowance.record_limit)
         self._added = added_spellings(pretokenizer)
-        self._table_bytes = int(memory * _TABLE_FRACTION)
-        self._counter: MarkedCounter | None = None
+        self._table_bytes = int(allowance.bytes_here() * _TABLE_FRACTION)
+        self._counter: UndoableCounter | None = None
         self._accepted: _Draft | None = None  # the splits before the counter's mark
         self._tentative: _Draft | None = None  # the split after it
         self._unwritten: deque[tuple[_Draft, NewFile]] = deque()  # they outlast a failed write
@@ -120,14 +126,14 @@ class CountWorker:
         self._write_parts()
         return self._report()
 
-    def find_damage(self, folder: Location, file: CountFile) -> Exception | None:
+    def find_damage(self, stored: StoredFile) -> Exception | None:
         try:
-            deque(read_counts(folder, file), maxlen=0)
+            deque(_rows_of(stored), maxlen=0)
         except (DamagedPartError, MissingFileError) as error:
             return error
         return None
 
-    def put_in_buckets(self, old_files: Sequence[Unbucketed], target: Target) -> list[CountFile]:
+    def put_in_buckets(self, old_files: Sequence[StoredFile], target: Target) -> list[CountFile]:
         """Copy files that have no buckets into files that have."""
         # Counted files hold no added token, though they may hold text that spells one.
         ignored = self._added if any(old.table for old in old_files) else []
@@ -152,17 +158,17 @@ class CountWorker:
                 self.cache.drop(file)
             self._close_before_mark()
 
-    def _new_counter(self, target: Target) -> MarkedCounter:
+    def _new_counter(self, target: Target) -> UndoableCounter:
         if target.folder and target.folder.is_local and not (target.folder / SOURCE_FILE).exists():
             raise ConfigError(
                 f"{target.folder} is only on the driver's disk, and workers must write there: "
                 "use object storage or a shared disk, or pass --no-checkpoint. If all nodes see "
                 "it, then another run has just cleared it"
             )
-        self._counter = MarkedCounter(self._specials, self._table_bytes)
+        self._counter = UndoableCounter(self._specials, self._table_bytes)
         return self._counter
 
-    def _make_room(self, draft: _Draft) -> MarkedCounter:
+    def _make_room(self, draft: _Draft) -> UndoableCounter:
         """Save the earlier splits as a part if there are any, and else what this one has so far."""
         if self._accepted:
             carried = self._close_before_mark()
@@ -183,9 +189,9 @@ class CountWorker:
         if self._counter:
             self._enqueue(self._take_counter().counts())
 
-    def _take_counter(self) -> MarkedCounter:
+    def _take_counter(self) -> UndoableCounter:
         counter, self._counter = self._counter, None
-        return counter or MarkedCounter(self._specials, self._table_bytes)
+        return counter or UndoableCounter(self._specials, self._table_bytes)
 
     def _enqueue(self, counts: Counts) -> None:
         if draft := self._accepted:
@@ -220,7 +226,7 @@ def _new_file(counts: Counts, target: Target) -> NewFile:
     return NewFile(into_buckets(counts, bucket_count(counts.strings.size, target.readers)))
 
 
-def _rows_of(old: Unbucketed) -> Iterable[Counts]:
+def _rows_of(old: StoredFile) -> Iterable[Counts]:
     if old.table is None:
         return read_counts(old.folder, old.file)
     from ray_bpe.counts.tables import read_table

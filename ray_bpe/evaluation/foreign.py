@@ -49,7 +49,7 @@ class HuggingFaceSubject(NamedTuple):
         kind = f"Hugging Face {type(tokenizer.model).__name__}"
         return Vocabulary(kind, tokens, specials, set(specials.values()), unknown_id)
 
-    def start(self) -> Running:
+    def start(self, cache_bytes: int) -> Running:
         tokenizer = self._load()
 
         def encode(documents: Strings) -> Encoded:
@@ -105,7 +105,7 @@ class SentencePieceSubject(NamedTuple):
             "SentencePiece", tokens, specials, {*specials.values(), unknown_id}, unknown_id
         )
 
-    def start(self) -> Running:
+    def start(self, cache_bytes: int) -> Running:
         processor = self._load()
 
         def encode(documents: Strings) -> Encoded:

@@ -85,8 +85,8 @@ class MergeTree(NamedTuple):
     def vocabulary(self) -> Vocabulary:
         return OwnSubject(self.model).vocabulary()
 
-    def start(self) -> Running:
-        running, formed = OwnSubject(self.model).start(), self._formed_on_the_way()
+    def start(self, cache_bytes: int) -> Running:
+        running, formed = OwnSubject(self.model).start(cache_bytes), self._formed_on_the_way()
 
         def encode(texts: Strings) -> Encoded:
             encoded = running.encode(texts)

@@ -1,4 +1,4 @@
-"""This module defines a subject: a tokenizer as `eval` sees it, whether it is ours or foreign."""
+"""A subject: a tokenizer as `eval` sees it, whether it is ours or foreign."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
@@ -23,7 +23,7 @@ class Vocabulary(NamedTuple):
 
 
 class Running(NamedTuple):
-    """This is a subject at work. It finds no special tokens: they are taken out before."""
+    """A subject at work. It finds no special tokens: they are taken out before."""
 
     encode: Callable[[Strings], Encoded]
     # These say where a document may be cut. With no recipe, the subject needs whole documents.
@@ -36,7 +36,7 @@ class Subject(Protocol):
 
     def vocabulary(self) -> Vocabulary: ...
 
-    def start(self) -> Running: ...
+    def start(self, cache_bytes: int) -> Running: ...
 
 
 class OwnSubject(NamedTuple):
@@ -47,9 +47,9 @@ class OwnSubject(NamedTuple):
         special_ids = set(model.specials.values()) - set(model.ordinary_tokens().values())
         return Vocabulary("BPE", model.tokens, model.specials, special_ids, model.unknown_id, model)
 
-    def start(self) -> Running:
-        encoder, tokens = Encoder(self.model, match_specials=False), Strings.of(self.model.tokens)
-        separator = encoder.pretokenizer.separator
+    def start(self, cache_bytes: int) -> Running:
+        encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
+        separator, tokens = encoder.pretokenizer.separator, Strings.of(self.model.tokens)
 
         def encode(texts: Strings) -> Encoded:
             ids, offsets = encoder.encode_each(texts)

@@ -1,7 +1,8 @@
-"""This module encodes one split with one tokenizer, and keeps only what adds up over splits."""
+"""Encoding one split with one tokenizer, and keeping only what adds up over splits."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import ReadOptions
 
 # Other libraries take about a hundred bytes of memory for each byte of a document.
@@ -28,9 +30,9 @@ MAX_WHOLE_DOCUMENT_BYTES = 16 << 20
 class Meter:
     """It measures one tokenizer. `separators` end documents, and include its special tokens."""
 
-    def __init__(self, subject: Subject, separators: Sequence[str]) -> None:
+    def __init__(self, subject: Subject, separators: Sequence[str], allowance: Allowance) -> None:
         self._vocab_size = len(subject.vocabulary().tokens)
-        self.encode, recipe, added = subject.start()
+        self.encode, recipe, added = subject.start(allowance.cache_bytes())
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
         # Documents that are put together again may be cut by any recipe.
@@ -38,7 +40,7 @@ class Meter:
         added = [token for token in added if token.content not in separators]
         tokens: list[Any] = [*separators, *added]
         self._pretokenizer = Pretokenizer(recipe, tokens)
-        self._reader = Reader(self._pretokenizer)
+        self._reader = Reader(self._pretokenizer, allowance.record_limit)
 
     def measure(self, split: Split) -> Usage:
         usage, losses = Usage.empty(self._vocab_size), Totals()
@@ -87,17 +89,30 @@ class Meter:
         yield _batch([b"".join(held)], segment)
 
 
+class Task(NamedTuple):
+    tokenizer: int
+    source: str
+    split: Split
+
+    @property
+    def description(self) -> str:
+        return self.split.description
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.split.stored_bytes
+
+
 class EvaluationWorker:
     """It holds one encoder at a time, since each has a large cache."""
 
-    def __init__(self, subjects: Sequence[Subject], separators: Sequence[str]) -> None:
-        self._subjects, self._separators = subjects, separators
-        self._current: tuple[int, Meter] | None = None
+    def __init__(
+        self, subjects: Sequence[Subject], separators: Sequence[str], allowance: Allowance
+    ) -> None:
+        self._meter = functools.lru_cache(1)(lambda i: Meter(subjects[i], separators, allowance))
 
-    def measure(self, tokenizer: int, split: Split) -> Usage:
-        if self._current is None or self._current[0] != tokenizer:
-            self._current = tokenizer, Meter(self._subjects[tokenizer], self._separators)
-        return self._current[1].measure(split)
+    def measure(self, task: Task) -> Usage:
+        return self._meter(task.tokenizer).measure(task.split)
 
 
 def _batch(documents: list[bytes], segment: Segment) -> Batch:

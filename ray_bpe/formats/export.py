@@ -167,7 +167,7 @@ def render_folder(model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
     reasons: dict[str, str] = {}
     for row in _PUBLISHED:
         try:
-            files |= export.render(row)
+            files |= dict(reversed(export.render(row).items()))  # a main file would load alone
         except FormatError as error:
             reasons |= dict.fromkeys(row.files, str(error))
     export.log_warnings()

@@ -1,7 +1,4 @@
-"""This module opens a tokenizer in any of the formats.
-
-This module finds which files a path stands for, and their format, going by their names.
-"""
+"""Opening a tokenizer in any format. Names say which files it has, and in which format."""
 
 import logging
 import re
@@ -12,13 +9,16 @@ import msgspec
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
 from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.dialects import are_alike
+from ray_bpe.formats.folder import refuse_unfinished
 from ray_bpe.formats.found import Found, Given, beside, blaming, read_text
 from ray_bpe.formats.table import FORMATS, Format, Holds, format_named, function_named
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.syntax import compile_pattern
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import Model
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ def locate(location: Location, format: str | None) -> Found:
     info = location.info()
     if info is None:
         raise MissingFileError(f"there is no tokenizer at {location}: check the path")
+    if info["type"] == "directory" or re.fullmatch(TOKENIZER.files, location.name):
+        refuse_unfinished(location if info["type"] == "directory" else location.parent)
     file = _first_in(location, rows) if info["type"] == "directory" else location
     if any(row.merges_name for row in rows) and (parts := _MERGES_NAME.fullmatch(file.name)):
         file = beside(file, f"vocab{parts[1]}.json")
@@ -110,6 +112,12 @@ def read_model(
             _check_compiles(step)
     _check_agrees(found, model.recipe, recipe)
     return model
+
+
+def read_given(location: Location, given: RecipeOptions, format: str | None = None) -> Model:
+    """Do as `read_model` does, with a user's settings."""
+    recipe, specials, ids = Recipe.given_in(given), given.special_tokens, given.ids_of_specials
+    return read_model(location, pattern=recipe, specials=specials, special_ids=ids, format=format)
 
 
 def _parse(found: Found, given: Given) -> Model:

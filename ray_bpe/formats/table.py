@@ -1,4 +1,4 @@
-"""This module lists the tokenizer formats. To add one, write its module and add a row here.
+"""The tokenizer formats. To add one, write its module and add a row here.
 
 Locating, reading, converting, the trained folder and the command line all follow from the rows.
 A row names its reader and writer as text, so that `--help` can list formats without loading them.

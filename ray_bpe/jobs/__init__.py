@@ -1,1 +1,1 @@
-"""This package holds the jobs that a driver runs: train, count and evaluate."""
+"""The jobs. Each is a spec, a plan, work on a pool and a commit: see `lifecycle`."""

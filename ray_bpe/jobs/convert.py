@@ -1,15 +1,21 @@
-"""This module moves a tokenizer from one format to another."""
+"""`ray-bpe convert`: a tokenizer in another format. It reads no corpus, and so needs only a commit.
 
+Its files are known before the folder is looked at, so their content stands in for a record.
+"""
+
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Mapping
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.reading import locate, read_model
+from ray_bpe.formats.folder import RUN_FILE, TokenizerFiles
+from ray_bpe.formats.reading import locate, read_given
 from ray_bpe.formats.table import FORMATS, Format, Holds, format_named
-from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import Conventions
 
 log = logging.getLogger(__name__)
@@ -19,50 +25,86 @@ def convert(
     source: Location,
     dest: Location,
     format: str,
-    *,
+    given: RecipeOptions,
     source_format: str | None = None,
-    pattern: str | Recipe | None = None,
-    specials: Sequence[str] | None = None,
-    special_ids: Mapping[str, int] | None = None,
     overwrite: bool = False,
 ) -> list[Location]:
     """Return the files written. `dest` is a folder, unless it is named like the format's file."""
-    row = format_named(format)
-    model = read_model(
-        source, pattern=pattern, specials=specials, special_ids=special_ids, format=source_format
-    )
-    export = Export(model)
+    row, export = format_named(format), Export(read_given(source, given, source_format))
     try:
         files = export.render(row)
     except FormatError as error:
         raise FormatError(f"cannot convert {source} to {format}: {error}") from None
-    targets = _targets(files, dest, row)
-    for file in targets:
-        if not overwrite and file.exists():
-            raise ConfigError(f"{file} exists: pass --overwrite to replace it")
-    for file, data in targets.items():
-        file.write(data)
+    if is_one_file := _is_one_file(dest, row):
+        output = _Converted(dest.parent, overwrite, {dest.name: next(iter(files.values()))})
+    elif (home := locate(source, source_format).file.parent).real_url == dest.real_url:
+        is_edited = bool(given.special_tokens or given.special_token_ids)
+        others = _present_formats(Export(export.model), home) if is_edited else {}
+        output = _Converted(dest, overwrite, files | others, replaces_its_source=True)
+    else:
+        alike = _present_formats(Export(export.model), dest)
+        output = _Converted(dest, overwrite, files, alike)
+    output.check()
+    output.publish()
     export.log_warnings()
-    _warn_of_losses(export, row, is_whole=len(targets) == len(files))
-    if dest not in targets:
-        _warn_if_hidden(dest, [*targets, locate(source, source_format).file])
-    return list(targets)
+    _warn_of_losses(export, row, is_whole=not is_one_file or len(files) == 1)
+    return [output.folder / name for name in output.files]
 
 
-def _targets(files: dict[str, bytes], dest: Location, format: Format) -> dict[Location, bytes]:
-    if not dest.is_folder():
-        if format.suffix and dest.name.endswith(format.suffix):
-            return {dest: next(iter(files.values()))}
-        suffixes = (row.suffix for row in FORMATS.values() if row.suffix)
-        if dest.exists() or dest.name.endswith((".txt", *suffixes)):
-            raise ConfigError(f"{dest} cannot be a file in the {format.name} format: name a folder")
-    return {dest / name: data for name, data in files.items()}
+class _Converted(TokenizerFiles):
+    def __init__(
+        self,
+        folder: Location,
+        overwrite: bool,
+        files: Mapping[str, bytes],
+        alike: Mapping[str, bytes] | None = None,
+        replaces_its_source: bool = False,
+    ) -> None:
+        """With `alike`, the same tokenizer in other formats, all else of a tokenizer's must go."""
+        super().__init__(folder, overwrite)
+        self.files, self._replaces_its_source = files, replaces_its_source
+        self._expected = {**(alike or {}), **files}
+        names = [*map(re.escape, files), *([] if alike is None else [TOKENIZER.files])]
+        self.kind = TOKENIZER._replace(files="|".join(names))
+
+    def other_result(self) -> str | None:
+        others = self.present() - self._intact() - {RUN_FILE}
+        return f"{min(others)} of another tokenizer" if others else None
+
+    def publish(self) -> None:
+        """The main file comes first in `files`. It is written last, so nothing loads before."""
+        in_order = dict(reversed(list(self.files.items())))
+        with self.held() as folder:
+            if self._replaces_its_source:  # which must never be absent
+                for name, data in in_order.items():
+                    (folder / name).write(data)
+            else:
+                kept = self._intact() if self.other_result() else self.present()
+                self.commit(folder, in_order, kept - self.files.keys())
+
+    def _intact(self) -> set[str]:
+        names = self.present() & self._expected.keys()
+        return {name for name in names if (self.folder / name).read() == self._expected[name]}
 
 
-def _warn_if_hidden(folder: Location, same_tokenizer: list[Location]) -> None:
-    with suppress(FormatError):
-        if (first := locate(folder, None).file) not in same_tokenizer:
-            log.warning("Loading %s opens %s, which was there before.", folder, first.name)
+def _present_formats(export: Export, folder: Location) -> dict[str, bytes]:
+    """Render the formats that a folder has already, as far as they can hold the tokenizer."""
+    names, files = {file.name for file in folder.children()}, dict[str, bytes]()
+    for row in FORMATS.values():
+        with contextlib.suppress(FormatError):
+            files |= export.render(row) if names.intersection(row.files) else {}
+    return files
+
+
+def _is_one_file(dest: Location, format: Format) -> bool:
+    if dest.is_folder():
+        return False
+    if format.suffix and dest.name.endswith(format.suffix):
+        return True
+    suffixes = (row.suffix for row in FORMATS.values() if row.suffix)
+    if dest.exists() or dest.name.endswith((".txt", *suffixes)):
+        raise ConfigError(f"{dest} cannot be a file in the {format.name} format: name a folder")
+    return False
 
 
 def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:

@@ -1,61 +1,91 @@
-"""This module runs `ray-bpe eval`: it measures some tokenizers on a corpus, and makes a report."""
+"""`ray-bpe eval`: how well some tokenizers encode a corpus, as a report and a page."""
 
 import logging
+import re
 from collections.abc import Sequence
-from functools import partial
 
+from ray_bpe.corpus.splits import Split, whole_files
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation import FEW_DOCUMENTS
 from ray_bpe.evaluation.figures import Report, evaluated
 from ray_bpe.evaluation.opening import open_subjects
 from ray_bpe.evaluation.page import render_page, samples_of
+from ray_bpe.evaluation.subject import OwnSubject
 from ray_bpe.evaluation.worker import Meter
-from ray_bpe.jobs.measuring import Measurement, list_sources
+from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.config import Config
+from ray_bpe.settings.specs import FEW_DOCUMENTS, EvalSpec
+from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
+from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_TITLE = b"<title>Tokenizer evaluation</title>"
 
-class Evaluation(Measurement):
-    """Making one opens the tokenizers and lists the files, so mistakes show before any work.
 
-    `recipes` are for the tokenizers that store none, one for each in order. Without them, the
-    config's own serves them all.
-    """
-
+class Evaluate(Measuring[EvalSpec, Report]):
     def __init__(
-        self, tokenizers: Sequence[str], config: Config, recipes: Sequence[Recipe] = ()
+        self, spec: EvalSpec, tokenizers: Sequence[str | Tokenizer], recipes: Sequence[Recipe] = ()
     ) -> None:
-        sources = list_sources(config)
-        locations = [Location.of(url, config.input_storage_options) for url in tokenizers]
-        subjects = open_subjects(locations, recipes or [config.given_recipe], config.special_tokens)
-        super().__init__(config, sources, subjects)
-        self._names = [redact(url) for url in tokenizers]
+        """`recipes` are for the tokenizers that store none, in order. By default, the spec's."""
+        super().__init__(spec)
+        self._tokenizers, self._recipes = tokenizers, recipes or [Recipe.given_in(spec)]
 
-    def run(self, parallel: bool = False, min_documents: int = FEW_DOCUMENTS) -> Report:
-        if parallel and len(self.sources) < 2:
+    def status_folder(self) -> None:
+        """There is no folder of ours, so only the setting `status` can name one."""
+
+    def plan(self) -> Sequence[Output]:
+        if not self._tokenizers:
+            raise ConfigError("there is no tokenizer to evaluate: give one or more")
+        page = self.to_write(self.spec.html) if self.spec.html else None
+        if page and page.is_folder():
+            raise ConfigError(f"{page} is a folder: give --html a file's name, such as report.html")
+        is_report = page and _TITLE in (page.start_if_present(1000) or _TITLE)
+        self.plan_sources(re.escape(str(page)) if is_report else None)
+        if self.spec.parallel and len(self.sources) < 2:
             raise ConfigError("--parallel compares translations: give each as its own --input")
-        usages = self.usages()
-        evaluate = partial(evaluated, min_documents=min_documents, parallel=parallel)
-        tokenizers = list(map(evaluate, self._names, self.vocabularies, usages))
+        stored = [self.to_read(each) for each in self._tokenizers if isinstance(each, str)]
+        opened = iter(open_subjects(stored, self._recipes, self.spec.special_tokens))
+        self.plan_subjects(
+            [next(opened) if isinstance(t, str) else OwnSubject(t._model) for t in self._tokenizers]
+        )
+        self._page = page and OneFile(page, overwrite=True)
+        if page and not is_report:
+            self._refuse_input(page, stored)
+        return [self._page] if self._page else []
+
+    def commit(self, made: Usages) -> Report:
+        names = (redact(each) if isinstance(each, str) else repr(each) for each in self._tokenizers)
+        few, parallel = self.spec.min_documents or FEW_DOCUMENTS, self.spec.parallel
+        tokenizers = [
+            evaluated(name, vocabulary, usages, min_documents=few, parallel=parallel)
+            for name, vocabulary, usages in zip(names, self.vocabularies, made, strict=True)
+        ]
         for tokenizer in tokenizers:
             if unknown := tokenizer.total.unknown_tokens:
                 count = plural(unknown, "unknown token")
                 log.warning("%s gave %s, which flatter its figures.", tokenizer.name, count)
-        return Report(tokenizers, {name: usage.totals for name, usage in usages[0].items()})
+        report = Report(tokenizers, {name: usage.totals for name, usage in made[0].items()})
+        if self._page:
+            self._page.publish(self._render(report).encode())
+            log.info("Wrote %s", self._page.file)
+        return report
 
-    def page(self, report: Report) -> str:
+    def _refuse_input(self, page: Location, tokenizers: Sequence[Location]) -> None:
+        inputs = [file.location for source in self.sources.values() for file in source.files]
+        in_tokenizer = page.parent.real_url in (tokenizer.real_url for tokenizer in tokenizers)
+        if in_tokenizer or page.real_url in (file.real_url for file in (*inputs, *tokenizers)):
+            raise ConfigError(f"{page} is an input, which the page would replace: change --html")
+
+    def _render(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
-        meters = [Meter(subject, self.separators) for subject in self.subjects]
+        meters = [Meter(subject, self.separators, self.allowance) for subject in self.subjects]
         samples = {}
-        for name, source in self.sources.items():
-            texts = list(map(Strings.of_text, samples_of(meters[0], source.whole())))
-            samples[name] = [
-                [meter.encode(text).ids.tolist() for text in texts] for meter in meters
-            ]
+        for name, (_, files, reading) in self.sources.items():
+            found = samples_of(meters[0], Split(tuple(whole_files(files)), reading))
+            texts = list(map(Strings.of_text, found))
+            samples[name] = [[meter.encode(t).ids.tolist() for t in texts] for meter in meters]
         return render_page(report, self.vocabularies, samples)

@@ -1,4 +1,4 @@
-"""This module turns settings into a goal: what to start from, what to learn and what to publish."""
+"""The goal of a training run: what to start from, what to learn and what to publish."""
 
 import functools
 import logging
@@ -11,14 +11,13 @@ from ray_bpe.bpe.core.history import Rules
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
-from ray_bpe.formats.export import FILE_NAMES, files_left_out, render_folder, warn_of_left_out
-from ray_bpe.jobs.conventions import conventions_of
-from ray_bpe.jobs.start import RESERVED, Start, spare_names, start_of
+from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
+from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.settings.config import Config
+from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
@@ -28,15 +27,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Goal:
-    config: Config
+    spec: TrainSpec
     start: Start
     conventions: Conventions
     max_words: int | None = None  # only in the goal of a second stage
 
     @staticmethod
-    def of(config: Config) -> "Goal":
-        start = start_of(config)
-        goal = Goal(config, start, conventions_of(config, start.base))
+    def of(spec: TrainSpec) -> "Goal":
+        start = start_of(spec)
+        goal = Goal(spec, start, conventions_of(spec, start.base))
         goal._check()
         return goal
 
@@ -47,12 +46,12 @@ class Goal:
     @functools.cached_property
     def sizes(self) -> list[int]:
         """The sizes of vocabulary to write, before any padding."""
-        return [*self.config.vocab_size, *(self._old_size + more for more in self.config.add)]
+        return [*self.spec.vocab_size, *(self._old_size + more for more in self.spec.add)]
 
     @functools.cached_property
     def ordinary_size(self) -> int:
         """The largest size that has no superwords."""
-        if not (after := self.config.superwords_after):
+        if not (after := self.spec.superwords_after):
             return max(self.sizes)
         return self.least_size + max(after - len(self.base.ordinary_tokens()), 0)
 
@@ -62,18 +61,18 @@ class Goal:
 
     def for_superwords(self, base: Model) -> "Goal":
         """Return the goal of going on from `base` with the second pattern."""
-        steps = steps_of(self.config.superwords_regex or SUPERWORDS_REGEX)
+        steps = steps_of(self.spec.superwords_regex or SUPERWORDS_REGEX)
         start = self.start._replace(base=replace(base, recipe=base.recipe._replace(steps=steps)))
-        return replace(self, start=start, max_words=self.config.max_words or MAX_WORDS)
+        return replace(self, start=start, max_words=self.spec.max_words or MAX_WORDS)
 
     @property
     def _old_size(self) -> int:
-        return self.config.first_new_id or (len(self.start.old.tokens) if self.start.old else 0)
+        return self.spec.first_new_id or (len(self.start.old.tokens) if self.start.old else 0)
 
     @functools.cached_property
     def pretokenizer(self) -> Pretokenizer:
         # Spare tokens are not looked for in the corpus, so counts serve any number of them.
-        asked = self.config.special_tokens or ()
+        asked = self.spec.special_tokens or ()
         tokens = [
             token
             for token in self.completed(self.base).added_tokens()
@@ -85,18 +84,18 @@ class Goal:
     def rules(self) -> Rules:
         taken = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
         # Characters that outrank a rare pair still enter, so its count must be known.
-        floor = max(self.config.min_frequency, 1) if self.base.unit == "byte" else 1
-        config = self.config
-        rules = Rules(config.tie_break, floor, frozenset(taken), config.hot_pair_window_size)
-        if not config.parity:
+        floor = max(self.spec.min_frequency, 1) if self.base.unit == "byte" else 1
+        spec = self.spec
+        rules = Rules(spec.tie_break, floor, frozenset(taken), spec.hot_pair_window_size)
+        if not spec.parity:
             return rules
         # Hugging Face compares GPT-2's spellings, which is to compare the ids of `byte_level`.
-        in_order = b"".join(byte_tokens(config.initial_alphabet or "raw"))
+        in_order = b"".join(byte_tokens(spec.initial_alphabet or "raw"))
         return replace(rules, byte_ranks=bytes(map(in_order.index, range(256))))
 
     @property
     def fallback_ratio(self) -> float | None:
-        ratio = self.config.primary_vocab_ratio
+        ratio = self.spec.primary_vocab_ratio
         return None if ratio == 1 else ratio
 
     @property
@@ -107,34 +106,29 @@ class Goal:
     @functools.cached_property
     def fingerprint(self) -> str:
         """It covers all settings that the sequence of merges depends on."""
-        config, last = self.config, [entry.content for entry in self.start.last]
-        limits = max(config.min_frequency, 1), config.max_token_length
-        return versioned.fingerprint(_identity(self.base), last, config.tie_break, limits)
+        spec, last = self.spec, [entry.content for entry in self.start.last]
+        limits = max(spec.min_frequency, 1), spec.max_token_length
+        return versioned.fingerprint(_identity(self.base), last, spec.tie_break, limits)
 
-    @functools.cached_property
-    def finish_fingerprint(self) -> tuple[object, ...]:
-        """The settings that change the files but not the merges. Those of 0.1.0 give none."""
+    def result_fingerprint(self, of_merges: str, size: int) -> str:
+        """Add the settings that change the files but not the merges. Defaults add nothing."""
         model = self.completed(self.base)
-        marks = {
+        finish = {
             "added": model.added,
             "flags": model.flags,
             "conventions": msgspec.to_builtins(self.conventions),
-            "pad_to_multiple": self.config.pad_to_multiple,
+            "pad_to_multiple": self.spec.pad_to_multiple,
         }
-        return tuple((name, mark) for name, mark in marks.items() if mark)
-
-    @property
-    def file_names(self) -> tuple[str, ...]:
-        """All that a run may publish, other than `run.json`."""
-        return (embedding_maps.NEW_TOKENS_FILE, embedding_maps.ID_MAP_FILE, *FILE_NAMES)
+        given = (item for item in finish.items() if item[1])
+        return versioned.fingerprint(of_merges, size, self.fallback_ratio, *given)
 
     def announce(self) -> None:
         """Say, before counting starts, what is known about the result already."""
         if self.start.old and (missing := self.start.old.missing_bytes()):
             log.info("The first new ids go to the %s without one.", plural(len(missing), "byte"))
-        if (after := self.config.superwords_after) and after < len(self.base.ordinary_tokens()):
+        if (after := self.spec.superwords_after) and after < len(self.base.ordinary_tokens()):
             log.info("There are over %d tokens already, so all new ones may be superwords.", after)
-        if self.config.output:
+        if self.spec.output:
             base = self.for_superwords(self.base).base if after else self.base
             warn_of_left_out(files_left_out(self.completed(base)), is_forecast=True)
 
@@ -143,8 +137,11 @@ class Goal:
         last = (entry.at(len(model.tokens) + entry.id) for entry in self.start.last)
         return replace(with_entries(model, last), conventions=self.conventions)
 
-    def padded(self, model: Model) -> Model:
-        lacking = -len(model.tokens) % (self.config.pad_to_multiple or 1)
+    def finished(self, learned: Model, size: int) -> Model:
+        model = self.completed(learned)
+        if len(model.tokens) < size:
+            self._explain_shortfall(len(model.tokens), size)
+        lacking = -len(model.tokens) % (self.spec.pad_to_multiple or 1)
         if not lacking:
             return model
         used = {*model.tokens, *map(str.encode, model.named)}
@@ -154,21 +151,31 @@ class Goal:
         """Return the content of each file to publish, and the reason for each that is left out."""
         files, reasons = render_folder(model)
         if self.start.old:
-            files = {
-                embedding_maps.NEW_TOKENS_FILE: embedding_maps.render_new_tokens(
-                    self.start.old, model
-                ),
-                **files,
-            }
+            new_tokens = embedding_maps.render_new_tokens(self.start.old, model)
+            files = {embedding_maps.NEW_TOKENS_FILE: new_tokens, **files}
         return files, reasons
 
+    def _explain_shortfall(self, reached: int, size: int) -> None:
+        least = self.spec.min_frequency if self.spec.min_frequency > 1 else None
+        limits = {
+            "min_frequency": least,
+            "max_token_length": self.spec.max_token_length,
+            "max_words": self.max_words,
+        }
+        within = " and ".join(f"{key} {value}" for key, value in limits.items() if value)
+        log.warning(
+            "The vocabulary is smaller than asked for, %d tokens and not %d: the corpus has no "
+            "pair left to merge%s.",
+            *(reached, size, within and f" within {within}"),
+        )
+
     def _check(self) -> None:
-        if self.config.primary_vocab_ratio is not None and self.base.unit != "unicode":
+        if self.spec.primary_vocab_ratio is not None and self.base.unit != "unicode":
             raise ConfigError("primary_vocab_ratio is for Unicode units: add --unit unicode")
         least = self.least_size
-        if self.config.add and min(self.sizes) < least:
+        if self.spec.add and min(self.sizes) < least:
             raise ConfigError(
-                f"add {min(self.config.add)} is too small: it counts the new special tokens and "
+                f"add {min(self.spec.add)} is too small: it counts the new special tokens and "
                 f"the bytes that had no token, so use {least - self._old_size} or more"
             )
         if min(self.sizes, default=least) < least:
@@ -178,25 +185,25 @@ class Goal:
                 f"{least} or more"
             )
         largest = max(self.sizes, default=0)
-        if largest + -largest % (self.config.pad_to_multiple or 1) > MAX_VOCAB_SIZE:
+        if largest + -largest % (self.spec.pad_to_multiple or 1) > MAX_VOCAB_SIZE:
             raise ConfigError(f"the vocabulary would pass {MAX_VOCAB_SIZE:,} tokens: ask for fewer")
         for method in ("superwords_after", "parity"):
-            if getattr(self.config, method) and self.base.unit != "byte":
+            if getattr(self.spec, method) and self.base.unit != "byte":
                 raise ConfigError(f"{method} cannot be used with the unit 'unicode': use bytes")
-        if (after := self.config.parity_after) and 0 < largest <= least + after:
+        if (after := self.spec.parity_after) and 0 < largest <= least + after:
             raise ConfigError(
                 f"parity_after {after} leaves no room for parity: lower it, or ask for over "
                 f"{least + after} tokens"
             )
-        if self.config.superwords_after and 0 < largest <= self.ordinary_size:
+        if self.spec.superwords_after and 0 < largest <= self.ordinary_size:
             raise ConfigError(
-                f"superwords_after {self.config.superwords_after} leaves no room for superwords: "
+                f"superwords_after {self.spec.superwords_after} leaves no room for superwords: "
                 f"lower it, or ask for over {self.ordinary_size} tokens"
             )
 
 
 def _identity(model: Model) -> object:
-    """Return all of a model that merges depend on, in the shape that release 0.1.0 hashed."""
+    """Return all of a model that merges depend on, in the shape that stored fingerprints have."""
     recipe, apart = model.recipe, model.ids_apart()
     fields = {
         "tokens": model.tokens,

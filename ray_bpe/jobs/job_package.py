@@ -1,10 +1,11 @@
-"""This module packs a submitted job: this package, the settings, and what to install."""
+"""What a submitted job takes along: this package, the settings, and what to install."""
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import yaml
@@ -12,9 +13,8 @@ from fsspec.core import split_protocol
 from packaging.requirements import Requirement
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.settings.config import Config
 from ray_bpe.settings.fields import settings_of
-from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.specs import Spec
 from ray_bpe.storage.credentials import literal_secrets, redact
 from ray_bpe.storage.location import EXTRAS
 
@@ -24,20 +24,20 @@ _PACKAGE = Path(__file__).parents[1]
 _VARIABLE_REMEDY = "${VARIABLE}, and set that variable on the cluster's head"
 
 
-def entrypoint(command: Literal["train", "tokenize"]) -> str:
+def entrypoint(command: str) -> str:
     """It holds none of the user's text: the cluster gives it to a shell, and shows it to all."""
     return f"python -m ray_bpe {command} --config {SETTINGS_FILE}"
 
 
-def check_portable(config: Config) -> None:
+def check_portable(spec: Spec) -> None:
     """Refuse settings that must not leave this machine, or would mean something else there."""
     for key in ("input_storage_options", "output_storage_options"):
-        if secrets := literal_secrets(getattr(config, key)):
+        if secrets := literal_secrets(getattr(spec, key)):
             raise ConfigError(
                 f"{key}: {secrets[0]!r} is a secret, and the cluster stores a job's settings: "
                 f"write it as {_VARIABLE_REMEDY}"
             )
-    for key, url in _urls(config):
+    for key, url in _urls(spec):
         if redact(url) != url:
             raise ConfigError(
                 f"{key}: {redact(url)} holds credentials, and the cluster stores a job's "
@@ -51,22 +51,22 @@ def check_portable(config: Config) -> None:
             )
 
 
-def pack(config: Config, folder: Path) -> None:
+def pack(spec: Spec, folder: Path) -> None:
     """Fill the job's working folder. Ray leaves out what a .gitignore names, and here is none."""
     shutil.copytree(
         _PACKAGE, folder / "ray_bpe", ignore=shutil.ignore_patterns("__pycache__", ".*")
     )
     # With no address, a job's driver joins the cluster that runs it.
-    settings = msgspec.to_builtins(msgspec.structs.replace(config, address=None))
+    settings = msgspec.to_builtins(replace(spec, address=None))
     # Whether a text field was given decides how a CSV is read, so the default is not sent.
-    if not config.options(ReadOptions).names_fields:
+    if not spec.names_fields:
         del settings["text_field"]
     (folder / SETTINGS_FILE).write_text(yaml.safe_dump(settings), "utf-8")
 
 
-def pip_settings(config: Config, wheels: Path | None) -> dict[str, Any]:
+def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
     """Return the `pip` of a `runtime_env`. pip keeps what a node has, if its version will do."""
-    protocols = {protocol for _, url in _urls(config) for protocol, _ in _links(url)}
+    protocols = {protocol for _, url in _urls(spec) for protocol, _ in _links(url)}
     extras = {EXTRAS[protocol] for protocol in protocols if protocol in EXTRAS}
     packages = []
     for requirement in map(Requirement, metadata.requires("ray-bpe") or ()):
@@ -83,12 +83,12 @@ def pip_settings(config: Config, wheels: Path | None) -> dict[str, Any]:
     return {"packages": packages, "pip_install_options": options}
 
 
-def _urls(config: Config) -> Iterator[tuple[str, str]]:
+def _urls(spec: Spec) -> Iterator[tuple[str, str]]:
     """Yield every URL of the settings, with the key that holds it."""
-    yield from (("sources", url) for source in config.sources for url in source.paths)
-    yield from (("sources", source.parity_text) for source in config.sources if source.parity_text)
-    for key, setting in settings_of(Config).items():
-        if setting.about.is_url and (value := getattr(config, key)):
+    yield from (("sources", url) for source in spec.sources for url in source.paths)
+    yield from (("sources", source.parity_text) for source in spec.sources if source.parity_text)
+    for key, setting in settings_of(type(spec)).items():
+        if setting.about.is_url and (value := getattr(spec, key)):
             yield from ((key, url) for url in (value if setting.is_list else [value]))
 
 

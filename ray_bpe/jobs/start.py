@@ -1,4 +1,4 @@
-"""This module makes the model that training starts from, and lists the tokens that follow it.
+"""The model that training starts from, with its roles and templates, and the tokens that follow it.
 
 A vocabulary is laid out as [special tokens] bytes, merges [special and added tokens]. An extension
 has the whole old vocabulary in place of the first two parts.
@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count, groupby, islice
+from itertools import count, dropwhile, groupby, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -16,18 +16,21 @@ import msgspec
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_entries
+from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Holds
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.config import Config
-from ray_bpe.settings.vocabulary import RecipeOptions
+from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.location import Location
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, Slot, Template, byte_tokens
 
 log = logging.getLogger(__name__)
 
+
 RESERVED = re.compile(r"<\|reserved_\d+\|>")
+# transformers adds this pair of tags to Jinja, to mark what the assistant says.
+_GENERATION_TAG = re.compile(r"{%[-+]?\s*(?:end)?generation\s*[-+]?%}")
 
 
 class Start(NamedTuple):
@@ -40,8 +43,8 @@ class Start(NamedTuple):
         return len({entry.id for entry in self.last})
 
 
-def start_of(config: Config) -> Start:
-    start = _extending(config) if config.from_tokenizer else _from_nothing(config)
+def start_of(spec: TrainSpec) -> Start:
+    start = _extending(spec) if spec.from_tokenizer else _from_nothing(spec)
     ordinary = start.base.ordinary_tokens()
     for entry in start.last:
         if entry.special and entry.content.encode() in ordinary:
@@ -60,40 +63,40 @@ def spare_names(used: set[bytes]) -> Iterator[str]:
     return (name for i in count() if (name := f"<|reserved_{i}|>").encode() not in used)
 
 
-def _from_nothing(config: Config) -> Start:
-    given = config.given_recipe
+def _from_nothing(spec: TrainSpec) -> Start:
+    given = Recipe.given_in(spec)
     like = Model.untrained(Recipe(steps_of("gpt2")))
-    if config.like:
-        like = _open(config, config.like, overriding=True)
+    if spec.like:
+        like = _open(spec, spec.like, overriding=True)
     recipe = Recipe(given.steps or like.recipe.steps, given.normalize or like.recipe.normalize)
-    like = _with_roles_special(replace(like, recipe=recipe), config)
+    like = _with_roles_special(replace(like, recipe=recipe), spec)
     first_ordinary = min(like.ordinary_tokens().values(), default=0)
-    entries = [*entries_of(like), *_new_entries(config, like)]
+    entries = [*entries_of(like), *_new_entries(spec, like)]
     first: list[Entry] = []
     last: list[Entry] = []
     for entry in entries:
-        leads = entry.id < first_ordinary or (config.specials_first and entry.special)
+        leads = entry.id < first_ordinary or (spec.specials_first and entry.special)
         (first if leads else last).append(entry)
-    empty = Model((), (), {}, recipe, config.unit or like.unit, conventions=like.conventions)
+    empty = Model((), (), {}, recipe, spec.unit or like.unit, conventions=like.conventions)
     base = with_entries(empty, _closed_up(first))
-    tokens = (*base.tokens, *byte_tokens(config.initial_alphabet or "raw"))
+    tokens = (*base.tokens, *byte_tokens(spec.initial_alphabet or "raw"))
     return Start(replace(base, tokens=tokens), tuple(last))
 
 
-def _extending(config: Config) -> Start:
-    old = _open(config, config.from_tokenizer or "")
-    name = Location.of(config.from_tokenizer or "", config.input_storage_options)
-    if config.initial_alphabet is not None or config.specials_first:
-        flag = "--specials-first" if config.specials_first else "--initial-alphabet"
+def _extending(spec: TrainSpec) -> Start:
+    old = _open(spec, spec.from_tokenizer or "")
+    name = Location.of(spec.from_tokenizer or "", spec.input_storage_options)
+    if spec.initial_alphabet is not None or spec.specials_first:
+        flag = "--specials-first" if spec.specials_first else "--initial-alphabet"
         raise ConfigError(f"{name} has its ids already: drop {flag}")
-    if config.unit not in (None, old.unit):
+    if spec.unit not in (None, old.unit):
         raise ConfigError(f"{name} has the unit {old.unit!r}: drop --unit")
-    if config.primary_vocab_ratio not in (None, 1):
+    if spec.primary_vocab_ratio not in (None, 1):
         raise ConfigError("an extension cannot use byte fallback: drop --primary-vocab-ratio")
     size = len(old.tokens)
-    if (config.first_new_id or size) < size:
+    if (spec.first_new_id or size) < size:
         raise ConfigError(f"{name} uses the ids below {size}: raise --first-new-id to that or more")
-    if not (old.specials or config.first_new_id) and (config.vocab_size or config.add):
+    if not (old.specials or spec.first_new_id) and (spec.vocab_size or spec.add):
         log.warning(
             "New tokens take the ids from %d. If the model has special tokens there, as Llama 3 "
             "has its BOS and EOS, give them with --special, or keep their ids free with "
@@ -101,45 +104,45 @@ def _extending(config: Config) -> Start:
             size,
         )
     # With a token for every byte that text can hold, the extension loses none.
-    tokens = (*old.tokens, *[b""] * ((config.first_new_id or size) - size), *old.missing_bytes())
-    base = _with_roles_special(replace(old, tokens=tokens, unknown_id=None), config)
-    return Start(base, tuple(_new_entries(config, base)), old)
+    tokens = (*old.tokens, *[b""] * ((spec.first_new_id or size) - size), *old.missing_bytes())
+    base = _with_roles_special(replace(old, tokens=tokens, unknown_id=None), spec)
+    return Start(base, tuple(_new_entries(spec, base)), old)
 
 
-def _open(config: Config, url: str, overriding: bool = False) -> Model:
+def _open(spec: TrainSpec, url: str, overriding: bool = False) -> Model:
     """With `overriding`, the given recipe need not agree with one that the file stores."""
-    location = Location.of(url, config.input_storage_options)
-    found, options = locate(location, None), config.options(RecipeOptions)
+    location = Location.of(url, spec.input_storage_options)
+    found = locate(location, None)
     # Where a format stores no special tokens, the given ones are its own, and keep their ids.
-    are_own = not found.stores(Holds.SPECIALS) and (options.special_tokens or options.roles)
+    are_own = not found.stores(Holds.SPECIALS) and (spec.special_tokens or spec.roles)
     return read_model(
         location,
-        pattern=None if overriding and found.stores(Holds.PATTERN) else config.given_recipe,
-        specials=[*(options.special_tokens or ()), *options.roles.values()] if are_own else None,
-        special_ids=options.ids_of_specials,
+        pattern=None if overriding and found.stores(Holds.PATTERN) else Recipe.given_in(spec),
+        specials=[*(spec.special_tokens or ()), *spec.roles.values()] if are_own else None,
+        special_ids=spec.ids_of_specials,
     )
 
 
-def _with_roles_special(model: Model, config: Config) -> Model:
+def _with_roles_special(model: Model, spec: TrainSpec) -> Model:
     """An added token becomes special when it is asked for as one."""
-    asked = {*(config.special_tokens or ()), *config.options(RecipeOptions).roles.values()}
+    asked = {*(spec.special_tokens or ()), *spec.roles.values()}
     promoted = (e for e in entries_of(model) if e.content in asked and not e.special)
     return with_entries(model, (msgspec.structs.replace(e, special=True) for e in promoted))
 
 
-def _new_entries(config: Config, model: Model) -> list[Entry]:
+def _new_entries(spec: TrainSpec, model: Model) -> list[Entry]:
     """List the tokens that are asked for and that the model lacks, with ids that follow its own."""
-    specials = config.special_tokens
+    specials = spec.special_tokens
     if specials is None:
         specials = () if model.specials else (END_OF_TEXT,)
-    specials = (*specials, *config.options(RecipeOptions).roles.values())
-    if both := {*specials, *model.specials}.intersection(config.added_tokens):
+    specials = (*specials, *spec.roles.values())
+    if both := {*specials, *model.specials}.intersection(spec.added_tokens):
         raise ConfigError(f"{min(both)!r} is a special token, so it cannot be --added too")
     named, normalized = model.named, model.recipe.normalize is not None
     entries = [Entry(content=text) for text in dict.fromkeys(specials)]
-    entries += (Entry(content=t, special=False, normalized=normalized) for t in config.added_tokens)
-    used = {text.encode() for text in (*named, *specials, *config.added_tokens)}
-    entries += (Entry(content=name) for name in islice(spare_names(used), config.reserved))
+    entries += (Entry(content=t, special=False, normalized=normalized) for t in spec.added_tokens)
+    used = {text.encode() for text in (*named, *specials, *spec.added_tokens)}
+    entries += (Entry(content=name) for name in islice(spare_names(used), spec.reserved))
     new = (entry for entry in entries if entry.content not in named)
     return [entry.at(i) for i, entry in enumerate(new, len(model.tokens))]
 
@@ -148,3 +151,61 @@ def _closed_up(entries: list[Entry]) -> tuple[Entry, ...]:
     """Number the entries from 0 with no gap. Names that share an id still do."""
     groups = groupby(entries, attrgetter("id"))
     return tuple(entry.at(i) for i, (_, group) in enumerate(groups) for entry in group)
+
+
+def conventions_of(spec: TrainSpec, base: Model) -> Conventions:
+    old = base.conventions
+    given = spec.roles
+    roles = old.roles | given
+    if given.get("eos_token") == END_OF_TEXT:
+        del roles["eos_token"]  # it goes without saying
+    template = old.template and _following_roles(old.template, old.roles, given)
+    if spec.add_bos:
+        if "bos_token" not in roles or roles["bos_token"] not in (*base.named, *given.values()):
+            raise ConfigError("--add-bos needs a special token to add: name it with --bos-token")
+        template = _starting_with(roles["bos_token"], template)
+    chat_templates = old.chat_templates
+    if spec.chat_template:
+        file = Location.of(spec.chat_template, spec.input_storage_options)
+        chat_templates = chat_templates | {"default": _read_chat_template(file)}
+    return Conventions(roles, template, chat_templates, old.settings)
+
+
+def _following_roles(template: Template, old: dict[str, str], given: dict[str, str]) -> Template:
+    """Add the tokens that now have the roles. One token may have had both, so its place decides."""
+
+    def updated(slots: tuple[Slot, ...]) -> Iterator[Slot]:
+        roles = ["bos_token", "eos_token"]
+        for slot in slots:
+            roles = ["eos_token", "bos_token"] if slot.text else roles
+            role = next((r for r in roles if slot.token and old.get(r) == slot.token), "")
+            yield msgspec.structs.replace(slot, token=given.get(role, slot.token))
+
+    return Template(tuple(updated(template.single)), tuple(updated(template.pair)))
+
+
+def _starting_with(token: str, old: Template | None) -> Template:
+    """The token replaces whatever an old template has before the first text."""
+    if old is None:
+        return Template.starting_with(token)
+    single, pair = (
+        (Slot(token), *dropwhile(lambda slot: slot.token, slots))
+        for slots in (old.single, old.pair)
+    )
+    return Template(single, pair)
+
+
+def _read_chat_template(file: Location) -> str:
+    import jinja2
+
+    text = read_text(file)
+    if not text.strip():
+        raise ConfigError(f"the chat template {file} is empty: check the path")
+    try:
+        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], autoescape=True)
+        environment.parse(_GENERATION_TAG.sub("", text))
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"the chat template {file} is not valid Jinja at line {error.lineno}: {error.message}"
+        ) from None
+    return text

@@ -1,47 +1,49 @@
-"""This module finds what a run has stored about itself: its status, and its `run.json`."""
+"""Where a run keeps its checkpoint and status, and what `ray-bpe status` finds there."""
 
-import datetime
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
-from ray_bpe.errors import MissingFileError
-from ray_bpe.runtime.progress import STATUS_FILE, Status
+from ray_bpe.errors import ConfigError, MissingFileError
+from ray_bpe.formats.folder import read_run
+from ray_bpe.runtime.progress import VERSION, Status
+from ray_bpe.settings.specs import PruneSpec, TrainSpec
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
-
-VERSION = 1
-RUN_FILE = "run.json"
+from ray_bpe.storage.own_files import STATUS_FILE
 
 
-class RunRecord(msgspec.Struct):
-    """The keys of `run.json` that we read back."""
-
-    fingerprint: str  # of all that the tokenizer's files depend on
-    complete: bool
-    files: dict[str, str] = {}  # SHA-256 by name
-    finished: datetime.datetime | None = None
-    run: str | None = None
-
-
-def default_checkpoint(output: Location) -> Location:
-    """Counts hold strings of the corpus, so they go beside the tokenizer's folder, not in it."""
-    return output.at(output.path.rstrip("/") + ".checkpoint")
-
-
-def read_run(folder: Location) -> RunRecord:
-    location = folder / RUN_FILE
-    return versioned.parse("run", VERSION, location.read(), RunRecord, location)
+def checkpoint_of(spec: TrainSpec | PruneSpec) -> Location | None:
+    """Counts hold strings of the corpus, so they go neither in the output nor to a repository."""
+    options = spec.output_storage_options
+    output = Location.of(spec.output, options) if spec.output else None
+    if spec.checkpoint:
+        checkpoint = Location.of(spec.checkpoint, options)
+        if output and f"{checkpoint}/".startswith(f"{str(output).rstrip('/')}/"):
+            raise ConfigError(
+                "the checkpoint holds strings of the corpus, so it must not be inside the "
+                "tokenizer's folder: choose another --checkpoint"
+            )
+        return checkpoint
+    if output is None or spec.no_checkpoint or output.is_repository:
+        return None
+    if not output.is_local and "/" not in output.path.rstrip("/"):
+        raise ConfigError(
+            f"the checkpoint goes beside the output, and {output} is a whole bucket: write to a "
+            "folder in it, or pass --checkpoint"
+        )
+    return _beside(output)
 
 
 def read_status(url: str, options: Mapping[str, Any]) -> Status:
-    """`url` is a run's output or its checkpoint."""
+    """`url` is a run's output, its checkpoint or its status folder."""
     folder = Location.of(url, options)
-    for location in (folder / STATUS_FILE, default_checkpoint(folder) / STATUS_FILE):
+    for location in (folder / STATUS_FILE, _beside(folder) / STATUS_FILE):
         if location.exists():
             return versioned.parse("status", VERSION, location.read(), Status, location)
-    if (folder / RUN_FILE).exists():
-        run = read_run(folder)
+    if run := read_run(folder):
         return Status("done" if run.complete else "publishing", updated=run.finished, run=run.run)
     raise MissingFileError(f"no run is stored at {folder}: give its --output or --checkpoint URL")
+
+
+def _beside(output: Location) -> Location:
+    return output.at(output.path.rstrip("/") + ".checkpoint")

@@ -1,166 +1,178 @@
-"""This module runs `ray-bpe train`: it plans, counts, merges and publishes."""
+"""`ray-bpe train`: from the bytes of a corpus to the merges of a tokenizer.
 
+files ─▶ splits ─▶ pretokens ─▶ count files ─▶ shards ─▶ rounds ─▶ merges ─▶ tokenizer
+└─── plan ────┘    └──────── count ───────┘    └─────── learn ──────────┘    └ commit ┘
+"""
+
+import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from ray_bpe.bpe.core.bounds import CoordinatorBounds
+from ray_bpe.bpe.core.learner import Learner
+from ray_bpe.bpe.rounds import Rounds
+from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.bpe.supervisor import ShardSupervisor
+from ray_bpe.counts.counting import Counting
+from ray_bpe.counts.loaded_counts import LoadedCounts
+from ray_bpe.counts.mix import Mix
+from ray_bpe.counts.sources import useful_workers
 from ray_bpe.counts.store import Store
-from ray_bpe.errors import ConfigError
-from ray_bpe.formats import native
+from ray_bpe.formats.export import warn_of_left_out
+from ray_bpe.formats.folder import TokenizerFolder
 from ray_bpe.formats.reading import read_model
-from ray_bpe.jobs import kernel_plans, run_record
 from ray_bpe.jobs.goal import Goal
-from ray_bpe.jobs.learning import finished, learn
-from ray_bpe.jobs.parity import ParityStage
-from ray_bpe.jobs.publishing import Result, check_writable, holds_result, own_files, publish
-from ray_bpe.jobs.session import announce
-from ray_bpe.jobs.stage import Stage
-from ray_bpe.jobs.status import default_checkpoint
-from ray_bpe.jobs.superwords import SuperwordStage, store_of_sentences
+from ray_bpe.jobs.lifecycle import Job
+from ray_bpe.jobs.stages import ParityStage, Stage, SuperwordStage
+from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.logs import plural
-from ray_bpe.runtime.pool import patiently
-from ray_bpe.runtime.progress import Progress
-from ray_bpe.settings.config import Config
-from ray_bpe.storage import versioned
+from ray_bpe.settings.specs import TrainSpec
+from ray_bpe.storage import own_files
+from ray_bpe.storage.commit import Output, check_writable
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
 
 log = logging.getLogger(__name__)
 
 
-def run_training(config: Config) -> Model:
-    """Return the model of the largest size."""
-    config.require("vocab_size")
-    announce(config)
-    kernel_plans.prepare_to_train(config)
-    output, checkpoint = destinations(config)
-    with Progress().reporting_to(checkpoint) as progress:
-        return _Run(config, output, checkpoint, progress).finish()
+class Learned(NamedTuple):
+    model: Model  # its bytes and merges, without the tokens that follow them
+    goal: Goal
+    record: dict[str, Any]  # for `run.json`
 
 
-class _Run:
-    """The constructor plans, and checks all that can be checked before a worker starts."""
+class Train(Job[TrainSpec, dict[int, Learned], Model]):
+    def status_folder(self) -> Location | None:
+        return checkpoint_of(self.spec)
 
-    def __init__(
-        self,
-        config: Config,
-        output: Location | None,
-        checkpoint: Location | None,
-        progress: Progress,
-    ) -> None:
-        self._config, self._progress = config, progress
-        self._goal = Goal.of(config)
-        self._store = Store(checkpoint) if checkpoint else None
-        self._sizes = sorted(set(self._goal.sizes))
-        self._folders = {
-            size: output / str(size) if len(self._sizes) > 1 else output
-            for size in self._sizes
-            if output
-        }
-        if output and len(self._sizes) > 1 and (output / native.FILE_NAME).exists():
+    def stored_counts(self) -> list[Location]:
+        return list(map(self.to_read, self.spec.counts))
+
+    def plan(self) -> Sequence[Output]:
+        """Decide what to learn, list each source's files, and find the sizes that are not done."""
+        spec, checkpoint = self.spec, checkpoint_of(self.spec)
+        self._goal = goal = Goal.of(spec)
+        output, sizes = spec.output and self.to_write(spec.output), sorted({*goal.sizes})
+        places = {s: output / str(s) if len(sizes) > 1 else output for s in sizes if output}
+        own = [own_files.TOKENIZER.below(place) for place in places.values()]
+        store = Store(checkpoint) if checkpoint else None
+        if checkpoint:
+            own.append(own_files.CHECKPOINT.below(checkpoint))
+        if output and len(sizes) > 1 and (output / "model.json").exists():
             log.warning("%s itself holds an earlier tokenizer, which stays as it is.", output)
-        own = [own_files(output, self._goal)] if output else []
-        if self._store:
-            own += [self._store.own_files, store_of_sentences(self._store).own_files]
-        no_inputs, kind = "|".join(own), ParityStage if config.parity else Stage
-        self._first = kind(self._goal, self._store, no_inputs)
-        self._second = SuperwordStage(self._first, no_inputs) if config.superwords_after else None
 
-    def finish(self) -> Model:
-        config, largest = self._config, self._sizes[-1]
-        sizes = [size for size in self._sizes if config.overwrite or not self._is_done(size)]
-        models: dict[int, Model] = {}
-        if sizes:
-            for folder in self._folders.values():
-                check_writable(folder)
-            if self._store:
-                check_writable(self._store.root)
-                self._progress.publish()
-            self._goal.announce()
-            models = dict(self._train(sizes))
-        return models.get(largest) or read_model(self._folders[largest])
+        # A stage is one count of the corpus, and the rounds on it. Only superwords need a second.
+        kind, own_urls = ParityStage if spec.parity else Stage, "|".join(own)
+        self._first = kind(goal, self.stored_counts(), store, own_urls)
+        self._second = SuperwordStage(self._first, own_urls) if spec.superwords_after else None
 
-    def _is_done(self, size: int) -> bool:
-        folder = self._folders.get(size)
-        try:
-            if folder is None or not holds_result(folder, self._goal, self._fingerprint_of(size)):
-                return False
-        except ConfigError:
-            if self._store:
-                for corpus in self._first.corpora:
-                    self._store.earlier_records(corpus.record)  # names the inputs that changed
-            raise
-        log.info("%s already holds the result of these inputs and settings.", folder)
-        return True
+        template = self.to_read(spec.chat_template) if spec.chat_template else None
+        self._folders = {
+            size: TokenizerFolder(place, spec.overwrite, self._fingerprint(size), template)
+            for size, place in places.items()
+        }
+        done = [size for size, folder in self._folders.items() if folder.is_done()]
+        for size in done:
+            log.info("%s already holds the result of these inputs and settings.", places[size])
+        self._sizes = [size for size in sizes if size not in done]
+        if self._sizes and checkpoint:
+            check_writable(checkpoint)
+        return [folder for size, folder in self._folders.items() if size not in done]
 
-    def _fingerprint_of(self, size: int) -> str:
-        goal = self._goal
-        stage = self._second if self._second and size > goal.ordinary_size else self._first
-        return versioned.fingerprint(
-            stage.fingerprint, size, goal.fallback_ratio, *goal.finish_fingerprint
-        )
-
-    def _train(self, sizes: list[int]) -> Iterator[tuple[int, Model]]:
-        goal, first, second = self._goal, self._first, self._second
+    def work(self) -> dict[int, Learned]:
+        goal, sizes = self._goal, self._sizes
         early = {size for size in sizes if size <= goal.ordinary_size}
         late = [size for size in sizes if size not in early]
         if late and goal.ordinary_size > goal.least_size:
             early.add(goal.ordinary_size)
-        learned, first_facts = goal.base, {}
-        if early:
-            with first.running(self._progress) as rounds:
-                for size, learned in learn(goal, rounds, sorted(early), self._progress):
-                    if size in sizes:
-                        yield size, self._publish(first, learned, size)
-                first_facts = first.facts(learned)
-            del rounds  # it refers to the workers
-        if second and late:
-            second.follow(learned, first_facts)
-            with second.running(self._progress) as rounds:
-                for size, learned in learn(second.goal, rounds, late, self._progress):
-                    yield size, self._publish(second, learned, size)
+        if sizes:
+            goal.announce()
+        learned = dict(self._run_stage(self._first, sorted(early))) if early else {}
+        if self._second and late:
+            gc.collect()  # the first stage's workers may be threads of this process
+            model, _, record = learned.get(goal.ordinary_size, (goal.base, goal, {}))
+            self._second.follow(model, record)
+            learned |= self._run_stage(self._second, late)
+        return learned
 
-    def _publish(self, stage: Stage, learned: Model, size: int) -> Model:
-        model = finished(stage.goal, learned, size)
-        self._progress.begin("publishing")
-        if folder := self._folders.get(size):
-            run_facts = partial(self._facts, stage, learned)
-            result = Result(self._goal, model, self._fingerprint_of(size), run_facts)
-            patiently(partial(publish, folder, result, self._config.overwrite))
-            log.info("Wrote %s to %s.", plural(len(model.tokens), "token"), folder)
-        return model
+    def _run_stage(self, stage: Stage, sizes: list[int]) -> Iterator[tuple[int, Learned]]:
+        spec, goal, allowance = self.spec, stage.goal, stage.limited(self.allowance)
+        make = partial(ShardServer, goal.pretokenizer, allowance)
+        with self.workers(make, useful_workers(stage.corpora, stage.stored)) as pool:
+            counting = Counting(stage.corpora, stage.store, pool, spec.checkpoint_interval)
+            counts = LoadedCounts(counting, stage.stored, pool)
+            shards = ShardSupervisor(pool, counts, goal.whole_words, stage.layout)
 
-    def _facts(self, stage: Stage, learned: Model) -> dict[str, Any]:
-        self._progress.close()
-        of_stage = stage.facts(learned)
-        details = of_stage.pop("round_details")
-        return {
-            "run": self._progress.run_id,
-            **of_stage,
-            "seconds": self._progress.seconds,
-            "settings": run_record.public_settings(self._config),
-            "versions": run_record.versions(),
-            "round_details": details,
-        }
+            # Files are divided into splits. A worker (`CountWorker.count`) reads a split's bytes as
+            # documents, cuts those into pretokens and tallies them. It saves its tally as count
+            # files, whose rows are in buckets by a hash of the pretoken.
+            counting.run(self.progress)
 
+            # Now that the sources' sizes are known, each gets the multiplier of its counts.
+            totals = counts.totals()
+            mix = Mix(spec.sources, {name: totals[name] for name in stage.names}, spec.temperature)
+            counts.multipliers = dict.fromkeys(totals, 1) | mix.multipliers
 
-def destinations(config: Config) -> tuple[Location | None, Location | None]:
-    options = config.output_storage_options
-    output = Location.of(config.output, options) if config.output else None
-    if config.checkpoint:
-        checkpoint = Location.of(config.checkpoint, options)
-        if output and f"{checkpoint}/".startswith(f"{str(output).rstrip('/')}/"):
-            raise ConfigError(
-                "the checkpoint holds strings of the corpus, so it must not be inside the "
-                "tokenizer's folder: choose another --checkpoint"
-            )
-        return output, checkpoint
-    if output is None or config.no_checkpoint:
-        return output, None
-    if not output.is_local and "/" not in output.path.rstrip("/"):
-        raise ConfigError(
-            f"the checkpoint goes beside the output, and {output} is a whole bucket: write to a "
-            "folder in it, or pass --checkpoint"
-        )
-    return output, default_checkpoint(output)
+            # For the first round, each worker (`ShardServer.load`) sums one range of hashes from
+            # all count files: its shard of words. In a round (`Coordinator.round`), shards report
+            # their most frequent pairs, and send the fragments of words that hold those. The
+            # coordinator merges within them as the textbook does. Each round's merges are stored.
+            bounds = CoordinatorBounds.within(allowance.coordinator_bytes())
+            checkpoint = stage.store.root if stage.store else None
+            rounds = Rounds(shards, bounds, checkpoint, stage.fingerprint, self.progress)
+            for size, model in self._learn(goal, rounds, sizes):
+                record = {
+                    "engine": pool.engine.name,
+                    "workers": len(pool.ready),
+                    "workers_lost": pool.lost,
+                    "splits_counted": counting.scheduler.splits_counted,
+                    **mix.record(),
+                    "rounds": len(rounds.stats),
+                    "round_details": rounds.stats.copy(),
+                }
+                yield size, Learned(model, goal, stage.completed(record, model, rounds))
+
+    def _learn(self, goal: Goal, rounds: Rounds, sizes: list[int]) -> Iterator[tuple[int, Model]]:
+        """A `Learner` asks for rounds, and gives each merge its token and id, up to each size.
+
+        A smaller vocabulary is the start of a larger one, except with byte fallback.
+        """
+        cutoff, ratio, learner = max(self.spec.min_frequency, 1), goal.fallback_ratio, None
+        for size in sizes:
+            target = size - goal.start.last_ids
+            done = len(learner.tokens if learner and ratio is None else goal.base.tokens)
+            self.progress.begin("merging", target, done)
+            if learner is None or ratio is not None:
+                characters = rounds.characters if goal.base.unit == "unicode" else {}
+                limits = self.spec.max_token_length, goal.max_words
+                learner = Learner(goal.base, rounds.next_merges, goal.rules, characters, *limits)
+            if ratio is None:
+                learner.grow(target, cutoff)
+            else:
+                learner.grow(learner.primary_size(target, ratio), cutoff)
+                learner.finish_with_fallback(target, cutoff)
+            self.progress.update(len(learner.tokens))
+            yield size, learner.model()
+
+    def commit(self, made: dict[int, Learned]) -> Model:
+        """Add the special tokens, write each size in every format, and return the largest."""
+        models = {}
+        for size in self._sizes:
+            learned, goal, record = made[size]
+            model = models[size] = goal.finished(learned, size)
+            if output := self._folders.get(size):
+                files, reasons = goal.render(model)
+                output.publish(files, self.run_record() | {"not_written": reasons} | record)
+                warn_of_left_out(reasons)
+                log.info("Wrote %s to %s.", plural(len(model.tokens), "token"), output.folder)
+        if self._second and not self.spec.checkpoint:
+            self._second.delete_sentences()
+        largest = max(self._goal.sizes)
+        return models.get(largest) or read_model(self._folders[largest].folder)
+
+    def _fingerprint(self, size: int) -> str:
+        is_late = size > self._goal.ordinary_size
+        stage = self._second if self._second and is_late else self._first
+        return self._goal.result_fingerprint(stage.fingerprint, size)

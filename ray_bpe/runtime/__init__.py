@@ -1,1 +1,1 @@
-"""This package runs workers, as Ray actors or as threads. It knows nothing of BPE."""
+"""Workers, as Ray actors or as threads, and the tasks that they run. Nothing here knows of BPE."""

@@ -1,9 +1,7 @@
-"""This module runs workers as Ray actors.
+"""Workers as Ray actors.
 
 Ray neither restarts nor retries them: a restarted actor would answer from blank state. The driver
 creates every actor, so all of them end with it, and replaces those that die.
-
-This module sums many replies in a tree, so that no process receives more than a few.
 """
 
 import contextlib
@@ -11,13 +9,14 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, TypeVar, cast
+from typing import Any, Concatenate, Generic, cast
 
 import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_bpe.errors import RayBpeError
+from ray_bpe.jit.ahead import kernel_bundle
 from ray_bpe.logs import log_to_stderr
 from ray_bpe.runtime.base import (
     BEAT_SECONDS,
@@ -33,16 +32,7 @@ from ray_bpe.runtime.connection import connected
 from ray_bpe.runtime.gauges import Gauges
 from ray_bpe.runtime.host import Call, Host, Place, Vitals
 
-T = TypeVar("T")
-FAN_IN = 16
-
-
-def sum_in_tree(replies: Sequence[T], total: Callable[[Sequence[T]], T], fan_in: int = FAN_IN) -> T:
-    while len(replies) > 1:
-        replies = [total(replies[i : i + fan_in]) for i in range(0, len(replies), fan_in)]
-    return replies[0]
-
-
+FAN_IN = 16  # replies are summed in a tree, so that no process receives more
 _LOSSES = (
     exceptions.RayActorError,
     exceptions.OutOfMemoryError,
@@ -63,12 +53,11 @@ class _RayHost:
         self,
         make: Callable[[], object],
         environment: Mapping[str, str],
-        setup: Callable[[], object] | None,
+        store_kernels: Callable[[], None],
     ) -> None:
         os.environ.update(environment)
         log_to_stderr()
-        if setup:
-            setup()
+        store_kernels()
         where = f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
         self._host = Host(make, Place(ray.get_runtime_context().get_node_id(), where))
 
@@ -158,13 +147,15 @@ class RayGroup(Generic[W]):
         stored_once = ray.put(Call(method, args, kwargs))
         # Only the driver numbers and cancels calls, so these have a number that it never reaches.
         replies = [handle.run.remote(math.inf, stored_once) for handle in self._handles]
-        if len(replies) <= self._fan_in:
+        if len(sums := replies) <= (fan_in := self._fan_in):
             return total(map(_value_of, _when_ready(replies)))
-        root = sum_in_tree(replies, lambda some: _sum_replies.remote(total, *some), self._fan_in)
-        # Nobody watches the tasks that sum, so once they alone are left, waiting shows no heartbeat.
+        while len(sums) > 1:
+            groups = (sums[i : i + fan_in] for i in range(0, len(sums), fan_in))
+            sums = [_sum_replies.remote(total, *group) for group in groups]
+        # Nobody watches the tasks that sum, so waiting for them alone is no sign of life.
         while len(ray.wait(replies, **_all_within_a_beat(replies))[0]) < len(replies):
             wait_on_others()
-        return cast(R, _value_of(root))
+        return cast(R, _value_of(sums[0]))
 
 
 class _InObjectStore(Generic[R]):
@@ -179,12 +170,10 @@ class RayEngine:
     name = "ray"
     most_peers = 16.0
 
-    def __init__(
-        self, address: str, make_setup: Callable[[], Callable[[], object]] | None = None
-    ) -> None:
+    def __init__(self, address: str) -> None:
         with contextlib.ExitStack() as stack:
             self._environment = stack.enter_context(connected(address))
-            self._setup = make_setup and ray.put(make_setup())
+            self._kernels = ray.put(kernel_bundle())
             self._gauges = Gauges()
             stack.callback(self._gauges.close)
             self._stack = stack.pop_all()
@@ -224,7 +213,7 @@ class RayEngine:
         self._stack.close()
 
     def _start(self, options: Any, make: Callable[[], W]) -> Actor[W]:
-        actor = RayActor[W](options.remote(make, self._environment, self._setup))
+        actor = RayActor[W](options.remote(make, self._environment, self._kernels))
         self._stack.callback(actor.kill)
         return actor
 

@@ -1,4 +1,4 @@
-"""This module says what a job needs of an engine: actors with typed calls, and sums over them."""
+"""What a job needs of an engine: actors with typed calls, and sums over them."""
 
 import abc
 import contextlib

@@ -1,4 +1,4 @@
-"""This module connects to a Ray cluster, or starts a private one."""
+"""Connecting to a Ray cluster, or starting a private one."""
 
 import contextlib
 import logging

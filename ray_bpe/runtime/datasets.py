@@ -1,4 +1,4 @@
-"""This module runs a function on each block of a Ray Dataset, as a task of Ray Data."""
+"""Running a function on each block of a Ray Dataset, as a task of Ray Data."""
 
 import pickle
 import sys

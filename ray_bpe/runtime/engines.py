@@ -1,26 +1,48 @@
-"""This module picks the engine: Ray actors if there is a cluster to use, and else threads."""
+"""Picking and starting the engine: Ray actors if there is a cluster to use, and else threads."""
 
+import contextlib
 import json
+import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 
+from ray_bpe.jit.ahead import compile_imported, finish_compiling
 from ray_bpe.runtime.base import Engine
+from ray_bpe.runtime.memory import Allowance
+from ray_bpe.runtime.threads import ThreadEngine
+from ray_bpe.settings.running import RunOptions
+
+log = logging.getLogger(__name__)
 
 # Ray sets this for the driver of a submitted job.
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
-def describe_engine(address: str | None) -> str:
-    if _ray_is_initialised():
-        return "Ray actors, on the cluster that this program is connected to"
-    if address == "local":
-        return "Ray actors, on a private local Ray"
-    if address:
-        return f"Ray actors, on the cluster at {address}"
-    if _JOB_VARIABLE in os.environ:
-        return "Ray actors, on the cluster of this Ray job"
-    return "threads, on this machine"
+def prepare_engine(address: str | None) -> None:
+    """Say where the job will run, and get its kernels ready while it plans."""
+    cluster = _cluster_of(address)
+    log.info("Engine: %s.", f"Ray actors, on {cluster}" if cluster else "threads, on this machine")
+    compile_imported()
+
+
+@contextlib.contextmanager
+def started_engine(address: str | None) -> Iterator[Engine]:
+    compile_imported()  # what planning has added
+    with contextlib.closing(
+        _ray_engine(address) if uses_ray(address) else ThreadEngine()
+    ) as engine:
+        yield engine
+        finish_compiling()
+
+
+def uses_ray(address: str | None) -> bool:
+    return _cluster_of(address) is not None
+
+
+def allowance_of(options: RunOptions) -> Allowance:
+    threads = 0 if uses_ray(options.address) else options.workers or 0
+    return Allowance(options.worker_memory, options.scratch, threads)
 
 
 def job_id() -> str | None:
@@ -29,24 +51,17 @@ def job_id() -> str | None:
     return str(metadata.get("job_submission_id", "")) or None
 
 
-def uses_ray(address: str | None) -> bool:
-    return bool(address) or _JOB_VARIABLE in os.environ or _ray_is_initialised()
+def _cluster_of(address: str | None) -> str | None:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "the cluster that this program is connected to"
+    if address:
+        return "a private local Ray" if address == "local" else f"the cluster at {address}"
+    return "the cluster of this Ray job" if _JOB_VARIABLE in os.environ else None
 
 
-def start_engine(
-    address: str | None, make_setup: Callable[[], Callable[[], object]] | None = None
-) -> Engine:
-    """`make_setup` is called once Ray is up. Each actor first runs the function it returns."""
-    if not uses_ray(address):
-        from ray_bpe.runtime.threads import ThreadEngine
-
-        return ThreadEngine()
+def _ray_engine(address: str | None) -> Engine:
     # Under `uv run`, Ray would upload the current folder and start its workers through uv.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from ray_bpe.runtime.actors import RayEngine
 
-    return RayEngine(address or "auto", make_setup)
-
-
-def _ray_is_initialised() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    return RayEngine(address or "auto")

@@ -1,5 +1,6 @@
-"""This module charges each failure to its cause: a piece of work, a node, or nothing at all."""
+"""Each failure is charged to its cause: a piece of work, a node, or nothing at all."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -9,10 +10,10 @@ _FAILURES_OF_A_BAD_NODE = 3
 
 
 class Failure(NamedTuple):
-    worker: Hashable
-    node: str
-    last_alive: float  # when the worker was last heard from
-    noticed: float
+    worker: Hashable = None
+    node: str = ""
+    last_alive: float = math.inf  # when the worker was last heard from
+    noticed: float = 0.0
 
 
 class Failures:

@@ -1,4 +1,4 @@
-"""This module exports a job's progress to Ray's Prometheus endpoint."""
+"""A job's progress at Ray's Prometheus endpoint."""
 
 import threading
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""This module is the worker's side of an actor: it runs calls, and tells whether they advance."""
+"""The worker's side of an actor: it runs calls, and tells whether they advance."""
 
 import threading
 import time
@@ -56,10 +56,11 @@ class Host:
         self._cancelled_through = 0.0
 
     def run(self, number: float, call: Call) -> Any:
-        _of_thread.host, self._heartbeat = self, heartbeat.current()
+        _of_thread.host = self
+        heartbeat.CURRENT.set(self._heartbeat)
         if hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._heartbeat.beat()
+        heartbeat.beat()
         self._running = number
         try:
             stop_if_cancelled()

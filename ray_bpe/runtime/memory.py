@@ -1,4 +1,4 @@
-"""This module finds how much memory a worker may use when the user has set no limit."""
+"""How much memory a worker may use, with a limit from the user or without one."""
 
 import os
 from pathlib import Path
@@ -20,19 +20,27 @@ class Allowance(NamedTuple):
     memory: int | None
     scratch: str | None = None
     threads: int = 0  # the workers in the driver's process, where there may be more than CPUs
+    ceiling: int = 1 << 62  # on the default. Unlike a limit of the user's, it refuses no record
 
     def bytes_here(self) -> int:
         sharers = max(usable_cpus(), self.threads)
-        return self.memory or _default(_FRACTION_FOR_WORKERS / sharers)
+        return self.memory or self._default(_FRACTION_FOR_WORKERS / sharers)
 
     @property
     def record_limit(self) -> int | None:
         """Parsing and counting a record take several times its size. A default refuses nothing."""
         return self.memory and max(self.memory // 10, _SMALLEST_RECORD_LIMIT)
 
+    def cache_bytes(self) -> int:
+        """For an encoder's cache."""
+        return self.bytes_here() // 2
+
     def coordinator_bytes(self) -> int:
         """Half of a worker's bound, since on threads it shares their process."""
-        return self.memory // 2 if self.memory else _default(_FRACTION_FOR_THE_COORDINATOR)
+        return self.memory // 2 if self.memory else self._default(_FRACTION_FOR_THE_COORDINATOR)
+
+    def _default(self, fraction: float) -> int:
+        return min(max(int(usable_memory() * fraction), _SMALLEST_DEFAULT), self.ceiling)
 
 
 def usable_memory() -> int:
@@ -48,7 +56,3 @@ def usable_memory() -> int:
             texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
             limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
-
-
-def _default(fraction: float) -> int:
-    return max(int(usable_memory() * fraction), _SMALLEST_DEFAULT)

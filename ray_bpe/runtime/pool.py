@@ -1,16 +1,12 @@
-"""This module hands tasks to the workers that are ready, and replaces those that are lost.
-
-This module keeps the wanted number of workers starting, and tries again when some fail to.
-"""
+"""A job's workers: they are started, watched, and replaced when they are lost."""
 
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-from ray_bpe.errors import ClusterError, PassingStorageError, StorageError
+from ray_bpe.errors import ClusterError, StorageError
 from ray_bpe.logs import plural, size_text
 from ray_bpe.runtime.base import Actor, Engine, Placement, R, W, W_co, WorkerLostError
 from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures
@@ -21,10 +17,15 @@ from ray_bpe.settings.running import RunOptions
 log = logging.getLogger(__name__)
 
 
-_PAUSE_SECONDS = 15.0  # between tries that keep failing, while other workers carry the run
+REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work
+_PAUSE_SECONDS = 15.0  # between starts that keep failing, while other workers carry the run
+_POLL_SECONDS = 0.5
+_NOBODYS = Failure()
 
 
 class Starter(Generic[W]):
+    """It keeps the wanted number of workers starting, and tries again when some fail to."""
+
     def __init__(self, engine: Engine, make: Callable[[], W], memory: int | None) -> None:
         self.placement = Placement(memory)
         self.starting: dict[Future[Vitals], Actor[W]] = {}
@@ -80,14 +81,6 @@ class Starter(Generic[W]):
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
 
-Task = TypeVar("Task", bound=Hashable)
-
-# Failures after which the same work is worth another try.
-SETBACKS = (WorkerLostError, PassingStorageError)
-REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work
-_POLL_SECONDS = 0.5
-
-
 class Pool(Generic[W_co]):
     """All waiting goes through `wait`, which meanwhile admits workers and watches for stalls."""
 
@@ -99,7 +92,7 @@ class Pool(Generic[W_co]):
         self.wanted = 0
         self.lost = 0
         self.on_loss: list[Callable[[Actor[W_co]], object]] = []
-        self._options, self._most_useful = options, most_useful
+        self.options, self._most_useful = options, most_useful
         self._starter = Starter(engine, make, options.worker_memory)
         self._watchdog, self._failures = Watchdog(options.stall_timeout), Failures()
         self._coordinators: set[Actor[Any]] = set()
@@ -107,33 +100,6 @@ class Pool(Generic[W_co]):
         self._last_sized = -_POLL_SECONDS
         self._is_settled = False
         self._refill()
-
-    def run(
-        self,
-        tasks: Iterable[Task],
-        start: Callable[[Actor[W_co], Task], Future[R]],
-        done: Callable[[Actor[W_co], Task, R], object],
-        describe: Callable[[Task], str] = str,
-    ) -> None:
-        """Give each free worker the next task, and repeat the tasks that meet a setback."""
-        queue = deque(tasks)
-        running: dict[Future[R], tuple[Actor[W_co], Task]] = {}
-        while queue or running:
-            for worker in self.free({worker for worker, _ in running.values()}):
-                for task in queue:
-                    if self.suits(task, worker):
-                        queue.remove(task)
-                        running[start(worker, task)] = worker, task
-                        break
-            for future in self.wait(running):
-                worker, task = running.pop(future)
-                try:
-                    result = future.result()
-                except SETBACKS as error:
-                    self.note_setback(worker, error, task, describe(task))
-                    queue.appendleft(task)
-                else:
-                    done(worker, task, result)
 
     def wait(self, futures: Collection[Future[R]]) -> list[Future[R]]:
         """Return those that are done, after a short while at most."""
@@ -167,18 +133,21 @@ class Pool(Generic[W_co]):
         return coordinator
 
     def note_setback(self, actor: Actor[Any], error: Exception, work: Hashable, name: str) -> None:
-        """Deal with one of the `SETBACKS`, and raise if that work has failed too often."""
+        """Deal with a lost actor or failing storage, and raise if that work failed too often."""
         failure = Failure(actor, actor.place.node, actor.last_heard, time.monotonic())
         if isinstance(error, WorkerLostError):
             self.lose(actor, error)
-        times = self.charge(work, name, failure, actor.loss or error)
+        times = self.charge(work, name, actor.loss or error, failure)
         if not isinstance(error, WorkerLostError):
             log.warning("Storage failed for %s, which will be tried again: %s.", name, error)
             self._resting_until[actor] = failure.noticed + REST_SECONDS * times
         if actor not in self._coordinators and (node := self._failures.suspect_node(work)):
             self._avoid(node, name)
 
-    def charge(self, work: Hashable, name: str, failure: Failure, error: Exception) -> int:
+    def charge(
+        self, work: Hashable, name: str, error: Exception, failure: Failure = _NOBODYS
+    ) -> int:
+        """Return how often the work has failed, or raise if that is too often."""
         if (times := self._failures.charge(work, failure)) < MAX_FAILURES:
             return times
         if isinstance(error, StorageError):
@@ -223,7 +192,7 @@ class Pool(Generic[W_co]):
 
     def _await_a_worker(self) -> None:
         self._admit()
-        options, deadline = self._options, time.monotonic() + self._options.worker_timeout
+        options, deadline = self.options, time.monotonic() + self.options.worker_timeout
         while not self.ready:
             if time.monotonic() >= deadline:
                 memory = f" and {size_text(options.worker_memory)}" if options.worker_memory else ""
@@ -275,17 +244,6 @@ class Pool(Generic[W_co]):
             return
         if time.monotonic() - self._last_sized >= _POLL_SECONDS:
             self._last_sized, placement = time.monotonic(), self._starter.placement
-            size = self._options.workers or min(self.engine.slots(placement), self._most_useful)
+            size = self.options.workers or min(self.engine.slots(placement), self._most_useful)
             self.wanted = max(self.wanted, size, 1)
         self._starter.request(self.wanted - len(self.ready))
-
-
-def patiently(request: Callable[[], R]) -> R:
-    """Give the driver's own storage as many tries as a worker's."""
-    for times in range(1, MAX_FAILURES):
-        try:
-            return request()
-        except PassingStorageError as error:
-            log.warning("Storage failed, and will be tried again: %s.", error)
-            time.sleep(REST_SECONDS * times)
-    return request()

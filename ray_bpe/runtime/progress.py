@@ -1,7 +1,4 @@
-"""This module tells of progress: on standard error, in the status file, and as metrics.
-
-This module stores a job's phase and progress, for `ray-bpe status`.
-"""
+"""A job's phase and progress: on standard error, in its status file, and as metrics."""
 
 import contextlib
 import datetime
@@ -15,26 +12,28 @@ from typing import Any
 
 import msgspec
 
-from ray_bpe.errors import PassingStorageError, StorageError
+from ray_bpe.errors import PassingStorageError
 from ray_bpe.logs import size_text
 from ray_bpe.runtime.engines import job_id
 from ray_bpe.storage import versioned
-from ray_bpe.storage.location import Location
+from ray_bpe.storage.location import Location, write_if_possible
+from ray_bpe.storage.own_files import STATUS_FILE
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-STATUS_FILE = "_status.json"
+_REPORT_SECONDS = 5.0
+_FIRST_ROUND = 8  # about the merges of a first round
 
 
 class Status(msgspec.Struct):
-    phase: str  # planning, sampling, counting, merging, publishing, done, stopped or failed
+    phase: str  # planning, those of the work, publishing, and then done, stopped or failed
     done: int = 0
     total: int = 0
     unit: str | None = None
     updated: datetime.datetime | None = None
     message: str | None = None
-    # These tell a poller which run it reads of. Release 0.1.0 wrote none of them.
+    # These tell a poller which run it reads of. Old files lack them.
     run: str | None = None
     job: str | None = None  # Ray's id for a submitted job
     started: datetime.datetime | None = None
@@ -49,26 +48,10 @@ def now() -> datetime.datetime:
     return datetime.datetime.now(datetime.UTC).replace(microsecond=0)
 
 
-def write_status(folder: Location, status: Status) -> None:
-    status.updated = now()
-    (folder / STATUS_FILE).write(versioned.dump("status", VERSION, status))
-
-
-_REPORT_SECONDS = 5.0
-_FIRST_ROUND = 8  # about the merges of a first round
-_UNITS = {
-    "sampling": "bytes",
-    "counting": "bytes",
-    "merging": "tokens",
-    "evaluating": "bytes",
-    "tokenizing": "bytes",
-}
-
-
 class Progress:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}  # by phase
-        self.export: Callable[[Mapping[str, float]], None] = lambda metrics: None
+        self._exporter: Callable[[Mapping[str, float]], None] | None = None
         self._folder: Location | None = None
         self._is_published = False
         self._status = Status("planning", run=os.urandom(8).hex(), job=job_id(), started=now())
@@ -86,8 +69,9 @@ class Progress:
 
         An earlier run's status is replaced at once, so that it is not taken for this run's.
         """
-        self._folder = folder
-        if folder and (folder / STATUS_FILE).exists():
+        # A repository would keep every state of it.
+        self._folder = None if folder and folder.is_repository else folder
+        if self._folder and (self._folder / STATUS_FILE).exists():
             self.publish()
         try:
             yield self
@@ -98,6 +82,15 @@ class Progress:
                 self.begin(phase, message=str(error) or None)
             raise
         self.begin("done")
+
+    @contextlib.contextmanager
+    def exported(self, exporter: Callable[[Mapping[str, float]], None]) -> Iterator[None]:
+        self._exporter = exporter
+        try:
+            yield
+        finally:
+            self.close()
+            self._exporter = None
 
     def publish(self) -> None:
         self._is_published = True
@@ -110,7 +103,7 @@ class Progress:
             phase=phase,
             done=done,
             total=total,
-            unit=_UNITS.get(phase),
+            unit=("tokens" if phase == "merging" else "bytes") if total else None,
             message=message,
         )
         self._done_at_first = done
@@ -120,6 +113,9 @@ class Progress:
             layout = "{desc} {percentage:3.0f}%|{bar}|"
             self._bar = tqdm(desc=self._line(), total=total, initial=done, bar_format=layout)
         self._publish()
+
+    def advance(self, more: int) -> None:
+        self.update(self._status.done + more)
 
     def update(self, done: int) -> None:
         self._status.done = done = min(done, self._status.total)
@@ -159,15 +155,14 @@ class Progress:
 
     def _export(self) -> None:
         status = self._status
-        if status.unit:
+        if status.unit and self._exporter:
             name = f"{status.phase}_{status.unit}"
-            self.export({f"{name}_done": status.done, f"{name}_target": status.total})
+            self._exporter({f"{name}_done": status.done, f"{name}_target": status.total})
 
     def _publish(self) -> None:
         self._reported = time.monotonic()
         self._export()
         if self._folder and self._is_published:
-            try:
-                write_status(self._folder, self._status)
-            except StorageError as error:
-                log.warning("The status is not up to date: %s.", error)
+            self._status.updated = now()
+            data = versioned.dump("status", VERSION, self._status)
+            write_if_possible(self._folder / STATUS_FILE, data, "The status is not up to date")

@@ -1,4 +1,4 @@
-"""This module runs a command as a job, through a cluster's Ray Jobs API."""
+"""A command as a job, through a cluster's Ray Jobs API."""
 
 import asyncio
 import contextlib

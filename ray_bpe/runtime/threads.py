@@ -1,5 +1,6 @@
-"""This module runs workers as threads. Kernels release the GIL, so they run side by side."""
+"""Workers as threads. Kernels release the GIL, so they run side by side."""
 
+import contextlib
 import itertools
 import math
 import queue
@@ -106,6 +107,28 @@ def _as_they_arrive(calls: Iterator[Future[R]], at_once: int) -> Iterator[R]:
         wait_on_others()
         while arrived:
             yield arrived.pop().result()
+
+
+class LocalGroup(Generic[W]):
+    """Objects that are in memory already. Several get a thread each, while a call lasts."""
+
+    def __init__(self, workers: Sequence[W]) -> None:
+        self.workers = workers
+
+    def reduce(
+        self,
+        total: Callable[[Iterable[R]], R],
+        method: Callable[Concatenate[W, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        if len(self.workers) == 1:
+            return total([method(self.workers[0], *args, **kwargs)])
+        with contextlib.closing(ThreadEngine()) as engine:
+            actors = [engine.start_coordinator(_InMemory(worker).get) for worker in self.workers]
+            wait(calls := [actor.call(method, *args, **kwargs) for actor in actors])
+        return total(call.result() for call in calls)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""This module notices actors that have died or stalled, even those with no call to answer."""
+"""Noticing actors that have died or stalled, even those with no call to answer."""
 
 import time
 from concurrent.futures import Future

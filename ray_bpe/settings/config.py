@@ -1,133 +1,44 @@
-"""This module joins the structs of `options` into the flat `Config` that users write.
+"""The flat keys that users write, as flags, in a YAML file or in Python, made into a job's spec.
 
-The flags, the YAML file and the Python functions all become one. Only jobs see it: each hands the
-layers below the small struct that they need. docs/configuration.md describes each key.
+docs/configuration.md describes each key.
 """
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import msgspec
 
 from ray_bpe.errors import ConfigError, did_you_mean
-from ray_bpe.pretokenize.patterns import PRESETS, steps_of
-from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.fields import SIZE, Setting, check_distinct, settings_of
-from ray_bpe.settings.inputs import InputOptions, ReadOptions, Source
-from ray_bpe.settings.running import OutputOptions, RunOptions
-from ray_bpe.settings.specs import TokenizeOptions
-from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, Normalize, RecipeOptions
+from ray_bpe.settings.fields import SIZE, check_distinct, settings_of
+from ray_bpe.settings.inputs import Source
+from ray_bpe.settings.specs import CountSpec, ReportOptions, Spec, TokenizeOptions, TrainSpec
 
-Options = TypeVar("Options", bound=msgspec.Struct)
+S = TypeVar("S", bound=Spec)
 _LONE_SIZE = re.compile(r"(?:(?<=^vocab_size)|(?<=^add))\[0\]")
-# The settings of `train`. Those of other jobs join them in `Config`.
-GROUPS = (
-    InputOptions,
-    ReadOptions,
-    RecipeOptions,
-    LearnOptions,
-    MethodOptions,
-    OutputOptions,
-    RunOptions,
-)
-_ALL_GROUPS = (*GROUPS, TokenizeOptions)
-
-if TYPE_CHECKING:
-
-    class _AllFields(
-        InputOptions,
-        ReadOptions,
-        RecipeOptions,
-        LearnOptions,
-        OutputOptions,
-        RunOptions,
-        MethodOptions,
-        TokenizeOptions,
-        frozen=True,
-        kw_only=True,
-    ): ...
-
-else:
-    # A struct cannot have several bases, so their fields are copied.
-    _AllFields = msgspec.defstruct(
-        "_AllFields",
-        [
-            (field.name, field.type, settings_of(group)[field.name].default)
-            for group in _ALL_GROUPS
-            for field in msgspec.structs.fields(group)
-        ],
-        frozen=True,
-        kw_only=True,
-    )
 
 
-class Config(_AllFields, frozen=True, kw_only=True):
-    """Every setting of a job. `make_config` makes one and validates it. None means "not given"."""
+class Config(ReportOptions, TokenizeOptions, TrainSpec):
+    """Every setting of every job. None means "not given"."""
 
     def __post_init__(self) -> None:
-        for group in _ALL_GROUPS:
-            self.options(group)  # each checks its own fields
-        if self.add and self.vocab_size:
-            raise ValueError("both vocab_size and add are set: keep one")
-        for key in ("add", "first_new_id"):
-            if getattr(self, key) and not self.from_tokenizer:
-                raise ValueError(f"{key} is for an extension: name the old tokenizer with --from")
-        self.options(MethodOptions).check_languages(self.sources)
-        if self.parity and self.from_tokenizer:
-            raise ValueError("parity cannot be used with --from: train anew, perhaps with --like")
-        if self.parity and self.tie_break != "largest_content":
-            raise ValueError("parity breaks ties by largest_content: drop tie_break")
-        has_fractions = any(s.share or (s.weight or 0) % 1 for s in self.sources)
-        if self.min_frequency > 1 and (has_fractions or self.temperature):
-            raise ValueError(
-                "min_frequency applies to multiplied counts, and with shares or fractional weights "
-                "the multipliers have no natural scale: use whole weights"
-            )
-
-    def options(self, group: type[Options]) -> Options:
-        """The settings of one group."""
-        return group(**{key: getattr(self, key) for key in group.__struct_fields__})
-
-    @property
-    def given_recipe(self) -> Recipe:
-        """The recipe as far as it is given: it has no steps if none are."""
-        steps = (self.pattern,) if self.pattern else self.steps
-        return recipe_of(steps, self.regex, self.normalize)
-
-    def all_sources(self) -> tuple[Source, ...]:
-        return self.options(InputOptions).all_sources()
-
-    def for_counting(self) -> "Config":
-        """Leave out the settings that apply after counting."""
-        replace = msgspec.structs.replace
-        unset = dict.fromkeys(("weight", "share", "parity_text", "parity_ratio"))
-        sources = tuple(replace(source, **unset) for source in self.sources)
-        later = {"counts": (), "vocab_size": (), "add": (), "chat_template": None}
-        return replace(self, sources=sources, **later, **msgspec.structs.asdict(MethodOptions()))
-
-    def require(self, *keys: str) -> None:
-        for key in keys:
-            if not (getattr(self, key) or (key == "vocab_size" and self.add)):
-                flag = "--" + key.replace("_", "-")
-                raise ConfigError(f"{key} is not set: pass {flag}, or set it in the config file")
+        """Each job checks the settings that it takes."""
 
 
-def recipe_of(steps: Iterable[str], regex: str | None, normalize: str | None) -> Recipe:
-    """Each of `steps` may name a preset. `regex` never does."""
-    if normalize not in (None, *get_args(Normalize)):
-        choices = get_args(Normalize)
-        raise ConfigError(
-            f"normalize: {normalize!r} is unknown; {did_you_mean(normalize, choices)}"
-        )
-    expanded = [step for name in steps for step in steps_of(name)]
-    return Recipe((regex,) if regex else tuple(expanded), cast(Normalize | None, normalize))
-
-
-def choices_of(setting: Setting) -> tuple[str, ...]:
-    """The presets are defined above `options`, so its types cannot list them."""
-    return tuple(PRESETS) if setting.about.metavar == "PRESET" else setting.choices
+def make_spec(kind: type[S], file: str | os.PathLike[str] | None = None, /, **settings: Any) -> S:
+    config = make_config(file, **settings)
+    for key in kind.cannot_obey:
+        if getattr(config, key):
+            job = kind.__name__.removesuffix("Spec").lower()
+            raise ConfigError(f"{key} does not apply to {job}, and would be lost: remove it")
+    if config.superwords_after and not issubclass(kind, CountSpec):
+        config = replace(config, pattern=None, regex=None, steps=())  # only the first stage's
+    try:
+        return config.as_group(kind)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:
@@ -192,10 +103,10 @@ def parse_size(key: str, size: Any) -> Any:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def _normalized(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
     """Accept the short forms: one item for a list, a path object for a URL, a size with a unit."""
     _check_keys(settings, kind)
-    result = {}
+    result, known = {}, settings_of(kind)
     for key, value in settings.items():
         if value is None:
             continue
@@ -205,7 +116,7 @@ def _normalized(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict
             value = _parse_additions(value)
         elif key == "special_token_ids" and isinstance(value, Mapping):
             value = [f"{token}={i}" for token, i in value.items()]
-        setting = settings_of(kind)[key]
+        setting = known[key]
         if key == "sources" and isinstance(value, list | tuple):
             value = [_normalized(s, Source) if isinstance(s, Mapping) else s for s in value]
         elif setting.is_list and key != "sources":
@@ -213,7 +124,7 @@ def _normalized(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict
             value = [_plain(item) for item in items]
         elif setting.about.metavar == SIZE:
             value = parse_size(key, value)
-        elif (choices := choices_of(setting)) and value not in choices:
+        elif (choices := setting.choices) and value not in choices:
             raise ConfigError(f"{key}: {value!r} is unknown; {did_you_mean(value, choices)}")
         result[key] = _plain(value)
     return result
@@ -237,12 +148,11 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _check_keys(settings: Mapping[str, Any], kind: type[msgspec.Struct]) -> None:
+def _check_keys(settings: Mapping[str, Any], kind: type) -> None:
+    known = settings_of(kind)
     for key in settings:
-        if key not in kind.__struct_fields__:
+        if key not in known:
             # A flag's name, such as `special`, stands for its own key and not for the likeliest.
-            meant = [
-                k for k, setting in settings_of(kind).items() if setting.about.flag == f"--{key}"
-            ]
-            advice = did_you_mean(meant[0] if meant else key, kind.__struct_fields__)
+            meant = [k for k, setting in known.items() if setting.about.flag == f"--{key}"]
+            advice = did_you_mean(meant[0] if meant else key, known)
             raise ConfigError(f"unknown key {key!r}; {advice}")

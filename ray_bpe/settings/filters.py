@@ -1,4 +1,4 @@
-"""This module defines a filter, the setting `where`: conditions that a record must all meet.
+"""A filter, the setting `where`: conditions that a record must all meet.
 
     {language: en, source: [web, books], score: {min: 0.5}, licence: {not: null}}
 

@@ -1,13 +1,13 @@
-"""This module defines the settings that say what to read, and how to get text out of it."""
+"""The settings that say what to read, and how to get text out of it."""
 
 import codecs
 import enum
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
-from ray_bpe.settings.fields import SIZE, About, Name, Positive, check_distinct
+from ray_bpe.settings.fields import SIZE, About, Group, Name, Positive, check_distinct
 from ray_bpe.settings.filters import Filters, canonical, conditions_of
 
 Format = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv", "unquoted-tsv"]
@@ -21,7 +21,7 @@ class _Default(enum.StrEnum):
     TEXT_FIELD = "text"
 
 
-class Source(msgspec.Struct, frozen=True, kw_only=True):
+class Source(Group):
     """A named part of the corpus. How to read it defaults to the settings of the run."""
 
     name: Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=100)]
@@ -36,13 +36,13 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     parity_text: Name | None = None
     parity_ratio: Annotated[float, Meta(gt=0)] | None = None
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if self.weight is not None and self.share is not None:
             raise ValueError(f"the source {self.name!r} has a weight and a share: keep one")
         _check_reading(self)
 
 
-class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
+class ReadOptions(Group):
     """How to get text out of files."""
 
     format: Annotated[Format | None, About("[default: by file name]")] = None
@@ -55,7 +55,7 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     encoding: Annotated[Name, About("Of text, JSON Lines and CSV.", "NAME")] = "utf-8"
     on_invalid: Annotated[OnInvalid, About("For bad text and records.")] = "error"
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         _check_reading(self)
 
     def __hash__(self) -> int:
@@ -91,34 +91,27 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def stored_settings(self) -> dict[str, Any]:
-        """One field is a bare name and no filter is no key, as in the counts of release 0.1.0."""
+        """One field is a bare name and no filter is no key, as stored counts have it."""
         fields = self.text_fields
-        settings = msgspec.structs.asdict(self) | {"where": canonical(self.where)}
+        settings = vars(self) | {"where": canonical(self.where)}
         settings["text_field"] = list(fields) if len(fields) > 1 else fields[0]
         return {key: value for key, value in settings.items() if key != "where" or value}
 
 
-class InputOptions(msgspec.Struct, frozen=True, kw_only=True):
+class InputOptions(Group):
     """Where the corpus is, and how it is divided into work."""
 
     inputs: Annotated[tuple[Name, ...], About(overrides=("sources",), is_url=True)] = ()
     sources: tuple[Source, ...] = ()
-    counts: Annotated[
-        tuple[Name, ...], About("Stored counts, or a (word, count) table.", "URL", is_url=True)
-    ] = ()
-    temperature: Annotated[
-        Annotated[float, Meta(ge=0.01, le=1e9)] | None,
-        About("Give each source a share in proportion to its size to the power 1/T.", "T"),
-    ] = None
     seed: Annotated[int, About("For the sample of a source with max_bytes.", "N")] = 0
     split_size: Annotated[
         Positive | None, About("A unit of work.  [default: 64MB, less for a small corpus]", SIZE)
     ] = None
     input_storage_options: Annotated[
         dict[str, Any], About("the inputs", flag="--input-storage-option")
-    ] = {}
+    ] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if self.inputs and self.sources:
             raise ValueError("both inputs and sources are set: make the inputs one more source")
         check_distinct("source", [source.name for source in self.sources])
@@ -126,6 +119,15 @@ class InputOptions(msgspec.Struct, frozen=True, kw_only=True):
     def all_sources(self) -> tuple[Source, ...]:
         """Plain `inputs` are one source, named "default"."""
         return (Source(name="default", paths=self.inputs),) if self.inputs else self.sources
+
+
+class MixOptions(Group):
+    """How much each source counts, beyond its own weight or share."""
+
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0.01, le=1e9)] | None,
+        About("Give each source a share in proportion to its size to the power 1/T.", "T"),
+    ] = None
 
 
 def _listed(fields: str | list[str]) -> tuple[str, ...]:

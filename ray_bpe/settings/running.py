@@ -1,38 +1,45 @@
-"""This module defines the settings that say where a job runs and writes. None changes a result."""
+"""The settings that say where a job runs and writes. None changes a result."""
 
+from dataclasses import field
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
 
-from ray_bpe.settings.fields import SIZE, About, Name, Positive
+from ray_bpe.settings.fields import SIZE, About, Group, Name, Positive, keep_one
 
 
-class OutputOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """Where the result and the checkpoint go."""
+class OutputOptions(Group):
+    """Where the result goes."""
 
     output: Annotated[
         Name | None, About("The folder to write.", "URL", "--output -o", is_url=True)
     ] = None
     overwrite: Annotated[bool, About("Replace a different result in the output.")] = False
+    output_storage_options: Annotated[
+        dict[str, Any], About("the output and checkpoint", flag="--output-storage-option")
+    ] = field(default_factory=dict)
+
+
+class CheckpointOptions(Group):
+    """Where unfinished work and the status are kept."""
+
     checkpoint: Annotated[
         Name | None,
         About("[default: OUTPUT.checkpoint]", "URL", overrides=("no_checkpoint",), is_url=True),
     ] = None
     no_checkpoint: Annotated[bool, About("For throwaway runs.", overrides=("checkpoint",))] = False
+
+    def check(self) -> None:
+        keep_one(self, "checkpoint", "no_checkpoint")
+
+
+class SavingOptions(Group):
     checkpoint_interval: Annotated[
         float, Meta(ge=0), About("Between a worker's saves.", "SECONDS")
     ] = 120.0
-    output_storage_options: Annotated[
-        dict[str, Any], About("the output and checkpoint", flag="--output-storage-option")
-    ] = {}
-
-    def __post_init__(self) -> None:
-        if self.checkpoint and self.no_checkpoint:
-            raise ValueError("both checkpoint and no_checkpoint are set: keep one")
 
 
-class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
+class RunOptions(Group):
     """The engine and its workers."""
 
     address: Annotated[
@@ -55,4 +62,8 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     scratch: Annotated[
         Name | None,
         About("A local folder for what passes a worker's memory.  [default: the system's]", "DIR"),
+    ] = None
+    status: Annotated[
+        Name | None,
+        About("A folder for the status.  [default: the checkpoint or output]", "URL", is_url=True),
     ] = None

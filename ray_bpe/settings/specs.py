@@ -1,19 +1,27 @@
-"""This module defines the settings of `ray-bpe tokenize`."""
+"""The spec of each job: the groups of settings that it takes.
 
-from typing import Annotated, Literal
+One config file serves all jobs. Each passes over the keys of the others, but for those in its
+`cannot_obey`, which a user could expect to change its result.
+"""
 
-import msgspec
+from typing import Annotated, ClassVar, Literal
 
-from ray_bpe.settings.fields import SIZE, About, Name, Positive, check_distinct
+from ray_bpe.errors import ConfigError
+from ray_bpe.settings.fields import SIZE, About, Group, Name, Positive, check_distinct, keep_one
+from ray_bpe.settings.inputs import InputOptions, MixOptions, ReadOptions
+from ray_bpe.settings.running import CheckpointOptions, OutputOptions, RunOptions, SavingOptions
+from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, RecipeOptions, TokenOptions
 
 LayoutName = Literal["megatron", "datatrove", "parquet"]
 IDS_COLUMN = "input_ids"
+FEW_DOCUMENTS = 3  # by default, `eval` lists the tokens that occur in fewer
+_Tokenizer = Annotated[Name | None, About(is_url=True)]  # the command's first argument
 
 
-class TokenizeOptions(msgspec.Struct, frozen=True, kw_only=True):
+class TokenizeOptions(Group):
     """How token ids are laid out in files."""
 
-    tokenizer: Annotated[Name | None, About(is_url=True)] = None  # for the command's argument
+    tokenizer: _Tokenizer = None
     layout: Annotated[LayoutName | None, About("The files to write.")] = None
     shard_size: Annotated[
         Positive | None,
@@ -32,7 +40,7 @@ class TokenizeOptions(msgspec.Struct, frozen=True, kw_only=True):
         tuple[Name, ...], About("A field to carry into Parquet, beside the ids.", "FIELD")
     ] = ()
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if self.id_bits not in (None, 16, 32):
             raise ValueError(f"id_bits is {self.id_bits}: use 16 or 32")
         check_distinct("the kept field", self.keep)
@@ -40,3 +48,92 @@ class TokenizeOptions(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(f"the {self.layout} layout holds only ids: drop keep, or use parquet")
         if IDS_COLUMN in self.keep:
             raise ValueError(f"the new ids take the column {IDS_COLUMN!r}: do not keep that field")
+
+
+class ReportOptions(Group):
+    """What `eval` reports."""
+
+    parallel: Annotated[bool, About("The sources are translations: compare their tokens.")] = False
+    min_documents: Annotated[
+        Positive | None,
+        About(f"List the tokens that occur in fewer documents.  [default: {FEW_DOCUMENTS}]", "N"),
+    ] = None
+    html: Annotated[Name | None, About("Also write a self-contained page.", "URL")] = None
+
+
+class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
+    """What every job takes."""
+
+    required: ClassVar[tuple[str, ...]] = ()
+    cannot_obey: ClassVar[tuple[str, ...]] = ()
+
+    def require(self, *keys: str) -> None:
+        for key in keys:
+            if not (getattr(self, key) or (key == "vocab_size" and getattr(self, "add", None))):
+                flag = "TOKENIZER" if key == "tokenizer" else "--" + key.replace("_", "-")
+                raise ConfigError(f"{key} is not set: pass {flag}, or set it in the config file")
+
+
+class CountSpec(SavingOptions, TokenOptions, Spec):
+    """Counts are stored unweighted, for every source."""
+
+    required: ClassVar[tuple[str, ...]] = ("output",)
+
+    def check(self) -> None:
+        if self.special_token_ids and not (self.from_tokenizer or self.like):
+            raise ValueError("special_token_ids is for the file of --from or --like: use --special")
+
+
+class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, CountSpec):
+    required = ("vocab_size",)
+    counts: Annotated[
+        tuple[Name, ...], About("Stored counts, or a (word, count) table.", "URL", is_url=True)
+    ] = ()
+
+    def check(self) -> None:
+        keep_one(self, "vocab_size", "add")
+        for key in ("add", "first_new_id"):
+            if getattr(self, key) and not self.from_tokenizer:
+                raise ValueError(f"{key} is for an extension: name the old tokenizer with --from")
+        self.check_languages(self.sources)
+        if self.parity and self.from_tokenizer:
+            raise ValueError("parity cannot be used with --from: train anew, perhaps with --like")
+        if self.parity and self.tie_break != "largest_content":
+            raise ValueError("parity breaks ties by largest_content: drop tie_break")
+        has_fractions = any(s.share or (s.weight or 0) % 1 for s in self.sources)
+        if self.min_frequency > 1 and (has_fractions or self.temperature):
+            raise ValueError(
+                "min_frequency applies to multiplied counts, and with shares or fractional weights "
+                "the multipliers have no natural scale: use whole weights"
+            )
+
+
+class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
+    required, cannot_obey = ("tokenizer", "output", "layout"), ("add_bos",)
+    eos_token: Annotated[
+        Name | None, About("The token after each document.  [default: the tokenizer's]", "TOKEN")
+    ] = None
+
+    def check(self) -> None:
+        keep_one(self, "eos_token", "no_eos")
+
+
+class EvalSpec(ReportOptions, Spec):
+    """It writes no folder, so of the output's settings only the storage options matter."""
+
+
+class PruneSpec(CheckpointOptions, MixOptions, Spec):
+    required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
+    tokenizer: _Tokenizer = None
+    vocab_size: Annotated[
+        tuple[int, ...], About("Remove the rarest tokens, down to this size.", "N", repeats=False)
+    ] = ()
+    min_documents: Annotated[
+        Positive | None, About("Remove the tokens that occur in fewer documents.", "N")
+    ] = None
+
+    def check(self) -> None:
+        if len(self.vocab_size) > 1:
+            raise ValueError("prune writes one tokenizer: give --vocab-size one size")
+        if not (self.vocab_size or self.min_documents):
+            raise ValueError("say how far to prune: pass --vocab-size, --min-documents or both")

@@ -1,31 +1,36 @@
-"""This module defines the settings of the methods that go beyond ordinary BPE.
-
-This module defines the settings that say how text is pretokenized, and what is learned.
-"""
+"""The settings that say how text is pretokenized, and what is learned."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.limits import MAX_VOCAB_SIZE
-from ray_bpe.settings.fields import About, Name, Positive, check_distinct
+from ray_bpe.settings.fields import About, Group, Name, Positive, check_distinct, keep_one
 from ray_bpe.settings.inputs import Source
 
+Preset = Literal[
+    "gpt2", "cl100k", "o200k", "llama3", "qwen2", "nanochat", "simple",
+    "deepseek3", "tekken", "qwen3.5", "kimi", "smollm2",
+]  # fmt: skip
 Normalize = Literal["nfc", "nfkc"]
 Unit = Literal["byte", "unicode"]
 InitialAlphabet = Literal["raw", "byte_level"]
 TieBreak = Literal["smallest_pair_id", "largest_content"]
 _Count = Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
 
+# The settings of SuperBPE's paper. The text that this pattern skips, whole sentences, is kept too.
+SUPERWORDS_REGEX = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+MAX_WORDS = 4
+_WINDOW_STEPS = 100  # as in the paper on parity
 
-class RecipeOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What decides the pretokens of a text. Counts depend on these."""
+
+class RecipeOptions(Group):
+    """What decides the pretokens of a text, or completes a tokenizer's file that does not say."""
 
     pattern: Annotated[
-        str | None,
+        Preset | None,
         About("One of {choices}.  [default: gpt2]", "PRESET", overrides=("regex", "steps")),
     ] = None
     regex: Annotated[
@@ -49,6 +54,21 @@ class RecipeOptions(msgspec.Struct, frozen=True, kw_only=True):
         tuple[Name, ...],
         About("A special token that the old file lacks, at its id.", "TOKEN=ID", "--special-id"),
     ] = ()
+
+    def check(self) -> None:
+        keep_one(self, "pattern", "regex", "steps")
+        check_distinct("special token", self.special_tokens or ())
+        _check_lengths(self.special_tokens or ())
+        parse_special_ids(self.special_token_ids)
+
+    @property
+    def ids_of_specials(self) -> dict[str, int]:
+        return parse_special_ids(self.special_token_ids)
+
+
+class TokenOptions(RecipeOptions):
+    """The tokens that a new tokenizer has before any is learned. Counts depend on these too."""
+
     added_tokens: Annotated[
         tuple[Name, ...], About("A token that is kept whole, and not special.", "TOKEN", "--added")
     ] = ()
@@ -77,29 +97,24 @@ class RecipeOptions(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
 
-    def __post_init__(self) -> None:
-        for rivals in ("pattern", "regex", "steps"), ("from_tokenizer", "like"):
-            if len(given := [key for key in rivals if getattr(self, key)]) > 1:
-                raise ValueError(f"both {given[0]} and {given[1]} are set: keep one")
-        check_distinct("special token", self.special_tokens or ())
+    def check(self) -> None:
+        keep_one(self, "from_tokenizer", "like")
         check_distinct("added token", self.added_tokens)
-        for special in (*(self.special_tokens or ()), *self.roles.values()):
-            if len(special.encode()) == 1:
-                raise ValueError(
-                    f"the special token {special!r} is a single byte, which has an id already: "
-                    "use a longer one"
-                )
-        if self.ids_of_specials and not (self.from_tokenizer or self.like):
-            raise ValueError("special_token_ids is for the file of --from or --like: use --special")
+        _check_lengths(self.roles.values())
 
     @property
     def roles(self) -> dict[str, str]:
         roles = {role: getattr(self, role) for role in ("bos_token", "eos_token", "pad_token")}
         return {role: token for role, token in roles.items() if token}
 
-    @property
-    def ids_of_specials(self) -> dict[str, int]:
-        return parse_special_ids(self.special_token_ids)
+
+def _check_lengths(specials: Iterable[str]) -> None:
+    for special in specials:
+        if len(special.encode()) == 1:
+            raise ValueError(
+                f"the special token {special!r} is a single byte, which has an id already: use a "
+                "longer one"
+            )
 
 
 def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:
@@ -111,7 +126,7 @@ def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:
     return {token: int(id) for _, token, id in parts}
 
 
-class LearnOptions(msgspec.Struct, frozen=True, kw_only=True):
+class LearnOptions(Group):
     """What is learned from the counts, and what the tokenizer has besides."""
 
     vocab_size: Annotated[
@@ -165,13 +180,7 @@ class LearnOptions(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
 
 
-# The settings of SuperBPE's paper. The text that this pattern skips, whole sentences, is kept too.
-SUPERWORDS_REGEX = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
-MAX_WORDS = 4
-_WINDOW_STEPS = 100  # as in the paper on parity
-
-
-class MethodOptions(msgspec.Struct, frozen=True, kw_only=True):
+class MethodOptions(Group):
     """Which method picks the merges."""
 
     superwords_after: Annotated[
@@ -197,7 +206,7 @@ class MethodOptions(msgspec.Struct, frozen=True, kw_only=True):
         About("With parity: pass over a source that got many recent merges."),
     ] = False
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         for key in ("superwords_regex", "max_words"):
             if getattr(self, key) and not self.superwords_after:
                 raise ValueError(f"{key} is for superwords: set superwords_after too")

@@ -1,1 +1,1 @@
-"""This package reads and writes files at any fsspec URL, and keeps their secrets out of sight."""
+"""Files at any fsspec URL, their secrets, and the commit of a result. Nothing here knows of BPE."""

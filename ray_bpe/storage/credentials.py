@@ -1,4 +1,4 @@
-"""This module keeps secrets out of logs, command lines and stored files."""
+"""Keeping secrets out of logs, command lines and stored files."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""This module keeps Python from exiting while a daemon thread is inside a C++ library.
+"""Keeping Python from exiting while a daemon thread is inside a C++ library.
 
 Python ends such a thread as soon as it asks for the GIL, as pyarrow does in order to read from a
 Python stream. Ending it there aborts the process, which then exits with 134 and not its own code.

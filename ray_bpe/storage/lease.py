@@ -1,104 +1,187 @@
-"""This module lets one run at a time change a folder, on any file system.
+"""One run at a time changes a folder, and no write of an earlier run can land in it.
 
-The holder creates a file that must not exist yet, and rewrites it every few seconds. A file that
-stays the same for much longer was left by a run that died, and is taken over.
+A run announces itself with a file of its own, and holds the lease if it then sees no other's. That
+needs no conditional write. A rival whose heartbeat stands still has died, and is removed.
+
+Checking a lease before a write is not enough, since the write may arrive at any later time. So each
+is made in two steps, with the check between them:
+
+    store the content out of sight ──▶ check the lease ──▶ put it in its place
+
+A new holder first revokes all that is out of sight. So whatever passed its check earlier is either
+in its place already, where the holder sees it, or can never get there.
 """
 
 import contextlib
 import logging
 import os
+import random
+import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import IO
 
-from ray_bpe.errors import MissingFileError, StorageError
+from ray_bpe.errors import ChangedFileError, MissingFileError, PassingStorageError, StorageError
+from ray_bpe.storage.drivers.base import Write
+from ray_bpe.storage.drivers.hub import Hub
 from ray_bpe.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-LEASE_FILE = ".lease"
 EXPIRY_SECONDS = 15.0
-_RENEWALS_BEFORE_EXPIRY = 5
+_BEATS_BEFORE_EXPIRY = 5
 _POLL_SECONDS = 0.1
-_ABANDONED: set[bytes] = set()  # holders in this process whose files storage may have kept
+_CHUNK_BYTES = 8 << 20  # S3 takes no part under 5 MiB but the last
+_LEASE = re.compile(r"\.lease(-\w+)?")
+_LEFTOVER = re.compile(r"\.(shard-\w+|(.+\.)?[0-9a-f]{12,16})\.partial|\.lease-\w+\.beat")
 
 
-class Lease:
-    def __init__(self, folder: Location) -> None:
-        self._folder, self._file = folder, folder / LEASE_FILE
-        self._holder = os.urandom(8).hex().encode()
+@dataclass(frozen=True)
+class Leased(Location):
+    """A location whose changes take effect only while a run holds its lease."""
+
+    lease: Location = field(compare=False)
+    may_upload: bool = True  # whether the store's own uploads can be revoked
 
     def check(self) -> None:
-        """Call this before each change: a run that was frozen for long has lost its lease."""
-        if not self._is_ours(self._read()):
-            raise StorageError(
-                f"another run has taken over {self._folder}: let it finish, then run again"
+        if self.lease.read_if_present() is None:
+            lost = ChangedFileError(
+                f"another run has taken over {self.lease.parent}: let it finish"
             )
+            lost.location = self.lease
+            raise lost from None
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator["Lease"]:
+    def aside(self) -> str:
+        """Return a path for content that is not yet in its place."""
+        return (self.lease.parent / f".{os.urandom(8).hex()}.partial").path
+
+    def write(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        self._put(
+            lambda: (view[i : i + _CHUNK_BYTES] for i in range(0, len(view) or 1, _CHUNK_BYTES))
+        )
+
+    def upload(self, file: IO[bytes]) -> None:
+        """Write the content of an open file, a few chunks at a time."""
+
+        def chunks() -> Iterator[bytes]:
+            file.seek(0)
+            return chain([file.read(_CHUNK_BYTES)], iter(lambda: file.read(_CHUNK_BYTES), b""))
+
+        self._put(chunks)
+
+    def _put(self, chunks: Callable[[], Iterator[bytes | memoryview]]) -> None:
+        put = self.driver.upload if self.may_upload else self.driver.write_aside
+        write = Write(self.fs, self.path, chunks, self.aside(), self.check)
+        self.retrying("write", lambda: put(write))
+
+    def replace_with(self, aside: str) -> None:
+        """Take the second step, for a file that the caller has written."""
+        self.check()
         try:
-            self._acquire()
-        except StorageError:
-            _ABANDONED.add(self._holder)
-            raise
-        released = threading.Event()
-        renewer = threading.Thread(target=self._renew, args=[released], daemon=True)
-        renewer.start()
-        try:
-            yield self
-        finally:
-            released.set()
-            renewer.join()
-            _ABANDONED.add(self._holder)
-            with contextlib.suppress(StorageError):  # the lease then expires by itself
-                if self._is_ours(self._read()):
-                    self._file.delete()
-                _ABANDONED.discard(self._holder)
-
-    def _acquire(self) -> None:
-        seen, seen_at = None, 0.0
-        while not self._is_ours(content := self._read()):
-            if content is None:
-                self._file.retrying("write", self._create)
-            elif content.partition(b" ")[0] in _ABANDONED:
-                self._file.delete()
-            elif content != seen:
-                if seen is None:
-                    log.info("Waiting for another run that writes to %s.", self._folder)
-                seen, seen_at = content, time.monotonic()
-            elif time.monotonic() - seen_at >= EXPIRY_SECONDS:
-                self._file.delete()
-            else:
-                time.sleep(_POLL_SECONDS)
-
-    def _create(self) -> None:
-        """Stores refuse the loser of a race with errors of their own, so reading back decides."""
-        fs, path = self._file.fs, self._file.path
-        try:
-            if self._file.is_local:
-                fs.makedirs(self._folder.path, exist_ok=True)
-                with fs.open(path, "xb") as file:
-                    file.write(self._holder)
-            else:
-                with contextlib.suppress(PermissionError):  # a bucket is not ours to create
-                    fs.makedirs(self._folder.path, exist_ok=True)
-                fs.pipe_file(path, self._holder, mode="create")
-        except Exception:
-            if not fs.exists(path):
-                raise
-
-    def _renew(self, released: threading.Event) -> None:
-        while not released.wait(EXPIRY_SECONDS / _RENEWALS_BEFORE_EXPIRY):
-            with contextlib.suppress(StorageError):  # `check` reports what follows from it
-                self.check()
-                self._file.write(b"%b %d" % (self._holder, time.monotonic_ns()))
-
-    def _is_ours(self, content: bytes | None) -> bool:
-        return content is not None and content.startswith(self._holder)
-
-    def _read(self) -> bytes | None:
-        try:
-            return self._file.read()
+            self.retrying("write", lambda: self.driver.move(self.fs, aside, self.path))
         except MissingFileError:
-            return None
+            self.check()
+            raise
+
+    def delete(self) -> None:
+        with contextlib.suppress(MissingFileError):
+            self.retrying("delete", lambda: self.driver.delete(self.fs, self.path, self.check))
+
+    def revoke(self, names: str) -> bool:
+        """Revoke the unfinished writes to the files that match. Return `may_upload`."""
+
+        def is_ours(path: str) -> bool:
+            if is_named_so := re.fullmatch(f"{re.escape((self / '').path)}(?:{names})", path):
+                self.check()
+            return bool(is_named_so)
+
+        for file in self.children():
+            if _LEFTOVER.fullmatch(file.name) and not file.name.startswith(self.lease.name):
+                file.delete()
+        try:
+            self.retrying("list", lambda: self.driver.cancel_uploads(self.fs, self.path, is_ours))
+        except PassingStorageError:
+            raise
+        except StorageError:  # this user may not
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class _InRepository(Leased):
+    """Changes are gathered for one commit."""
+
+    changes: dict[str, bytes | None] = field(default_factory=dict, compare=False)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.changes[self.path] = bytes(data)
+
+    def delete(self) -> None:
+        self.changes[self.path] = None
+
+    def revoke(self, names: str) -> bool:
+        return True
+
+
+@contextlib.contextmanager
+def leased(folder: Location, names: str) -> Iterator[Leased]:
+    """Wait for any other run. `names` is a regular expression for the files that runs write."""
+    if isinstance(hub := folder.driver, Hub) and hub.is_repository(folder.path):
+        parent = folder.retrying("write", lambda: hub.head(folder.fs, folder.path))
+        yield (pending := _InRepository(folder.fs, folder.path, folder))
+        folder.retrying("write", lambda: hub.commit(folder.fs, pending.changes, parent))
+        return
+    held, released = Leased(folder.fs, folder.path, _acquire(folder)), threading.Event()
+    beating = threading.Thread(target=_beat, args=[held.lease, released], daemon=True)
+    beating.start()
+    try:
+        yield replace(held, may_upload=held.revoke(names))
+    finally:
+        released.set()
+        beating.join()
+        with contextlib.suppress(StorageError):  # the lease then expires by itself
+            _remove(held.lease)
+
+
+def _acquire(folder: Location) -> Location:
+    while True:
+        lease = folder / f".lease-{os.urandom(8).hex()}"
+        lease.write(b"")
+        rivals = [f for f in folder.children() if _LEASE.fullmatch(f.name) and f.name != lease.name]
+        if not rivals:
+            return lease
+        lease.delete()
+        log.info("Waiting for another run that writes to %s.", folder)
+        for rival in rivals:
+            _outlast(rival)
+        time.sleep(random.uniform(0, _POLL_SECONDS))  # so that two who met do not meet again
+
+
+def _outlast(lease: Location) -> None:
+    seen, seen_at = None, time.monotonic()
+    while lease.read_if_present() is not None:
+        if (beat := _heartbeat_of(lease).read_if_present()) != seen:
+            seen, seen_at = beat, time.monotonic()
+        elif time.monotonic() - seen_at >= EXPIRY_SECONDS:
+            _remove(lease)
+        time.sleep(_POLL_SECONDS)
+
+
+def _beat(lease: Location, released: threading.Event) -> None:
+    while not released.wait(EXPIRY_SECONDS / _BEATS_BEFORE_EXPIRY):
+        with contextlib.suppress(StorageError):  # `check` reports what follows from it
+            _heartbeat_of(lease).write(b"%d" % time.monotonic_ns())
+
+
+def _heartbeat_of(lease: Location) -> Location:
+    """It is a file of its own, so that a late beat cannot bring a lost lease back."""
+    return lease.at(f"{lease.path}.beat")
+
+
+def _remove(lease: Location) -> None:
+    _heartbeat_of(lease).delete()
+    lease.delete()

@@ -1,7 +1,7 @@
-"""This module expands a file, a folder or a glob to all of its files, or raises.
+"""A file, a folder or a glob as all of its files, or an error.
 
-It lists each folder once, and those of one depth side by side. A folder that cannot be listed is
-an error, never an empty folder.
+Each folder is listed once, and those of one depth side by side. A folder that cannot be listed is
+never taken for an empty one.
 """
 
 import fnmatch
@@ -172,7 +172,7 @@ class _Lister:
     def _each(self, request: Callable[[Location], T], paths: Iterable[str]) -> list[T]:
         locations = map(self._at, paths)
         if self._root.driver.is_concurrent and not self._root.is_local:
-            return side_by_side(request, locations)
+            return list(side_by_side(request, locations))
         return list(map(request, locations))
 
     def _at(self, path: str) -> Location:

@@ -1,4 +1,4 @@
-"""This module gives files at any fsspec URL atomic writes, retries and errors that name them."""
+"""A file or folder at any fsspec URL, with atomic writes, retries and errors that name it."""
 
 import concurrent.futures
 import contextlib
@@ -7,12 +7,12 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 import fsspec
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import (
     ConfigError,
     MissingFileError,
@@ -20,17 +20,15 @@ from ray_bpe.errors import (
     RayBpeError,
     StorageError,
 )
-from ray_bpe.heartbeat import Heartbeat, current
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
-from ray_bpe.storage.drivers.base import Driver, Info
-from ray_bpe.storage.requests import in_background, may_pass, with_retries
+from ray_bpe.storage.drivers.base import Driver, Info, ObjectStore, Write
+from ray_bpe.storage.requests import in_background, may_pass, waiting_out_outages, with_retries
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 log = logging.getLogger(__name__)
 
-BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
 # This bounds a listing or a look-up where the store's library would wait for ever.
 ANSWER_SECONDS = 600.0
 # The extra of this package that installs the library for a protocol.
@@ -41,18 +39,6 @@ EXTRAS = {
     "hf": "hf",
 }
 UNDECODED = re.compile("[\udc80-\udcff]")  # in a name, bytes that are not UTF-8
-# A put to these is whole or absent. Elsewhere we write aside and rename.
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
-_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
-
-
-class Entry(NamedTuple):
-    """A file or a folder, as the listing of its parent describes it."""
-
-    location: "Location"
-    size: int  # 0 if the listing gives none
-    modified: float | None  # in seconds since 1970, by the store's clock
-    is_folder: bool
 
 
 @dataclass(frozen=True)
@@ -63,9 +49,7 @@ class Location:
     path: str
 
     @staticmethod
-    def of(url: "Url | Location", options: Mapping[str, Any] | None = None) -> "Location":
-        if isinstance(url, Location):
-            return url
+    def of(url: Url, options: Mapping[str, Any] | None = None) -> "Location":
         url, options = os.fspath(url), expand_variables(options or {})
         if UNDECODED.search(url):
             raise ConfigError(f"the name {redact(url)!r} is not UTF-8: rename it, or use another")
@@ -83,20 +67,34 @@ class Location:
     def __str__(self) -> str:
         return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Self:
         return self.at(f"{self.path.rstrip('/')}/{name}")
 
-    def at(self, path: str) -> "Location":
+    def at(self, path: str) -> Self:
         """Return another path on the same file system."""
-        return Location(self.fs, path)
+        return replace(self, path=path)
 
     @property
     def name(self) -> str:
         return self.path.rstrip("/").rpartition("/")[2]
 
     @property
+    def parent(self) -> Self:
+        return self.at(self.path.rstrip("/").rpartition("/")[0] or self.fs.root_marker)
+
+    @property
+    def real_url(self) -> str:
+        """Its one name, past any symbolic links."""
+        return os.path.realpath(self.path) if self.is_local else str(self).rstrip("/")
+
+    @property
     def is_local(self) -> bool:
-        return "file" in self._protocols
+        protocol = self.fs.protocol
+        return "file" in ([protocol] if isinstance(protocol, str) else protocol)
+
+    @property
+    def is_repository(self) -> bool:
+        return self.driver.is_repository(self.path)
 
     @property
     def driver(self) -> Driver:
@@ -115,24 +113,12 @@ class Location:
     def is_folder(self) -> bool:
         return (self.info() or {}).get("type") == "directory"
 
-    def children(self) -> list["Location"]:
+    def children(self) -> list[Self]:
         """Return all that a folder holds, by name, or raise. An absent folder holds nothing."""
         try:
-            paths = self._ask("list", self.driver.names)
+            return [self.at(path) for path in sorted(info["name"] for info in self.listing())]
         except MissingFileError:
             return []
-        return [self.at(path) for path in sorted(paths) if not self._is_at(path)]
-
-    def entries(self) -> list[Entry]:
-        """Return what `children` does, with sizes and times."""
-        try:
-            listing = sorted(self.listing(), key=lambda info: str(info["name"]))
-        except MissingFileError:
-            return []
-        return [
-            Entry(self.at(i["name"]), i.get("size") or 0, _modified(i), i["type"] == "directory")
-            for i in listing
-        ]
 
     def listing(self) -> list[Info]:
         """Return what the store says of all that a folder holds. An absent folder raises."""
@@ -145,23 +131,36 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
 
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except MissingFileError:
+            return None
+
+    def start_if_present(self, size: int) -> bytes | None:
+        """Return the first bytes of a file that may be large."""
+        try:
+            return bytes(
+                self.retrying("read", lambda: self.fs.cat_file(self.path, start=0, end=size))
+            )
+        except MissingFileError:
+            return None
+
     def write(self, data: bytes | memoryview) -> None:
         """Replace the file at once: readers see the old content or the new, never a mixture."""
-        if _OBJECT_STORES & self._protocols:
+        if isinstance(self.driver, ObjectStore):
             self.retrying("write", lambda: self.fs.pipe_file(self.path, bytes(data)))
         else:
-            self.retrying("write", lambda: self._write_and_rename(data))
+            aside = (self.parent / f".{os.urandom(8).hex()}.tmp").path
+            write = Write(self.fs, self.path, lambda: [data], aside)
+            self.retrying("write", lambda: self.driver.write_aside(write))
 
     def delete(self) -> None:
         """Remove a file, if it is there. (`rm` would take its name for a glob.)"""
         with contextlib.suppress(MissingFileError):
             self.retrying("delete", lambda: self.fs.rm_file(self.path))
 
-    def retrying(
-        self, verb: str, request: Callable[[], T], heartbeat: Heartbeat | None = None
-    ) -> T:
-        """Make a request. `heartbeat` is that of the thread that waits for it, if it is another."""
-
+    def retrying(self, verb: str, request: Callable[[], T]) -> T:
         def attempt() -> T:
             with self.driver.turn(self.fs):
                 return request()
@@ -169,9 +168,8 @@ class Location:
         def warn(error: BaseException) -> None:
             log.warning("Could not %s %s (%s); trying again.", verb, self, self._cause(error))
 
-        heartbeat = heartbeat or current()
         try:
-            return with_retries(attempt, BACKOFF_SECONDS, heartbeat, warn)
+            return with_retries(attempt, warn)
         except RayBpeError:
             raise
         except Exception as error:
@@ -215,32 +213,14 @@ class Location:
         text = redact(str(error) or type(error).__name__, self.fs.storage_options)
         return " ".join(text.split())
 
-    def _is_at(self, path: str) -> bool:
-        return path.strip("/") == self.path.strip("/")
-
     def _below(self, listing: Iterable[Info]) -> list[Info]:
-        return [info for info in listing if not self._is_at(info["name"])]
-
-    @property
-    def _protocols(self) -> set[str]:
-        protocol = self.fs.protocol
-        return {protocol} if isinstance(protocol, str) else set(protocol)
-
-    def _write_and_rename(self, data: bytes | memoryview) -> None:
-        folder = self.path.rpartition("/")[0]
-        partial = f"{folder}/.{self.name}.{os.urandom(6).hex()}.partial"
-        self.fs.makedirs(folder or "/", exist_ok=True)
-        try:
-            self.fs.pipe_file(partial, data)
-            # fsspec's `mv` would move the file into a folder of that name.
-            (os.replace if self.is_local else self.fs.mv)(partial, self.path)
-        finally:
-            if self.fs.exists(partial):
-                self.fs.rm_file(partial)
+        return [info for info in listing if info["name"].strip("/") != self.path.strip("/")]
 
 
-def _modified(info: Info) -> float | None:
-    time = next((info[key] for key in _TIME_KEYS if info.get(key) is not None), None)
-    if isinstance(time, datetime):
-        return time.timestamp()
-    return time if isinstance(time, int | float) else None
+def write_if_possible(file: Location, data: bytes, consequence: str) -> None:
+    """Write a file that the run can do without, and so must not wait long for."""
+    try:
+        with waiting_out_outages(False):
+            file.write(data)
+    except StorageError as error:
+        log.warning("%s: %s.", consequence, error)

@@ -1,18 +1,18 @@
-"""This module makes requests on daemon threads.
+"""How requests to a store are retried, and made side by side.
 
-An executor's threads are joined at exit, so they would keep a failed run waiting for a stalled
-server.
-
-This module tells the storage faults that may pass from those that last, and retries them.
+They run on daemon threads. An executor's threads are joined at exit, so they would keep a failed
+run waiting for a stalled server.
 """
 
+import contextlib
+import contextvars
 import errno
 import random
 import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -20,12 +20,15 @@ from typing import TypeVar
 
 import tenacity
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
-from ray_bpe.heartbeat import Heartbeat
 
 A = TypeVar("A")
 T = TypeVar("T")
 
+BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
+_MORE_TRIES_IN_AN_OUTAGE = 25
+_WAITS_OUT_OUTAGES = contextvars.ContextVar("waits_out_outages", default=False)
 _REQUESTS_AT_ONCE = 16
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _LASTING_ERRORS = (
@@ -42,13 +45,20 @@ _PASSING_ERROR_NAME = re.compile(
 )
 
 
-def with_retries(
-    request: Callable[[], T],
-    pauses: Sequence[float],
-    heartbeat: Heartbeat,
-    warn: Callable[[BaseException], None],
-) -> T:
+@contextlib.contextmanager
+def waiting_out_outages(waits: bool = True) -> Iterator[None]:
+    """Retry for minutes, not seconds. A worker's task can move, but a driver's cannot."""
+    token = _WAITS_OUT_OUTAGES.set(waits)
+    try:
+        yield
+    finally:
+        _WAITS_OUT_OUTAGES.reset(token)
+
+
+def with_retries(request: Callable[[], T], warn: Callable[[BaseException], None]) -> T:
     """Try once, and again after each pause while the fault may pass. Then raise the last error."""
+    more = _MORE_TRIES_IN_AN_OUTAGE if _WAITS_OUT_OUTAGES.get() else 0
+    pauses = BACKOFF_SECONDS + BACKOFF_SECONDS[-1:] * more
 
     def sleep(seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -105,15 +115,17 @@ def in_background(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="ray_bpe", daemon=True).start()
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[run], name="ray_bpe", daemon=True).start()
     return future
 
 
-def side_by_side(request: Callable[[A], T], items: Iterable[A]) -> list[T]:
-    """Return the results in order. After an error, no more requests begin."""
+def side_by_side(
+    request: Callable[[A], T], items: Iterable[A], at_once: int = _REQUESTS_AT_ONCE
+) -> Iterator[T]:
+    """Yield the results in order, with so many under way. After an error, no more begin."""
     started = (in_background(partial(request, item)) for item in items)
-    waiting, results = deque(islice(started, _REQUESTS_AT_ONCE)), []
+    waiting = deque(islice(started, at_once))
     while waiting:
-        results.append(waiting.popleft().result())
+        yield waiting.popleft().result()
         waiting.extend(islice(started, 1))
-    return results

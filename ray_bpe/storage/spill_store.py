@@ -1,4 +1,4 @@
-"""This module keeps arrays in memory up to a limit, and past it on a local disk.
+"""Arrays in memory up to a limit, and past it on a local disk.
 
 Scratch files are unlinked as they are made. So the system frees them when their last array goes or
 the process ends, even by a kill, and no run ever finds another's.

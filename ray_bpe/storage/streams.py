@@ -1,4 +1,4 @@
-"""This module reads one version of a stored file as a seekable stream.
+"""One version of a stored file, as a seekable stream.
 
 Reads are retried, and can be made ahead of need. A stream that was given a stamp raises
 `ChangedFileError` if the file is another version or is gone, at the latest as its `with` block
@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError, MissingFileError, StorageError
 from ray_bpe.storage.drivers.base import Driver, Target, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
@@ -80,7 +79,7 @@ class _Version:
 
     def __init__(self, location: Location, size: int, stamp: str | None) -> None:
         self.location, self.was_read = location, False
-        self.target = Target(location.fs, location.path, size, stamp, heartbeat.current())
+        self.target = Target(location.fs, location.path, size, stamp)
 
     def fetch(self, span: range) -> memoryview:
         with contextlib.closing(_Handle(self)) as handle:
@@ -101,7 +100,7 @@ class _Version:
         """Some file systems spell a time in one way in a listing, and in another in a look-up."""
         if self.location.is_local or type(self.location.driver) is not Driver:
             return False
-        listing = self.location.at(self.location.path.rpartition("/")[0]).listing()
+        listing = self.location.parent.listing()
         wanted = (self.location.path, self.target.stamp)
         return any((info["name"], stamp_of(info)) == wanted for info in listing)
 
@@ -117,7 +116,7 @@ class _Handle:
     def read_into(self, position: int, buffer: memoryview) -> int:
         request = functools.partial(self._download.read_into, position, buffer)
         try:
-            if count := self._location.retrying("read", request, self._target.heartbeat):
+            if count := self._location.retrying("read", request):
                 return count
         except ChangedFileError:
             pass

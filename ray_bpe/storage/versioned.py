@@ -1,13 +1,16 @@
-"""This module writes and parses our JSON files, each of which names its format and version."""
+"""Our JSON files, each of which names its format and version."""
 
 import hashlib
+import logging
 from typing import Any, TypeVar
 
 import msgspec
 
 from ray_bpe.errors import FormatError
+from ray_bpe.storage.location import Location
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class NewerFormatError(FormatError):
@@ -38,6 +41,18 @@ def parse(name: str, version: int, data: bytes, kind: type[T], source: object) -
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise FormatError(f"{source} is damaged, or is no ray_bpe {name} file: {error}") from None
+
+
+def read_if_sound(file: Location, name: str, version: int, kind: type[T]) -> T | None:
+    """Return None for a file that is absent or damaged, where its work can be done again."""
+    try:
+        data = file.read_if_present()
+        return None if data is None else parse(name, version, data, kind, file)
+    except NewerFormatError:
+        raise
+    except FormatError as error:
+        log.info("%s.", error)
+        return None
 
 
 def fingerprint(*values: Any) -> str:

@@ -1,1 +1,1 @@
-"""This package writes a corpus as shards of token ids, for `ray-bpe tokenize`."""
+"""A corpus as shards of token ids, for `ray-bpe tokenize`."""

@@ -1,4 +1,4 @@
-"""This module encodes the documents of a segment, and ends each with the EOS token.
+"""The ids of the documents of a segment, each ended by the EOS token.
 
 A document of plain text belongs to the segment in which it begins. So a segment passes over any
 text that continues an earlier document, and reads past its own end to finish its last.

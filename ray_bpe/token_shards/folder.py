@@ -1,42 +1,74 @@
-"""This module keeps the folder of a run's shards, so that it never holds those of two runs.
+"""The folder of a run's shards, which never holds those of two runs.
 
-_receipts/claim.json    written first: the fingerprint of the run that may write here
+_receipts/claim.json    written first: the fingerprint of the run that writes here
 shard-00012-00000.bin   the first shard of split 12; each file appears whole or not at all
 _receipts/00012.json    written after all shards of split 12, with their checksums
-manifest.json           written last
+manifest.json           written last: the list of all shards
 """
 
-import re
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+import hashlib
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.errors import ConfigError, FormatError, MissingFileError, StorageError
-from ray_bpe.runtime.progress import STATUS_FILE
 from ray_bpe.storage import versioned
+from ray_bpe.storage.commit import Output
+from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
-from ray_bpe.token_shards.layouts import LAYOUTS
-from ray_bpe.token_shards.manifest import (
-    MANIFEST_FILE,
-    Manifest,
-    TokenShard,
-    read_manifest,
-    write_manifest,
-)
+from ray_bpe.storage.own_files import SHARDS
+from ray_bpe.storage.requests import side_by_side
+from ray_bpe.tokenizer.model import Model
 
-T = TypeVar("T")
-R = TypeVar("R")
+VERSION = 1  # of the manifest, and of receipts
+MANIFEST_FILE, _CLAIM = "manifest.json", "_receipts/claim.json"
 
-VERSION = 1
-DRAFT_NAME = ".shard-{}.partial"
-_RECEIPTS, _CLAIM = "_receipts", "claim.json"
-_SUFFIXES = "|".join(re.escape(suffix) for layout in LAYOUTS.values() for suffix in layout.files)
-_SHARD = re.compile(rf"shard-\d+-\d+(?:{_SUFFIXES})")
-_DRAFT = re.compile(r"\.shard-\w+\.partial")
-_REQUESTS_AT_ONCE = 16
+
+class Checksum(msgspec.Struct, frozen=True):
+    bytes: int
+    sha256: str
+
+
+class TokenShard(msgspec.Struct):
+    name: str  # that of its files, without a suffix
+    source: str
+    documents: int
+    tokens: int
+    files: dict[str, Checksum]
+
+
+class SourceTotals(msgspec.Struct):
+    shards: int
+    documents: int
+    tokens: int
+    text: Totals  # what was read, skipped and replaced
+
+
+class TokenizerFacts(msgspec.Struct):
+    name: str
+    digest: str
+    vocab_size: int
+
+    @staticmethod
+    def of(name: str, model: Model) -> "TokenizerFacts":
+        """The digest covers all that decides a text's ids, and not how a file stores that."""
+        merges = [merge[:3] for merge in model.merges]
+        added = sorted(zip(model.added_tokens(), model.named.values(), strict=True))
+        rules = model.recipe, model.unit, model.whole_words, model.unknown_id
+        digest = hashlib.sha256(msgspec.json.encode((model.tokens, merges, added, rules)))
+        return TokenizerFacts(name, digest.hexdigest(), len(model.tokens))
+
+
+class Manifest(msgspec.Struct):
+    fingerprint: str  # of the inputs and of all settings that the shards depend on
+    tokenizer: TokenizerFacts
+    layout: str
+    dtype: str  # of an id, as NumPy names it
+    eos_id: int | None
+    documents: int
+    tokens: int
+    sources: dict[str, SourceTotals]
+    shards: list[TokenShard]  # in the order of the documents
 
 
 class Receipt(msgspec.Struct):
@@ -47,88 +79,47 @@ class Receipt(msgspec.Struct):
     totals: Totals = msgspec.field(default_factory=Totals)
 
 
-def own_files(root: Location) -> str:
-    """Return a regular expression for the URLs that runs write there."""
-    names = _SHARD.pattern, rf"{_RECEIPTS}/.*", re.escape(MANIFEST_FILE), re.escape(STATUS_FILE)
-    return f"{re.escape(str(root / ''))}(?:{'|'.join(names)})"
+class ShardFolder(Output):
+    kind = SHARDS
 
+    def __init__(self, folder: Location, overwrite: bool, fingerprint: str) -> None:
+        super().__init__(folder, overwrite)
+        self._fingerprint = fingerprint
 
-class ShardFolder(NamedTuple):
-    """A folder as one run sees it. Only the holder of its lease may `claim` and `finish`."""
-
-    root: Location
-    fingerprint: str
-
-    def claim(self, splits: Mapping[str, str], overwrite: bool) -> None:
-        """Refuse another run's shards, or else delete those that this run would not make too.
-
-        `splits` has the fingerprint of each split, by name.
-        """
-        names = [file.name for file in self.root.children()]
-        claimed = _fingerprint(lambda: self._read(_CLAIM))
-        owners = {claimed} if claimed else set()
-        if MANIFEST_FILE in names:
-            owners.add(_fingerprint(lambda: read_manifest(self.root)) or claimed or "unknown")
-        shards = list(filter(_SHARD.fullmatch, names))
-        is_foreign = owners != {self.fingerprint} and bool(shards or MANIFEST_FILE in names)
-        if is_foreign and not overwrite:
-            raise ConfigError(
-                f"{self.root} holds shards from other inputs or settings, or another tokenizer: "
-                "pass --overwrite to replace those that differ, or choose another --output"
-            )
-        if is_foreign:
-            # These go first, so that a crash leaves nothing that vouches for a part of the shards.
-            (self.root / MANIFEST_FILE).delete()
-            (self.root / _RECEIPTS / _CLAIM).delete()
-            receipts = _at_once(lambda split: self.receipt(split, splits[split]), splits)
-            wanted = {name for r in receipts if r for shard in r.shards for name in shard.files}
-            _at_once(Location.delete, (self.root / name for name in shards if name not in wanted))
-        self._write(_CLAIM, Receipt(self.fingerprint))
-
-    def check_claim(self) -> None:
-        """A worker asks before each change, since it may have outlived its run."""
-        if self._read(_CLAIM).fingerprint != self.fingerprint:
-            raise StorageError(f"another run has taken over {self.root}: let it finish")
-
-    def receipt(self, split: str, fingerprint: str) -> Receipt | None:
-        try:
-            receipt = self._read(f"{split}.json")
-        except (MissingFileError, FormatError):
+    def other_result(self) -> str | None:
+        claim = versioned.read_if_sound(self.folder / _CLAIM, "receipt", VERSION, Receipt)
+        listed = versioned.read_if_sound(self.folder / MANIFEST_FILE, "manifest", VERSION, Manifest)
+        owners = {record.fingerprint for record in (claim, listed) if record}
+        if owners == {self._fingerprint} or all("/" in name for name in self.present()):
             return None
-        return receipt if receipt.fingerprint == fingerprint else None
+        return "shards from other inputs or settings, or another tokenizer"
 
-    def write_receipt(self, split: str, receipt: Receipt) -> None:
-        self.check_claim()
-        self._write(f"{split}.json", receipt)
+    def claim(self, folder: Leased, splits: Mapping[str, str]) -> None:
+        """Delete the shards that this run would not make too. `splits` has fingerprints by name."""
+        if self.other_result():
+            receipts = side_by_side(lambda name: read_receipt(folder, name, splits[name]), splits)
+            shards = (shard for receipt in receipts if receipt for shard in receipt.shards)
+            (folder / _CLAIM).delete()  # so that a crash leaves nothing that vouches for a part
+            self.clear(folder, MANIFEST_FILE, _files_of(shards, splits))
+        write_receipt(folder, "claim", Receipt(self._fingerprint))
 
-    def finish(self, manifest: Manifest) -> None:
-        """Delete the drafts of lost workers and all unlisted shards, and write the manifest."""
-        present = {file.name for file in self.root.children()}
-        listed = {name for shard in manifest.shards for name in shard.files}
-        if missing := listed - present:
-            raise StorageError(f"{self.root / min(missing)} was deleted meanwhile: run again")
-        strays = (n for n in present - listed if _SHARD.fullmatch(n) or _DRAFT.fullmatch(n))
-        _at_once(Location.delete, (self.root / name for name in strays))
-        write_manifest(self.root, manifest)
-
-    def _read(self, name: str) -> Receipt:
-        location = self.root / _RECEIPTS / name
-        return versioned.parse("receipt", VERSION, location.read(), Receipt, location)
-
-    def _write(self, name: str, receipt: Receipt) -> None:
-        (self.root / _RECEIPTS / name).write(versioned.dump("receipt", VERSION, receipt))
+    def publish(self, folder: Leased, manifest: Manifest, splits: Iterable[str]) -> None:
+        files = {MANIFEST_FILE: versioned.dump("manifest", VERSION, manifest)}
+        self.commit(folder, files, {_CLAIM, *_files_of(manifest.shards, splits)})
 
 
-def _fingerprint(read: Callable[[], Receipt | Manifest]) -> str | None:
-    """A file that is absent or damaged has none."""
-    try:
-        return read().fingerprint
-    except versioned.NewerFormatError:
-        raise
-    except (MissingFileError, FormatError):
-        return None
+def read_receipt(folder: Location, split: str, fingerprint: str) -> Receipt | None:
+    found = versioned.read_if_sound(folder / _receipt_name(split), "receipt", VERSION, Receipt)
+    return found if found and found.fingerprint == fingerprint else None
 
 
-def _at_once(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
-        return list(threads.map(request, items))
+def write_receipt(folder: Leased, split: str, receipt: Receipt) -> None:
+    (folder / _receipt_name(split)).write(versioned.dump("receipt", VERSION, receipt))
+
+
+def _files_of(shards: Iterable[TokenShard], splits: Iterable[str]) -> set[str]:
+    return {*map(_receipt_name, splits), *(name for shard in shards for name in shard.files)}
+
+
+def _receipt_name(split: str) -> str:
+    return f"_receipts/{split}.json"

@@ -1,4 +1,4 @@
-"""This module writes the files of each layout, given a shard's bare ids. All are little-endian."""
+"""The files of each layout, made from a shard's bare ids. All are little-endian."""
 
 import struct
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""This module decides all that the shards depend on, before any text is read.
+"""All that the shards depend on, decided before any text is read.
 
 The corpus is divided into splits of `shard_size` stored bytes, and each split makes its own shards.
 So no shard waits for the text before it, and none depends on which worker makes it, or when.
@@ -6,20 +6,19 @@ So no shard waits for the text before it, and none depends on which worker makes
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from ray_bpe.corpus.files import File, no_fields_error
+from ray_bpe.corpus.files import no_fields_error
+from ray_bpe.corpus.sources import Listed
 from ray_bpe.corpus.splits import Split, make_splits, segments_of
 from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.settings.inputs import ReadOptions
-from ray_bpe.settings.specs import TokenizeOptions
+from ray_bpe.settings.specs import TokenizeSpec
 from ray_bpe.storage import versioned
+from ray_bpe.storage.credentials import redact
 from ray_bpe.token_shards.documents import Rules
-from ray_bpe.token_shards.folder import Receipt
+from ray_bpe.token_shards.folder import Manifest, Receipt, SourceTotals, TokenizerFacts
 from ray_bpe.token_shards.layouts import LAYOUTS
-from ray_bpe.token_shards.manifest import Manifest, SourceTotals, TokenizerFacts
 from ray_bpe.token_shards.worker import Task
 from ray_bpe.token_shards.writer import Packing
 from ray_bpe.tokenizer.model import Model
@@ -29,32 +28,18 @@ _SMALLEST_DEFAULT_SHARD, _LARGEST_DEFAULT_SHARD = 16_000_000, 256_000_000
 _SMALLEST_SPLIT = 64_000
 
 
-class Listed(NamedTuple):
-    """A source, with its files in order."""
-
-    name: str
-    files: list[File]
-    reading: ReadOptions
-
-
 class Plan:
-    def __init__(
-        self,
-        name: str,
-        model: Model,
-        sources: Sequence[Listed],
-        options: TokenizeOptions,
-        eos_token: str | None,
-    ) -> None:
-        assert options.layout
-        _check_has_fields(sources, options.keep)
+    def __init__(self, spec: TokenizeSpec, model: Model, sources: Sequence[Listed]) -> None:
+        assert spec.layout and spec.tokenizer
+        name = redact(spec.tokenizer)
+        _check_has_fields(sources, spec.keep)
         self._tokenizer = TokenizerFacts.of(name, model)
-        eos_id = None if options.no_eos else _eos_id(model, eos_token)
-        self.rules = Rules(model, eos_id, options.match_specials, options.keep)
-        id_type = LAYOUTS[options.layout].id_type(len(model.tokens), options.id_bits)
-        size = options.shard_size or _default_shard_size(sources)
-        stored_name = name if options.layout == "datatrove" else ""
-        self.packing = Packing(options.layout, id_type.name, size // id_type.itemsize, stored_name)
+        eos_id = None if spec.no_eos else _eos_id(model, spec.eos_token)
+        self.rules = Rules(model, eos_id, spec.match_specials, spec.keep)
+        id_type = LAYOUTS[spec.layout].id_type(len(model.tokens), spec.id_bits)
+        size = spec.shard_size or _default_shard_size(sources)
+        stored_name = name if spec.layout == "datatrove" else ""
+        self.packing = Packing(spec.layout, id_type.name, size // id_type.itemsize, stored_name)
         settings = versioned.fingerprint(
             self._tokenizer.digest,
             Pretokenizer(model.recipe, model.added_tokens()).stored_settings(),
@@ -118,8 +103,8 @@ def _default_shard_size(sources: Sequence[Listed]) -> int:
 def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
     # With no bound on its names, a split does not depend on where the corpus lies.
     splits = [
-        (name, split)
-        for name, files, reading in sources
+        (source.name, split)
+        for source, files, reading in sources
         for split in make_splits(segments_of(files, reading, size), reading, size, math.inf)
     ]
     digits = max(5, len(str(len(splits))))

@@ -1,4 +1,4 @@
-"""This module makes the shards of one split, unless they are stored and intact."""
+"""Making the shards of one split, unless they are stored and intact."""
 
 import contextlib
 import tempfile
@@ -8,12 +8,10 @@ from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import RayBpeError, StorageError
 from ray_bpe.runtime.memory import Allowance
+from ray_bpe.storage.lease import Leased
 from ray_bpe.token_shards.documents import DocumentEncoder, Rules
-from ray_bpe.token_shards.drafts import is_stored
-from ray_bpe.token_shards.folder import Receipt, ShardFolder
-from ray_bpe.token_shards.writer import Packing, ShardWriter
-
-_FRACTION_FOR_THE_CACHE = 0.5
+from ray_bpe.token_shards.folder import Receipt, read_receipt, write_receipt
+from ray_bpe.token_shards.writer import Packing, ShardWriter, is_stored
 
 
 class Task(NamedTuple):
@@ -21,6 +19,14 @@ class Task(NamedTuple):
     source: str
     split: Split
     fingerprint: str  # of all that its shards depend on
+
+    @property
+    def description(self) -> str:
+        return self.split.description
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.split.stored_bytes
 
 
 class Outcome(NamedTuple):
@@ -30,16 +36,14 @@ class Outcome(NamedTuple):
 
 class TokenizingWorker:
     def __init__(
-        self, rules: Rules, packing: Packing, folder: ShardFolder, allowance: Allowance
+        self, rules: Rules, packing: Packing, folder: Leased, allowance: Allowance
     ) -> None:
         self._packing, self._folder, self._scratch = packing, folder, allowance.scratch
-        cache_bytes = int(allowance.bytes_here() * _FRACTION_FOR_THE_CACHE)
-        self._encoder = DocumentEncoder(rules, cache_bytes, allowance.record_limit)
+        self._encoder = DocumentEncoder(rules, allowance.cache_bytes(), allowance.record_limit)
 
     def make(self, task: Task) -> Outcome:
-        root = self._folder.root
-        self._folder.check_claim()
-        if receipt := self._folder.receipt(task.name, task.fingerprint):
+        (root := self._folder).check()
+        if receipt := read_receipt(root, task.name, task.fingerprint):
             files = (file for shard in receipt.shards for file in shard.files.items())
             if all(is_stored(root / name, checksum) for name, checksum in files):
                 return Outcome(receipt, 0)
@@ -53,7 +57,7 @@ class TokenizingWorker:
                 f"cannot write a shard in {where} ({error.strerror or error}): make room there, "
                 "and run again to resume"
             ) from None
-        self._folder.write_receipt(task.name, outcome.receipt)
+        write_receipt(root, task.name, outcome.receipt)
         return outcome
 
     def _write(self, task: Task) -> Outcome:

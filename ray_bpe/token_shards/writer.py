@@ -1,21 +1,76 @@
-"""This module packs a split's documents into shards, in order.
+"""Packing a split's documents into shards, in order.
 
-A shard takes documents for as long as they fit. One that fits no shard has a shard to itself.
+A shard takes documents for as long as they fit. One that fits no shard has a shard to itself. Files
+are drafted on a local disk, so that memory need not hold them.
 """
 
 import contextlib
+import hashlib
+import io
 import shutil
-from typing import Any, NamedTuple
+import tempfile
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from ray_bpe.jit import Int64s
+from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.settings.specs import LayoutName
+from ray_bpe.storage.lease import Leased
+from ray_bpe.storage.location import Location
+from ray_bpe.storage.streams import Stream
 from ray_bpe.token_shards.documents import Run
-from ray_bpe.token_shards.drafts import Draft, is_stored
-from ray_bpe.token_shards.folder import ShardFolder
+from ray_bpe.token_shards.folder import Checksum, TokenShard
 from ray_bpe.token_shards.layouts import LAYOUTS, Content
-from ray_bpe.token_shards.manifest import Checksum, TokenShard
+
+_READ_BYTES = 1 << 20
+
+
+class Draft:
+    """A draft for a local folder lies in it, to be renamed. Any other is a nameless file."""
+
+    def __init__(self, folder: Leased, scratch: str | None) -> None:
+        self._path: Path | None = None
+        self.file: IO[bytes]
+        if folder.is_local:
+            self._path = Path(folder.aside())
+            self.file = self._path.open("w+b")
+        else:
+            if scratch:
+                Path(scratch).mkdir(parents=True, exist_ok=True)
+            self.file = tempfile.TemporaryFile(dir=scratch, prefix="ray_bpe-")  # noqa: SIM115
+
+    def checksum(self) -> Checksum:
+        self.file.seek(0)
+        return _checksum(self.file)
+
+    def store(self, location: Leased) -> None:
+        self.file.flush()
+        location.replace_with(str(self._path)) if self._path else location.upload(self.file)
+
+    def close(self) -> None:
+        if self._path:
+            self._path.unlink(missing_ok=True)
+        self.file.close()
+
+
+def is_stored(location: Location, checksum: Checksum) -> bool:
+    """Say whether a file has this content. It is read whole, unless its size differs."""
+    if (location.info() or {}).get("size") != checksum.bytes:
+        return False
+    with Stream(location, checksum.bytes) as stream:
+        stream.expect([range(checksum.bytes)])
+        return _checksum(stream) == checksum
+
+
+def _checksum(file: IO[bytes] | io.BufferedReader) -> Checksum:
+    digest, size = hashlib.sha256(), 0
+    while data := file.read(_READ_BYTES):
+        stop_if_cancelled()
+        digest.update(data)
+        size += len(data)
+    return Checksum(size, digest.hexdigest())
 
 
 class Packing(NamedTuple):
@@ -31,14 +86,14 @@ class ShardWriter:
     """It stores each shard as soon as that is full. Close it, whatever happens."""
 
     def __init__(
-        self, folder: ShardFolder, packing: Packing, split: str, source: str, scratch: str | None
+        self, folder: Leased, packing: Packing, split: str, source: str, scratch: str | None
     ) -> None:
         self.shards: list[TokenShard] = []
         self.stored_files = 0  # those that were not there already
         self._folder, self._packing, self._scratch = folder, packing, scratch
         self._split, self._source = split, source
         self._id_type = np.dtype(packing.id_type)
-        self._ids = Draft(folder.root, scratch)
+        self._ids = Draft(folder, scratch)
         self._tokens = 0  # in `_ids`, with those of a document that is still open
         self._ends: list[Int64s] = []  # none is empty
         self._kept: list[Any] = []
@@ -64,7 +119,7 @@ class ShardWriter:
         tokens, name = int(offsets[-1]), f"shard-{self._split}-{len(self.shards):05}"
         files = {}
         with contextlib.closing(self._ids) as ids:
-            self._ids = Draft(self._folder.root, self._scratch)
+            self._ids = Draft(self._folder, self._scratch)
             ids.file.seek(size := tokens * self._id_type.itemsize)
             shutil.copyfileobj(ids.file, self._ids.file)
             ids.file.truncate(size)
@@ -73,7 +128,7 @@ class ShardWriter:
                 if write is None:
                     files[name + suffix] = self._store(ids, name + suffix)
                     continue
-                with contextlib.closing(Draft(self._folder.root, self._scratch)) as draft:
+                with contextlib.closing(Draft(self._folder, self._scratch)) as draft:
                     write(content, draft.file)
                     files[name + suffix] = self._store(draft, name + suffix)
         self.shards.append(TokenShard(name, self._source, len(offsets) - 1, tokens, files))
@@ -91,9 +146,8 @@ class ShardWriter:
         self._tokens += len(run.ids)
 
     def _store(self, draft: Draft, name: str) -> Checksum:
-        checksum, location = draft.checksum(), self._folder.root / name
+        checksum, location = draft.checksum(), self._folder / name
         if not is_stored(location, checksum):
-            self._folder.check_claim()
             draft.store(location)
             self.stored_files += 1
         return checksum

@@ -11,7 +11,7 @@ from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokeniz
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.storage.location import Location
 from ray_bpe.token_shards import layouts
-from ray_bpe.token_shards.manifest import read_manifest
+from ray_bpe.token_shards.folder import read_manifest
 
 from helpers import END, ROOT
 from shard_readers import read_documents, read_shards, shard_files, tokenize, write_jsonl

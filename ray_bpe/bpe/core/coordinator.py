@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from ray_bpe.bpe.core.chunk import Packing
-from ray_bpe.bpe.core.history import Request
+from ray_bpe.bpe.core.history import NO_TURNS, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
 from ray_bpe.bpe.core.ranking import Threshold, sum_by_key
 from ray_bpe.bpe.core.shard import Shard
@@ -59,6 +59,7 @@ class RoundStats(msgspec.Struct):
 class Round(NamedTuple):
     merges: Merges  # none only when no eligible pair reaches the floor
     stats: RoundStats
+    turns: Int64s = NO_TURNS  # those of the request, and this round's
 
 
 class _Narrowing(NamedTuple):

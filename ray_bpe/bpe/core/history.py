@@ -18,6 +18,7 @@ from ray_bpe.settings.vocabulary import TieBreak
 from ray_bpe.tokenizer.words import Alphabet, Merges
 
 NO_LENGTH_CAP = 1 << 40
+NO_TURNS = np.empty(0, np.int64)
 _BARRED = NO_LENGTH_CAP + 1
 
 
@@ -93,6 +94,7 @@ class Request:
     rules: Rules
     spellings: list[bytes]  # by symbol
     wanted: int  # the most merges to learn
+    turns: Int64s = field(default_factory=NO_TURNS.copy)  # with parity: whose each step was
 
     @property
     def divides_ties(self) -> bool:

@@ -1,6 +1,7 @@
 """This module holds the words of one worker, and answers the coordinator's questions about them."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -84,6 +85,14 @@ class Shard:
             table = MergeTable(history.merges)
             chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)
         return Level(chunks, history, self._bounds, Threshold(0))
+
+
+def shards_of(words: Counts, count: int) -> list[Shard]:
+    """Divide words that are in memory into shards of equal bytes."""
+    offsets = words.strings.offsets
+    inner = np.searchsorted(offsets, np.linspace(offsets[0], offsets[-1], count + 1)[1:-1])
+    edges = [0, *inner.tolist(), words.strings.size]
+    return [Shard([words.between(first, end)]) for first, end in pairwise(edges)]
 
 
 @kernel

@@ -1,19 +1,17 @@
-"""This module checks and receives a web server's reply to a request for a range of bytes.
-
-This module lists and downloads files through the calls that every fsspec file system has.
-"""
+"""Listing, downloading and writing through the calls that every fsspec file system has."""
 
 import contextlib
 import errno
+import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.heartbeat import Heartbeat
 
 Info = Mapping[str, Any]  # what fsspec says of a path: "name", "type", "size" and more
 
@@ -25,6 +23,7 @@ _STAMP_KEYS = (
     *("Last-Modified", "modify", "sha", "CRC"),
 )
 _SMALLEST_REQUEST = 64 << 10
+_CHANGED = (412, 416)  # the condition failed, or the range now lies past the end
 
 
 def stamp_of(info: Info) -> str:
@@ -42,7 +41,16 @@ class Target(NamedTuple):
     path: str
     size: int
     stamp: str | None  # None if any version of that size will do
-    heartbeat: Heartbeat  # of the thread that wants the bytes
+
+
+class Write(NamedTuple):
+    """A write in two steps: the content is stored out of sight, and then takes its place."""
+
+    fs: Any
+    path: str
+    chunks: Callable[[], Iterable[bytes | memoryview]]  # from the start, for each try
+    aside: str  # a hidden path that it may use
+    check: Callable[[], None] = lambda: None  # called between the steps, to raise
 
 
 class Download:
@@ -107,15 +115,56 @@ class Driver:
     def info(self, fs: Any, path: str) -> Info:
         return dict(fs.info(path))
 
-    def names(self, fs: Any, path: str) -> Iterable[str]:
-        return list(fs.ls(path, detail=False))
-
     def entries(self, fs: Any, path: str) -> Iterable[Info]:
         """List a folder. fsspec's `walk`, `find` and `glob` would take an error for no files."""
         return list(fs.ls(path, detail=True))
 
     def tree(self, fs: Any, path: str) -> Iterable[Info]:
         raise NotImplementedError
+
+    def write_aside(self, write: Write) -> None:
+        """Once `write.aside` is deleted, the second step fails, however late it comes."""
+        fs, path, chunks, aside, check = write
+        self.make_folder(fs, path.rpartition("/")[0])
+        try:
+            with fs.open(aside, "wb") as file:
+                for chunk in chunks():
+                    file.write(chunk)
+                    heartbeat.beat()
+            check()
+            try:
+                self.move(fs, aside, path)
+            except FileNotFoundError:
+                raise ConnectionError("its draft is gone") from None  # the next check says why
+        except BaseException:
+            with contextlib.suppress(Exception):  # the first error is the one to tell of
+                fs.rm_file(aside)
+            raise
+
+    def upload(self, write: Write) -> None:
+        """Write in the store's own two steps, if it has any. `cancel_uploads` revokes those."""
+        self.write_aside(write)
+
+    def cancel_uploads(self, fs: Any, folder: str, is_ours: Callable[[str], bool]) -> None:
+        """Cancel the unfinished uploads to the paths below a folder that are ours."""
+
+    def make_folder(self, fs: Any, path: str) -> None:
+        fs.makedirs(path or "/", exist_ok=True)
+
+    def move(self, fs: Any, source: str, path: str) -> None:
+        if isinstance(fs, LocalFileSystem):
+            os.replace(source, path)  # noqa: PTH105 (`mv` would move it into a folder of that name)
+        else:
+            fs.mv(source, path)
+
+    def delete(self, fs: Any, path: str, check: Callable[[], None]) -> None:
+        """Where the store can, delete only the version that was there before `check`."""
+        check()
+        fs.rm_file(path)
+
+    def is_repository(self, path: str) -> bool:
+        """Whether each write there would be a commit, in a history that is kept."""
+        return False
 
     def checks_each_read(self, target: Target) -> bool:
         """Say whether downloads compare the stamp, so that no look-up is needed after them."""
@@ -129,10 +178,17 @@ class Driver:
 
 
 class ObjectStore(Driver):
-    """S3, GCS and Azure. Each has a `find` of its own, which raises as it should."""
+    """A put to one is whole or absent. Each has a `find` of its own, which raises as it should."""
 
     is_flat = True
     has_timeouts = True
+
+    def make_folder(self, fs: Any, path: str) -> None:
+        """There are none, and the bucket is not ours to look at or to create."""
+
+    def move(self, fs: Any, source: str, path: str) -> None:
+        fs.cp_file(source, path)
+        fs.rm_file(source)
 
     def tree(self, fs: Any, path: str) -> Iterable[Info]:
         found = fs.find(path, detail=True)
@@ -142,9 +198,6 @@ class ObjectStore(Driver):
         entries = [info for info in self.entries(fs, path) if info["name"].startswith(f"{path}/")]
         folders = (info["name"] for info in entries if info["type"] == "directory")
         return [*entries, *(info for folder in folders for info in self.tree(fs, folder))]
-
-
-_CHANGED = (412, 416)  # the condition failed, or the range now lies past the end
 
 
 def range_header(position: int, buffer: memoryview) -> str:
@@ -180,14 +233,14 @@ def check_range(headers: Mapping[str, str], position: int, target: Target) -> No
 class Body:
     """Gathers the start of a body, and beats the heartbeat for each chunk that arrives."""
 
-    def __init__(self, size: int, target: Target) -> None:
-        self.missing, self._heartbeat = size, target.heartbeat
+    def __init__(self, size: int) -> None:
+        self.missing = size
         self._chunks: list[bytes] = []
 
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk[: self.missing])
         self.missing -= len(self._chunks[-1])
-        self._heartbeat.beat()
+        heartbeat.beat()
 
     async def receive(self, stream: Any) -> None:
         while self.missing and (chunk := await stream.read(self.missing)):

@@ -1,4 +1,4 @@
-"""This module downloads from Google Cloud Storage, with gzipped objects as they are stored.
+"""Google Cloud Storage, with gzipped objects downloaded as they are stored.
 
 gcsfs unpacks an object with `Content-Encoding: gzip` as it arrives. A range of one cannot be
 unpacked, and the listed size is the packed one, so our readers unpack it themselves.
@@ -29,7 +29,7 @@ class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
         if not is_stored_gzipped(self._opened().details):
             return super().read_into(position, buffer)
-        body = Body(len(buffer), self.target)
+        body = Body(len(buffer))
         sync(self.target.fs.loop, self._receive, position, range_header(position, buffer), body)
         return body.copy_to(buffer)
 

@@ -1,6 +1,6 @@
-"""This module reads files from a web server, and takes the links of an index page for a folder.
+"""Files on a web server, where the links of an index page are a folder.
 
-It makes its own requests in fsspec's session, because fsspec calls every URL a file and every
+We make our own requests in fsspec's session, because fsspec calls every URL a file and every
 failure a missing file.
 """
 
@@ -32,12 +32,12 @@ _INDEX_TYPES = ("text/html", "application/json", "application/xml", "text/xml")
 
 class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
-        body = Body(len(buffer), self.target)
+        body = Body(len(buffer))
         sync(self.target.fs.loop, self._receive, position, range_header(position, buffer), body)
         return body.copy_to(buffer)
 
     async def _receive(self, position: int, span: str, body: Body) -> None:
-        fs, url, _, stamp, _ = self.target
+        fs, url, _, stamp = self.target
         # The reply's own validator is compared: `If-Match` fails across a redirect to a mirror.
         async with _request(fs, "GET", url, Range=span) as reply:
             if stamp:
@@ -62,9 +62,6 @@ class Http(Driver):
             if info["size"] is not None:
                 return info
         return dict(sync(fs.loop, _look_up, fs, "GET", path))
-
-    def names(self, fs: Any, path: str) -> Iterable[str]:
-        return [entry["name"] for entry in self.entries(fs, path)]
 
     def entries(self, fs: Any, path: str) -> Iterable[Info]:
         """An index page gives no sizes, so each file that is wanted has to be looked up."""

@@ -1,4 +1,4 @@
-"""This module reads the repositories of the Hugging Face Hub, at `hf://` URLs.
+"""The repositories of the Hugging Face Hub, at `hf://` URLs.
 
 `HfFileSystem` lists a file's whole folder in order to open it, keeps every listing, and pickles
 them all. So it is used for listing alone, and is made to forget.
@@ -6,7 +6,7 @@ them all. So it is used for listing alone, and is made to forget.
 
 import contextlib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ray_bpe.errors import ChangedFileError
@@ -28,7 +28,7 @@ class _Download(Download):
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
 
-        fs, path, _, stamp, _ = self.target
+        fs, path, _, stamp = self.target
         if _is_in_bucket(path):
             return super().read_into(position, buffer)
         file = fs.resolve_path(path)
@@ -41,7 +41,7 @@ class _Download(Download):
         )
         headers = build_hf_headers(token=fs.token)
         headers |= {"Range": range_header(position, buffer), "Accept-Encoding": "identity"}
-        body = Body(len(buffer), self.target)
+        body = Body(len(buffer))
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=SILENCE_SECONDS
         ) as reply:
@@ -84,8 +84,41 @@ class Hub(Driver):
     def tree(self, fs: Any, path: str) -> Iterable[Info]:
         return [_stamped(info) for info in fs.find(path, detail=True, refresh=True).values()]
 
+    def is_repository(self, path: str) -> bool:
+        return not _is_in_bucket(path)
+
+    def head(self, fs: Any, path: str) -> str:
+        """Return the latest commit, or raise unless this user may add one."""
+        api, at = _api_of(fs), fs.resolve_path(path)
+        api.auth_check(at.repo_id, repo_type=at.repo_type, write=True)
+        return str(api.repo_info(at.repo_id, repo_type=at.repo_type, revision=at.revision).sha)
+
+    def commit(self, fs: Any, changes: Mapping[str, bytes | None], parent: str) -> None:
+        """Write and delete (None) in one commit, which fails if `parent` is no longer the head."""
+        from huggingface_hub import CommitOperationAdd as Add
+        from huggingface_hub import CommitOperationDelete as Delete
+
+        operations: list[Any] = []
+        for path, data in changes.items():
+            name = (at := fs.resolve_path(path)).path_in_repo
+            operations.append(Delete(name) if data is None else Add(name, data))
+        _api_of(fs).create_commit(
+            at.repo_id,
+            operations,
+            commit_message="Write a tokenizer with ray-bpe",
+            repo_type=at.repo_type,
+            revision=at.revision,
+            parent_commit=parent,
+        )
+
     def checks_each_read(self, target: Target) -> bool:
         return not _is_in_bucket(target.path)
+
+
+def _api_of(fs: Any) -> Any:
+    from huggingface_hub import HfApi
+
+    return HfApi(fs.endpoint, fs.token)
 
 
 def _is_in_bucket(path: str) -> bool:

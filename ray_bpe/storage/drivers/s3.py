@@ -1,26 +1,32 @@
-"""This module downloads from S3, on the condition that the object still has the listed ETag."""
+"""S3: downloads on the condition of the listed ETag, and uploads that can be revoked."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from fsspec.asyn import sync
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage.drivers.base import (
     Body,
     Download,
     ObjectStore,
     Target,
+    Write,
     check_range,
     check_status,
     range_header,
     stamp_of,
 )
-from ray_bpe.storage.requests import status_of
+from ray_bpe.storage.requests import may_pass, side_by_side, status_of
+
+_PARTS_AT_ONCE = 4
 
 
 class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
-        fs, path, _, stamp, _ = self.target
+        fs, path, _, stamp = self.target
         bucket, key, version = fs.split_path(path)
         request = {"Bucket": bucket, "Key": key, "Range": range_header(position, buffer)}
         if version:
@@ -29,7 +35,7 @@ class _Download(Download):
         # s3fs has this option for servers that mishandle the condition.
         if etag and not getattr(fs, "local_expiry_check", False):
             request["IfMatch"] = f'"{etag}"'
-        body = Body(len(buffer), self.target)
+        body = Body(len(buffer))
         try:
             reply = fs.call_s3("get_object", **request, **fs.req_kw)
         except OSError as error:
@@ -50,6 +56,51 @@ class _Download(Download):
 
 class S3(ObjectStore):
     download = _Download
+
+    def upload(self, write: Write) -> None:
+        """A multipart upload shows nothing until it is completed, and needs no copy."""
+        fs, (bucket, key, _) = write.fs, write.fs.split_path(write.path)
+        upload = {"Bucket": bucket, "Key": key}
+        upload["UploadId"] = fs.call_s3("create_multipart_upload", **upload)["UploadId"]
+
+        def send(part: tuple[int, bytes | memoryview]) -> dict[str, Any]:
+            reply = fs.call_s3("upload_part", **upload, PartNumber=part[0], Body=bytes(part[1]))
+            heartbeat.beat()
+            return {"PartNumber": part[0], "ETag": reply["ETag"]}
+
+        try:
+            parts = list(side_by_side(send, enumerate(write.chunks(), 1), _PARTS_AT_ONCE))
+            write.check()
+            fs.call_s3("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
+        except FileNotFoundError:
+            raise ConnectionError("its upload is gone") from None  # the next check says why
+        except BaseException:
+            with contextlib.suppress(Exception):  # the first error is the one to tell of
+                fs.call_s3("abort_multipart_upload", **upload)
+            raise
+
+    def cancel_uploads(self, fs: Any, folder: str, is_ours: Callable[[str], bool]) -> None:
+        bucket, prefix, _ = fs.split_path(folder)
+        start: dict[str, str] = {}
+        while True:
+            page = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **start)
+            for upload in page.get("Uploads", ()):
+                if is_ours(f"{bucket}/{upload['Key']}"):
+                    with contextlib.suppress(FileNotFoundError):  # it has just ended
+                        fs.call_s3("abort_multipart_upload", upload, Bucket=bucket)
+            if not page.get("IsTruncated"):
+                return
+            start = {key: page[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker")}
+
+    def delete(self, fs: Any, path: str, check: Callable[[], None]) -> None:
+        (bucket, key, _), etag = fs.split_path(path), stamp_of(fs.info(path))
+        check()
+        try:
+            fs.call_s3("delete_object", Bucket=bucket, Key=key, IfMatch=f'"{etag}"')
+        except OSError as error:
+            if may_pass(error):
+                raise
+            super().delete(fs, path, check)  # the store knows no condition, or the file is newer
 
     def checks_each_read(self, target: Target) -> bool:
         # A server that lists no ETags leaves a time as the stamp, and only that has a space.

@@ -1,0 +1,157 @@
+"""The commands that run no job: `encode`, `decode`, `convert`, `status` and `warm`."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from ray_bpe.cli.flags import flags, flags_of, recipe_options_of, storage_flag
+from ray_bpe.errors import StorageError
+from ray_bpe.formats.table import FORMATS, WRITABLE
+from ray_bpe.logs import one_line, plural
+from ray_bpe.settings.vocabulary import RecipeOptions
+
+if TYPE_CHECKING:
+    from ray_bpe.storage.location import Location
+    from ray_bpe.tokenizer.model import Model
+
+log = logging.getLogger(__name__)
+
+_READ_BYTES = 1 << 20
+_ARGUMENTS = [
+    click.argument("tokenizer"),
+    click.argument("file", default="-"),
+    *flags_of(RecipeOptions),
+    storage_flag("--storage-option storage_options", "TOKENIZER and FILE"),
+]
+
+
+@click.command()
+@flags(*_ARGUMENTS)
+@click.option("--specials-as-text", is_flag=True, help="Treat special tokens as plain text.")
+@click.option("--add-special-tokens", is_flag=True, help="Apply the template, such as a BOS token.")
+def encode(specials_as_text: bool, add_special_tokens: bool, **arguments: Any) -> None:
+    """Print the ids of FILE, or of standard input, separated by spaces."""
+    from ray_bpe.tokenizer.streaming import encoded
+
+    _print(encoded(*_open(**arguments), specials_as_text, add_special_tokens))
+
+
+@click.command()
+@flags(*_ARGUMENTS)
+def decode(**arguments: Any) -> None:
+    """Print the text of the ids in FILE, or in standard input."""
+    from ray_bpe.tokenizer.streaming import decoded
+
+    _print(decoded(*_open(**arguments)))
+
+
+@click.command()
+@click.argument("source")
+@click.argument("dest")
+@click.option("--format", type=click.Choice(WRITABLE), required=True, help="The format to write.")
+@click.option("--source-format", type=click.Choice(list(FORMATS)), help="[default: by file name]")
+@flags(*flags_of(RecipeOptions))
+@click.option("--overwrite", is_flag=True, help="Replace another tokenizer.")
+def convert(
+    source: str, dest: str, format: str, source_format: str | None, overwrite: bool, **given: Any
+) -> None:
+    """Write the tokenizer at SOURCE to DEST in another format.
+
+    SOURCE is a folder or a file, at any URL. DEST is a folder, or for a format of one file, a name
+    that ends in .json, .tiktoken or .gob.
+    """
+    from ray_bpe.jobs.convert import convert
+    from ray_bpe.storage.location import Location
+
+    places, options = (Location.of(source), Location.of(dest)), recipe_options_of(given)
+    for file in convert(*places, format, options, source_format, overwrite):
+        click.echo(f"Wrote {one_line(str(file))}", err=True)
+
+
+@click.command()
+@click.argument("url")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@storage_flag("--storage-option storage_options", "URL")
+def status(url: str, as_json: bool, storage_options: dict[str, Any]) -> None:
+    """Show the phase and progress of the run whose output, checkpoint or --status is URL."""
+    from ray_bpe.jobs.status import read_status
+
+    found = read_status(url, storage_options)
+    if as_json:
+        click.echo(msgspec.json.encode(found))
+        return
+    line = found.phase
+    if found.total:
+        line += f": {found.amounts()} ({found.done / found.total:.0%})"
+    if found.message:
+        line += f": {one_line(found.message)}"
+    notes = {"as of": found.updated, "run": found.run, "job": found.job}
+    known = ", ".join(one_line(f"{name} {value}") for name, value in notes.items() if value)
+    click.echo(f"{line} ({known})" if known else line)
+
+
+@click.command()
+def warm() -> None:
+    """Compile every kernel ahead of time, for all CPUs of this architecture.
+
+    Run it when you build an image. The kernels go to the folder $RAY_BPE_CACHE, by default
+    ~/.cache/ray_bpe/kernels, which may be read-only afterwards.
+    """
+    from ray_bpe.jit import ahead
+    from ray_bpe.pretokenize.patterns import PRESETS
+    from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+    from ray_bpe.pretokenize.recipe import Recipe
+
+    folder, kernels, levels = ahead.warm()
+    for preset in PRESETS.values():
+        Pretokenizer(Recipe(preset.steps), ())
+    log.info("%s holds %s for %s.", folder, plural(kernels, "kernel"), ", ".join(levels))
+
+
+def _print(outputs: Iterable[bytes]) -> None:
+    for output in outputs:
+        try:
+            click.echo(output, nl=False)
+        except BrokenPipeError:
+            raise  # the reader has had enough, and Click ends quietly
+        except OSError as error:
+            raise StorageError(f"cannot write the output ({error}): send it elsewhere") from None
+
+
+def _open(
+    tokenizer: str, file: str, storage_options: dict[str, Any], **given: Any
+) -> tuple["Model", Iterator[str]]:
+    from ray_bpe.formats.reading import read_given
+    from ray_bpe.storage.location import Location
+    from ray_bpe.tokenizer.streaming import texts_of
+
+    model = read_given(Location.of(tokenizer, storage_options), recipe_options_of(given))
+    if file == "-":
+        return model, texts_of(_reads(sys.stdin.buffer), "standard input")
+    location = Location.of(file, storage_options)
+    return model, texts_of(_file_reads(location), location)
+
+
+def _file_reads(location: "Location") -> Iterator[bytes]:
+    from ray_bpe.storage.drivers.gcs import is_stored_gzipped
+    from ray_bpe.storage.streams import Stream
+
+    info = location.info() or {}
+    if info.get("type") == "other" and location.is_local:  # a pipe, such as /dev/stdin
+        with location.retrying("read", lambda: Path(location.path).open("rb")) as pipe:
+            yield from _reads(pipe)
+    elif info.get("type") == "file" and info.get("size") and not is_stored_gzipped(info):
+        with Stream(location, info["size"]) as stream:
+            stream.expect([range(info["size"])])
+            yield from _reads(stream)
+    else:
+        yield location.read()  # what has no known size can be read only whole
+
+
+def _reads(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_READ_BYTES), b"")

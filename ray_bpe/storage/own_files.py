@@ -1,0 +1,77 @@
+"""The names of the files that runs write, so that no folder or glob takes them for a corpus."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ray_bpe.errors import PassingStorageError, StorageError
+from ray_bpe.storage.location import Location
+
+STATUS_FILE = "_status.json"
+_OPENING = b'{\n "format": "ray_bpe.'  # of each of our JSON files
+
+
+class Kind(NamedTuple):
+    """A kind of folder. Its paths are regular expressions, and start below the folder."""
+
+    files: str
+    folders: str
+    records: tuple[str, ...]  # a folder that has one of these is of this kind
+
+    def below(self, folder: Location) -> str:
+        """Return a regular expression for the URLs of such files."""
+        return f"{re.escape(str(folder / ''))}(?:{self.files}|{STATUS_FILE})"
+
+
+# We write none of these, but transformers prefers them to what `tokenizer_config.json` says.
+OVERRIDING = (
+    r"chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+    r"|special_tokens_map\.json|added_tokens\.json"
+)
+TOKENIZER = Kind(
+    r"(?:model|tokenizer|tokenizer_config|vocab|id_map|new_tokens|run)\.json|merges\.txt"
+    rf"|tokenizer\.tiktoken|{OVERRIDING}",
+    "additional_chat_templates",
+    ("run.json", "model.json"),
+)
+COUNTS = Kind(
+    r"_counts\.json|counts/[^/]+-[0-9a-f]{16}/[^/.][^/]*",
+    r"counts(?:/[^/]+-[0-9a-f]{16})?",
+    ("_counts.json", STATUS_FILE),
+)
+CHECKPOINT = COUNTS._replace(files=rf"(?:superwords/)?(?:{COUNTS.files}|merges/\w+\.json)")
+SHARDS = Kind(
+    r"manifest\.json|_receipts/\w+\.json"
+    r"|shard-\d+-\d+\.(?:bin|idx|parquet|ds(?:\.index|\.metadata)?)",
+    "_receipts",
+    ("manifest.json", "_receipts/claim.json"),
+)
+_ENDINGS = {
+    kind: re.compile(f"/(?:{kind.files}|{STATUS_FILE})$")
+    for kind in (TOKENIZER, CHECKPOINT, SHARDS)
+}
+
+
+def own_file_test(urls: str | None) -> Callable[[Location], bool]:
+    """Make a test for the files of any run's folder, and for `urls`, which this run will write."""
+    is_planned, is_record = re.compile(urls or "(?!)").fullmatch, functools.cache(_is_record)
+
+    def is_own(file: Location) -> bool:
+        return bool(is_planned(str(file))) or any(
+            is_record(file.at(file.path[: ending.start()]) / record)
+            for kind, pattern in _ENDINGS.items()
+            if (ending := pattern.search(file.path))
+            for record in kind.records
+        )
+
+    return is_own
+
+
+def _is_record(file: Location) -> bool:
+    try:
+        return file.start_if_present(len(_OPENING)) == _OPENING
+    except PassingStorageError:
+        raise
+    except StorageError:  # a store may refuse to say whether a file is there
+        return False
