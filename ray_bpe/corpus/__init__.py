@@ -1,1 +1,1 @@
-"""This package turns the paths that a user gives into batches of valid UTF-8 documents."""
+"""Reading a corpus: from the paths that a user gives to batches of valid UTF-8 documents."""

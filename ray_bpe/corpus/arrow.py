@@ -1,4 +1,4 @@
-"""This module reads Arrow's two formats: streams, which `datasets` saves, and files (Feather).
+"""Arrow's two formats: streams, which `datasets` saves, and files (Feather).
 
 Segments share out the record batches. A file lists them in its footer. A stream is a chain of
 messages, which each segment follows from the start, reading only the headers of those before it:
@@ -10,14 +10,13 @@ import io
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from ray_bpe.corpus.columns import Columns, check_held_size
 from ray_bpe.corpus.intake import Reading
-from ray_bpe.corpus.totals import DAMAGE_REMEDY, Batch
-from ray_bpe.errors import RayBpeError
+from ray_bpe.corpus.totals import Batch
 from ray_bpe.storage.exiting import delaying_exit
 from ray_bpe.storage.streams import Stream
 
@@ -42,11 +41,8 @@ def read_arrow(reading: Reading) -> Iterator[Batch]:
             for number, read in batches:
                 if (rows := _sound_rows(number, read, columns, reading)) is not None:
                     yield from columns.batches(rows, 0, f" of record batch {number}")
-        except (RayBpeError, MemoryError):
-            raise
         except _DAMAGE as error:
-            problem = f"{reading.name} is truncated, damaged or not Arrow ({str(error).strip()})"
-            reading.tolerate(problem, DAMAGE_REMEDY)
+            reading.tolerate_damage(error, "truncated, damaged or not Arrow")
             reading.totals.damaged_files += messages.is_in_segment
 
 
@@ -57,11 +53,8 @@ def _sound_rows(number: int, read: Callable[[], Any], columns: Columns, reading:
             rows = read().select(columns.names)
         for column in rows.columns:
             _validate(column)
-    except (RayBpeError, MemoryError):
-        raise
     except _DAMAGE as error:
-        problem = f"{reading.name} is damaged in record batch {number} ({str(error).strip()})"
-        reading.tolerate(problem, DAMAGE_REMEDY)
+        reading.tolerate_damage(error, f"damaged in record batch {number}")
         reading.totals.skipped_batches += 1
         return None
     return rows
@@ -87,14 +80,8 @@ def _open_file(stream: Stream, reading: Reading) -> tuple[Columns, Iterator[_Unr
     return columns, ((number, partial(file.get_batch, number)) for number in own)
 
 
-class _Message(NamedTuple):
-    start: int
-    end: int
-    is_record_batch: bool
-
-
 class _Messages(io.RawIOBase):
-    """It shows pyarrow a stream without the record batches of other segments."""
+    """Shows pyarrow a stream without the record batches of other segments."""
 
     def __init__(self, stream: Stream, reading: Reading) -> None:
         self._stream, self._reading = stream, reading
@@ -111,10 +98,11 @@ class _Messages(io.RawIOBase):
         schema = self._message_at(0)
         if schema is None:
             raise pa.ArrowInvalid("it has no schema")
-        self._shown.append(range(schema.end))
+        end, _ = schema
+        self._shown.append(range(end))
         reader = pa.ipc.open_stream(self, options=pa.ipc.IpcReadOptions(use_threads=False))
         columns = Columns(reader.schema, self._reading)
-        return columns, ((number, reader.read_next_batch) for number in self._own(schema.end))
+        return columns, ((number, reader.read_next_batch) for number in self._own(end))
 
     def readable(self) -> bool:
         return True
@@ -136,17 +124,18 @@ class _Messages(io.RawIOBase):
                 if self._stream.read(1):
                     raise pa.ArrowInvalid("it goes on after its end marker")
                 return
-            if message.start >= segment.start or not message.is_record_batch:
+            end, is_record_batch = message
+            if position >= segment.start or not is_record_batch:
                 remedy = "write it in smaller record batches"
-                check_held_size(message.end - position, "a record batch", remedy, self._reading)
-                self._shown.append(range(message.start, message.end))
-            if message.start >= segment.start and message.is_record_batch:
+                check_held_size(end - position, "a record batch", remedy, self._reading)
+                self._shown.append(range(position, end))
+            if position >= segment.start and is_record_batch:
                 yield number
                 self._shown.clear()  # whatever a failed read has left
-            position, number = message.end, number + message.is_record_batch
+            position, number = end, number + is_record_batch
 
-    def _message_at(self, start: int) -> _Message | None:
-        """Return None at the end marker."""
+    def _message_at(self, start: int) -> tuple[int, bool] | None:
+        """Return its end and whether it is a record batch, or None at the end marker."""
         self._position = self._stream.seek(start)
         prefix = self._stream.read(8)
         length = int.from_bytes(prefix[4:], "little")
@@ -160,7 +149,7 @@ class _Messages(io.RawIOBase):
         end = start + 8 + length + _header_field(header, _BODY_LENGTH, "<Q")
         if end > self._reading.file.size:
             raise pa.ArrowInvalid(f"the message at byte {start} is cut short")
-        return _Message(start, end, _header_field(header, _KIND, "<B") == _RECORD_BATCH)
+        return end, _header_field(header, _KIND, "<B") == _RECORD_BATCH
 
 
 def _header_field(header: bytes, number: int, layout: str) -> int:

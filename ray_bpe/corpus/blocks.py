@@ -1,4 +1,4 @@
-"""This module reads a segment of any text format in blocks that begin and end at cuts."""
+"""A segment of any text format, read in blocks that begin and end at cuts."""
 
 import codecs
 import io

@@ -1,8 +1,9 @@
-"""This module turns Arrow record batches into documents.
+"""Documents from Arrow record batches: their text columns, filtered by `where`.
 
 Nothing here depends on how a table is stored, so Parquet, Arrow files and datasets all use it.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -12,7 +13,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
-from ray_bpe.corpus.column_filters import ColumnFilter
 from ray_bpe.corpus.intake import Intake
 from ray_bpe.corpus.schemas import Column, Schema, plain_type
 from ray_bpe.corpus.totals import Batch
@@ -22,7 +22,7 @@ from ray_bpe.kernels.arrow import int64_array, is_text, strings_of
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.logs import size_text
-from ray_bpe.settings.filters import conditions_of
+from ray_bpe.settings.filters import KINDS, MISMATCH_REMEDY, Condition, conditions_of
 from ray_bpe.tokenizer.model import text_of
 
 # What is unpacked at once is held once, and a record in several copies. So it may be this many.
@@ -30,7 +30,7 @@ _RECORD_LIMITS_AT_ONCE = 4
 
 
 class Columns:
-    """It holds the columns that the settings name. Making one checks them against the schema."""
+    """The columns that the settings name. Making one checks them against the schema."""
 
     def __init__(self, arrow_schema: Any, intake: Intake) -> None:
         schema, options = Schema(arrow_schema, intake.name), intake.options
@@ -41,18 +41,11 @@ class Columns:
             ColumnFilter(condition, schema.find(condition.field, "`where`"), intake.name)
             for condition in conditions_of(options.where)
         ]
-        self._needed = [*self._texts, *self._kept, *(test.column for test in self.filters)]
-        self.are_all_dictionaries = all(pa.types.is_dictionary(c.kind) for c in self._needed)
-
-    @property
-    def leaves(self) -> list[int]:
-        """These are the numbers of the Parquet columns to read."""
-        return sorted({leaf for column in self._needed for leaf in column.leaves})
-
-    @property
-    def names(self) -> list[str]:
-        """These are the outermost columns to read."""
-        return list(dict.fromkeys(str(column.steps[0]) for column in self._needed))
+        needed = [*self._texts, *self._kept, *(test.column for test in self.filters)]
+        self.are_all_dictionaries = all(pa.types.is_dictionary(c.kind) for c in needed)
+        # What must be read: the numbers of the Parquet columns, and the outermost names.
+        self.leaves = sorted({leaf for column in needed for leaf in column.leaves})
+        self.names = list(dict.fromkeys(str(column.steps[0]) for column in needed))
 
     def rule_out(self, count: int) -> None:
         """Account for rows that cannot pass the filter, and are not read."""
@@ -70,7 +63,7 @@ class Columns:
                 self._intake.totals.filtered_records += len(block) - int(passes.sum())
                 documents, owners = _chosen(documents, owners, np.flatnonzero(passes[owners]))
             documents, owners = self._checked(documents, owners, first_row + start, whole)
-            yield Batch(documents).keeping(self._kept_of(block, owners))
+            yield Batch(documents, kept=self._kept_of(block, owners))
 
     def _note_fields(self, rows: int) -> None:
         found = self._intake.totals.records_with_field
@@ -127,6 +120,84 @@ class Columns:
         return pa.record_batch(columns, [c.name for c in self._kept]).take(int64_array(owners))
 
 
+class ColumnFilter:
+    """Applies a condition of `where` to an Arrow column, and to Parquet's statistics."""
+
+    def __init__(self, condition: Condition, column: Column, file_name: str) -> None:
+        self.column, self._kind, self._file_name = column, plain_type(column.kind), file_name
+        try:
+            if condition.kind and not pa.types.is_null(self._kind):
+                condition = condition._replace(values=frozenset(self._translated(condition)))
+        except (pa.ArrowException, TypeError):
+            problem = condition.mismatch(self._kind)
+            raise InputError(f"{file_name} {problem}: {MISMATCH_REMEDY}") from None
+        self._condition = condition
+
+    def passes(self, rows: Any) -> NDArray[np.bool_]:
+        values = self.column.values(rows)[0]
+        if self._condition.kind is None:
+            is_null = values.is_null().to_numpy(zero_copy_only=False)
+            return np.asarray(is_null == self._condition.holds(None))
+        listed = self._comparable(values)
+        if (odd := self._odd_text(listed)) is not None:
+            problem = self._condition.mismatch(f"{odd!r:.40}")
+            raise InputError(f"{self._file_name} {problem}: {MISMATCH_REMEDY}")
+        return np.fromiter(map(self._condition.holds, listed), bool, len(listed))
+
+    def may_pass(self, row_group: Any) -> bool:
+        """Say whether the statistics of a Parquet row group leave room for a row that passes."""
+        condition, stats = self._condition, row_group.column(self.column.leaves[0]).statistics
+        if stats is None or self._kind.num_fields or not stats.has_null_count:
+            return True
+        if stats.null_count and condition.holds(None):
+            return True
+        if stats.null_count == row_group.num_rows:
+            return False
+        if condition.kind is None:
+            return not condition.holds(None)
+        # Statistics leave out NaN, which is unlike any value.
+        if not stats.has_min_max or (pa.types.is_floating(self._kind) and condition.test == "not"):
+            return True
+        try:
+            ends = self._comparable(pa.array([stats.min, stats.max], self._kind))
+        except (pa.ArrowException, ValueError, OverflowError):  # such as text cut in a character
+            return True
+        has_nan = any(isinstance(end, float) and math.isnan(end) for end in ends)
+        return has_nan or self._odd_text(ends) is not None or condition.may_hold_between(*ends)
+
+    def _odd_text(self, values: list[Any]) -> str | None:
+        """Return a text that cannot be compared. Any other type was checked with the schema."""
+        texts = set(values) if is_text(self._kind) else ()
+        return min((text for text in texts if not self._condition.can_compare(text)), default=None)
+
+    def _translated(self, condition: Condition) -> list[Any]:
+        """Return a condition's values as `_comparable` would give them, were they in the column."""
+        kind, values = self._kind, list(condition.values)
+        if condition.kind != _kind_of(kind):
+            raise TypeError(kind)
+        if pa.types.is_timestamp(kind):
+            return self._comparable(pa.concat_arrays([_instant(value, kind) for value in values]))
+        if pa.types.is_date(kind):
+            return self._comparable(pa.array(values, pa.string()).cast(kind))
+        if pa.types.is_floating(kind):  # so that a float32 that prints as 0.9 is at least 0.9
+            doubles = [value if value is None else float(value) for value in values]
+            return self._comparable(pa.array(doubles, pa.float64()).cast(kind))
+        return values
+
+    def _comparable(self, values: Any) -> list[Any]:
+        kind = self._kind
+        if pa.types.is_temporal(kind):
+            values = values.cast(kind).view(pa.int64() if kind.bit_width == 64 else pa.int32())
+        elif pa.types.is_floating(kind):
+            values = values.cast(pa.float64())
+        elif pa.types.is_decimal(kind):
+            values = values.cast(pa.string()).cast(pa.float64())  # rounded as Python would
+        elif is_text(kind):
+            listed = values.cast(pa.large_binary()).to_pylist()
+            return [v if v is None else v.decode(errors="surrogateescape") for v in listed]
+        return list(values.to_pylist())
+
+
 def check_held_size(size: int, what: str, remedy: str, intake: Intake) -> None:
     """Refuse a page or a record batch that memory cannot hold, before it is read."""
     if intake.record_limit and size > (limit := _RECORD_LIMITS_AT_ONCE * intake.record_limit):
@@ -163,3 +234,19 @@ def _lengths(values: Any) -> Any:
         return _strings(values).lengths()
     lengths = int64_array(_strings(values.dictionary).lengths())
     return lengths.take(values.indices).fill_null(0).to_numpy()
+
+
+def _kind_of(kind: Any) -> str | None:
+    if is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return KINDS[str]
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return KINDS[int]
+    return KINDS[bool] if pa.types.is_boolean(kind) else None
+
+
+def _instant(text: str | None, kind: Any) -> Any:
+    """A time with no offset is in UTC."""
+    try:
+        return pa.array([text], pa.string()).cast(pa.timestamp(kind.unit)).cast(kind)
+    except pa.ArrowInvalid:
+        return pa.array([text], pa.string()).cast(kind)

@@ -1,4 +1,4 @@
-"""This module turns a compressed file, or one in another encoding, into a stream of UTF-8."""
+"""A stream of UTF-8 from a file that is compressed, or in another encoding."""
 
 import bz2
 import codecs
@@ -13,8 +13,7 @@ from typing import Any, BinaryIO
 
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.intake import Reading
-from ray_bpe.corpus.totals import DAMAGE_REMEDY
-from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.errors import InputError
 from ray_bpe.logs import size_text
 from ray_bpe.storage.streams import Stream
 
@@ -55,14 +54,9 @@ def _decompressed(stream: Stream, reading: Reading) -> Iterator[bytes]:
         for run in _DECOMPRESSORS[file.compression](io.BufferedReader(stream, _BUFFER_BYTES)):
             done += len(run)
             yield run
-    except RayBpeError:
-        raise
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        reading.tolerate(
-            f"{file.location} is truncated or damaged after {size_text(done)} of text "
-            f"(byte {done}; {error})",
-            DAMAGE_REMEDY,
-        )
+        state = f"truncated or damaged after {size_text(done)} of text"
+        reading.tolerate_damage(error, state, f"byte {done}; ")
         reading.totals.damaged_files += 1
 
 

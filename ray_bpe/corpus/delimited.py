@@ -1,4 +1,4 @@
-"""This module reads CSV and TSV with a header, where each cell of the text column is a document.
+"""CSV and TSV with a header, where each cell of the text column is a document.
 
 A line end may lie within quotes, so no row can be found from the middle of a file: one worker reads
 all of it. Python's parser is used because, unlike pyarrow's, it refuses a quote that is left open.
@@ -66,7 +66,7 @@ def read_delimited(reading: Reading) -> Iterator[Batch]:
 
 
 class _Lines:
-    """It yields a file's lines to the parser, and knows where the present row began."""
+    """Yields a file's lines to the parser, and knows where the present row began."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading

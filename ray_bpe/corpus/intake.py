@@ -1,4 +1,4 @@
-"""This module defines what a reader is given: where its records come from, and how to read them."""
+"""What a format's reader is given: where its records come from, and how to read them."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -7,7 +7,7 @@ from ray_bpe import limits
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.errors import InputError
+from ray_bpe.errors import InputError, RayBpeError
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.streams import Stream, check_unchanged
@@ -15,7 +15,7 @@ from ray_bpe.storage.streams import Stream, check_unchanged
 
 @dataclass(frozen=True)
 class Intake:
-    """It is all that is needed to turn records into documents, even if no file holds them."""
+    """All that is needed to turn records into documents, even if no file holds them."""
 
     name: str  # of the file or the argument, for messages
     options: ReadOptions
@@ -30,7 +30,9 @@ class Intake:
 
     def tolerate(self, problem: str, remedy: str) -> None:
         """Raise, unless the user chose to go on."""
-        self.totals.tolerate(self.options.on_invalid, problem, remedy)
+        if self.options.on_invalid == "error":
+            raise InputError(f"{problem}: {remedy}") from None
+        self.totals.first_problem = self.totals.first_problem or problem
 
     def refuse(self, problem: str, remedy: str) -> NoReturn:
         """Raise for a record over the limit. `problem` stands between the name and the limit."""
@@ -43,7 +45,7 @@ class Intake:
 
 @dataclass(frozen=True)
 class Reading(Intake):
-    """It is one reading of one segment."""
+    """The same for one segment of a file."""
 
     segment: Segment
     text_cuts: TextCuts  # for plain text
@@ -57,10 +59,17 @@ class Reading(Intake):
         return Stream(self.file.location, self.file.size, end, self.file.stamp)
 
     def tolerate(self, problem: str, remedy: str) -> None:
-        """A rewritten file is not blamed for its bytes."""
+        """If the file was rewritten meanwhile, that is the error, and not its bytes."""
         if self.options.on_invalid == "error":
             check_unchanged(self.file.location, self.file.size, self.file.stamp)
         super().tolerate(problem, remedy)
+
+    def tolerate_damage(self, error: Exception, state: str, place: str = "") -> None:
+        """Do so for a library's error. Ours are `OSError`s too, but are no sign of damage."""
+        if isinstance(error, RayBpeError | MemoryError):
+            raise error
+        remedy = "fetch it again, or pass --on-invalid skip to use what can be read"
+        self.tolerate(f"{self.name} is {state} ({place}{str(error).strip()})", remedy)
 
     def place(self, offset: int) -> str:
         """Name an offset in the file's text."""

@@ -1,17 +1,14 @@
-"""This module parses a block of JSON Lines in a kernel, which unescapes the text as it goes.
+"""The kernel that parses a block of JSON Lines, and unescapes the text as it goes.
 
-The kernel checks all of a line's syntax. It refuses any line that is not sound JSON of the expected
-shape, and leaves it to Python to say whether that is an error. It does not check UTF-8.
-
-This module describes the usual JSON record of a source as a tree, which a kernel can follow.
-
-With the text field `turns[].say` and a filter on `meta.lang`, the tree is:
+It follows a tree that describes a source's usual record. With the text field `turns[].say` and a
+filter on `meta.lang`, that is:
 
     an object ─┬─ "turns", a list ── each element, an object ── "say", text
                └─ "meta", an object ── "lang", tested
 
-The tree admits only records whose meaning is beyond doubt: each key on the way to text is there,
-no wanted key is there twice, and no key spells a nested path. `records.py` judges all others.
+The kernel checks all of a line's syntax, but not its UTF-8. It admits only records whose meaning is
+beyond doubt: each key on the way to text is there, no wanted key is there twice, and no key spells
+a nested path. It refuses all other lines, and `records.py` says whether they are errors.
 """
 
 import re
@@ -44,6 +41,17 @@ _KEY = r"[^.\[\]\ud800-\udfff]+"
 _PLAIN_PATH = re.compile(rf"{_KEY}(\[\]|\.{_KEY})*")
 _STEP = re.compile(rf"\[\]|\.?{_KEY}")
 
+_LF, _CR, _COMMA, _COLON, _OPEN_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"\n\r,:[{}"
+_TO_CLOSER = 2  # from either opening bracket, in ASCII
+_DEEPEST = 64
+_FULL = -2
+
+# A line that is not blank. `number` counts from 0 in the block, and `end` is past the line end.
+_LINE = np.dtype([(name, np.int64) for name in ("number", "start", "end", "is_refused")])
+# A value of a wanted field. `line` is an index into the lines, and `start` and `end` are its JSON.
+_VALUE = np.dtype([(name, np.int64) for name in ("line", "node", "start", "end")])
+_ROW = 4  # int64s, in both
+
 
 class Shape(NamedTuple):
     """Its arrays are indexed by node. In a set of nodes, bit i stands for node i."""
@@ -57,8 +65,11 @@ class Shape(NamedTuple):
     fields: int  # the set of the text fields and the tested fields
 
 
+NO_RECORD = Shape(*Strings.of([b"", b""]), np.zeros(2, np.int64), np.zeros(2, np.int64), 0, 0, 0)
+
+
 class Paths:
-    """It builds the `shape` for some fields, and knows the node of each."""
+    """Builds the `shape` for some fields, and knows the node of each."""
 
     def __init__(self, text_fields: Sequence[str], tested_fields: Sequence[str]) -> None:
         self._keys, self._kinds, self._children = [b"", b""], [_ANY_KIND, OBJECT], [0, 0]
@@ -96,21 +107,6 @@ class Paths:
         return node
 
 
-NO_RECORD = Shape(*Strings.of([b"", b""]), np.zeros(2, np.int64), np.zeros(2, np.int64), 0, 0, 0)
-
-
-_LF, _CR, _COMMA, _COLON, _OPEN_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b"\n\r,:[{}"
-_TO_CLOSER = 2  # from either opening bracket, in ASCII
-_DEEPEST = 64
-_FULL = -2
-
-# A line that is not blank. `number` counts from 0 in the block, and `end` is past the line end.
-_LINE = np.dtype([(name, np.int64) for name in ("number", "start", "end", "is_refused")])
-# A value of a wanted field. `line` is an index into the lines, and `start` and `end` are its JSON.
-_VALUE = np.dtype([(name, np.int64) for name in ("line", "node", "start", "end")])
-_ROW = 4  # int64s, in both
-
-
 class Scan(NamedTuple):
     line_count: int  # with the blank ones
     lines: NDArray[Any]  # of _LINE
@@ -127,7 +123,7 @@ class _Output(NamedTuple):
 
 
 class Scanner:
-    """What it returns is valid until its next scan."""
+    """Buffers are reused, so each scan is valid until the next."""
 
     def __init__(self) -> None:
         self._text, self._rows = np.empty(0, np.uint8), 1024

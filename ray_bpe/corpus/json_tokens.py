@@ -1,4 +1,4 @@
-"""This module reads JSON's strings, numbers and literals, as steps of a kernel.
+"""JSON's strings, numbers and literals, as steps of the kernel in `json_scan.py`.
 
 Each step returns where its token ends, or REFUSED if the token is not plainly sound. No step goes
 past a line feed, but it may read and write a stride beyond where it stands.

@@ -1,4 +1,4 @@
-"""This module reads JSON Lines, where each line is an object whose text field is a document.
+"""JSON Lines, where each line is an object whose text field is a document.
 
 A kernel parses the usual lines. Python parses those that it refuses, and words every error.
 """
@@ -36,7 +36,7 @@ def read_jsonl(reading: Reading) -> Iterator[Batch]:
 
 
 class _Blocks:
-    """It turns a segment's blocks into batches, in their order."""
+    """Turns a segment's blocks into batches, in their order."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self._totals, options = reading, reading.totals, reading.options
@@ -59,12 +59,12 @@ class _Blocks:
         if not len(chosen):
             return self._records.take_batch()
         if not lines_of_others:
-            return Batch(_taken(scan.texts, chosen))
+            return Batch(_select(scan.texts, chosen))
         # The kernel's documents and Python's go back into the order of their lines.
         texts = _end_to_end(scan.texts, self._records.take_batch().documents)
         lines = np.append(scan.values["line"][chosen], lines_of_others)
         chosen = np.append(chosen, np.arange(scan.texts.size, texts.size))
-        return Batch(_taken(texts, chosen[np.argsort(lines, kind="stable")]))
+        return Batch(_select(texts, chosen[np.argsort(lines, kind="stable")]))
 
     def _passing_lines(self, scan: Scan, block: Block) -> Flags | None:
         """Say which lines the kernel read and the filter keeps, or None if a value is unfit."""
@@ -125,7 +125,7 @@ def _end_to_end(first: Strings, second: Strings) -> Strings:
     return Strings(np.concatenate((first.joined(), second.joined())), offsets)
 
 
-def _taken(texts: Strings, indices: Int64s) -> Strings:
+def _select(texts: Strings, indices: Int64s) -> Strings:
     """Do as `take` does, but without a copy if the chosen texts lie end to end already."""
     starts, ends = texts.offsets[indices], texts.offsets[indices + 1]
     if np.array_equal(starts[1:], ends[:-1]):

@@ -1,4 +1,4 @@
-"""This module turns what `texts=` is given, from strings to whole datasets, into batches.
+"""Batches from what `texts=` is given: anything from strings to whole datasets.
 
 Everything is taken an item at a time, so memory does not follow the length of an iterable.
 """
@@ -32,14 +32,14 @@ def check_texts(texts: Any) -> None:
             f"texts is a mapping with the keys {list(texts)[:5]}: pass one of its values, such as "
             "a dataset's split"
         )
-    if isinstance(texts, str | bytes) or not (isinstance(texts, Iterable) or _has_items(texts)):
+    if isinstance(texts, str | bytes) or not _is_iterable(texts):
         raise ConfigError(
             f"texts is one {type(texts).__name__}: pass a list of strings, or give files as inputs"
         )
 
 
 class Objects:
-    """It reads strings, records and tables, and iterables of those to any depth."""
+    """Reads strings, records and tables, and iterables of those to any depth."""
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
@@ -73,7 +73,7 @@ class Objects:
             return self._read_dataset(item)
         if hasattr(item, "__arrow_c_stream__") or hasattr(item, "__arrow_c_array__"):
             return self._read_arrow(item)
-        if isinstance(item, bytes) or not (isinstance(item, Iterable) or _has_items(item)):
+        if isinstance(item, bytes) or not _is_iterable(item):
             raise InputError(
                 f"{self._place()} is {item!r:.40}, of type {type(item).__name__}: give strings, "
                 "records or batches of them"
@@ -163,9 +163,9 @@ def _is_batch(item: Mapping[str, Any]) -> bool:
     return are_columns and len({len(value) for value in item.values()}) == 1
 
 
-def _has_items(item: Any) -> bool:
-    """Python iterates over such an object too."""
-    return hasattr(item, "__getitem__") and hasattr(item, "__len__")
+def _is_iterable(item: Any) -> bool:
+    is_indexed = hasattr(item, "__getitem__") and hasattr(item, "__len__")
+    return isinstance(item, Iterable) or is_indexed
 
 
 def _is_arrow_dataset(item: Any) -> bool:

@@ -1,13 +1,11 @@
-"""This module reads Parquet, where each value of the text column is a document.
+"""Parquet, where each value of the text column is a document.
 
-This module refuses a Parquet page that is too large to unpack, before pyarrow unpacks it.
-
-A page is unpacked whole, and only its own header says to what size: pyarrow's writer puts 1,024
-values in one, however long they are. The headers lie between the pages, so they are parsed from the
-bytes that pyarrow reads in any case. They are structs in Thrift's compact protocol.
+A page that is too large to unpack is refused before pyarrow unpacks it. A page is unpacked whole,
+and only its own header says to what size: pyarrow's writer puts 1,024 values in one, however long
+they are. The headers lie between the pages, so they are parsed from the bytes that pyarrow reads in
+any case. They are structs in Thrift's compact protocol.
 """
 
-import contextlib
 import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -22,13 +20,132 @@ from ray_bpe.corpus.columns import Columns, check_held_size
 from ray_bpe.corpus.files import compression_in_name
 from ray_bpe.corpus.intake import Reading
 from ray_bpe.corpus.splits import Segment
-from ray_bpe.corpus.totals import DAMAGE_REMEDY, Batch
-from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.corpus.totals import Batch
+from ray_bpe.errors import InputError
 from ray_bpe.storage.exiting import delaying_exit
 from ray_bpe.storage.streams import Stream
 
+# Nothing tells how long the next rows are, so few are decoded at once.
+_MOST_ROWS = 128
+_MOST_DICTIONARY_ROWS = 4096  # these are mere indices, and each run copies the whole dictionary
+_DAMAGE = (OSError, pa.ArrowException, UnicodeDecodeError)
+_DAMAGED = "truncated, damaged or not Parquet"
 _UNPACKED_SIZE, _STORED_SIZE = 2, 3  # the numbers of a header's fields
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12  # Thrift's types
+
+
+def read_parquet(reading: Reading) -> Iterator[Batch]:
+    """Damage costs the rest of its row group and no more, wherever the segments end."""
+    segment, totals = reading.segment, reading.totals
+    with reading.open() as stream:
+        _refuse_archive(stream, reading)
+        pages = PageWatcher(stream, partial(_check_page, reading))
+        try:
+            with delaying_exit():
+                # With a buffer, pages are streamed; without, a whole column chunk is read at once.
+                table = pq.ParquetFile(
+                    pages,
+                    buffer_size=8 * BLOCK_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+                groups, schema = _row_groups(table.metadata, segment), table.schema_arrow
+        except _DAMAGE as error:
+            reading.tolerate_damage(error, _DAMAGED)
+            totals.damaged_files += segment.start == 0
+            return
+        columns = Columns(schema, reading)
+        groups = [group for group in groups if not _is_ruled_out(table, group, columns)]
+        stream.expect(_stored_ranges(table, [index for index, _, _ in groups], columns.leaves))
+        for index, row, end in groups:
+            pages.begin_row_group()
+            try:
+                for rows in _joined(_runs(table, index, columns)):
+                    yield from columns.batches(rows, row)
+                    row += len(rows)
+                if row < end:
+                    raise pa.ArrowInvalid(f"rows {row} to {end - 1} are missing")
+            except _DAMAGE as error:
+                reading.tolerate_damage(error, _DAMAGED)
+            totals.skipped_records += end - row
+
+
+def _refuse_archive(stream: Stream, reading: Reading) -> None:
+    """pandas names a file `df.parquet.gzip` for the codec of its pages, but gzip would so too."""
+    compression = compression_in_name(reading.file.location.name)
+    if compression and stream.read(4) not in (b"PAR1", b""):
+        raise InputError(
+            f"{reading.file.location} is Parquet inside {compression}: decompress it first"
+        )
+
+
+def _check_page(reading: Reading, size: int) -> None:
+    remedy = "write it with smaller pages, as pyarrow does with write_batch_size=16"
+    check_held_size(size, "a page", remedy, reading)
+
+
+def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
+    """Return the index, the first row and the end of each of the segment's row groups.
+
+    Groups divide the file by their sizes: a stored offset, if damaged, could lie in no segment.
+    """
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    rows = list(accumulate((group.num_rows for group in groups), initial=0))
+    if rows != sorted(rows) or rows[-1] != metadata.num_rows:
+        raise pa.ArrowInvalid("its row groups do not add up to its rows")
+    places = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
+    return [
+        (index, row, end)
+        for index, (row, end) in enumerate(pairwise(rows))
+        if row < end
+        and segment.start <= places[index] * segment.file.size // places[-1] < segment.end
+    ]
+
+
+def _is_ruled_out(table: Any, group: tuple[int, int, int], columns: Columns) -> bool:
+    index, row, end = group
+    if all(test.may_pass(table.metadata.row_group(index)) for test in columns.filters):
+        return False
+    columns.rule_out(end - row)
+    return True
+
+
+def _stored_ranges(table: Any, groups: list[int], leaves: list[int]) -> Iterator[range]:
+    """Yield where the file keeps some columns of these row groups."""
+    for index in groups:
+        for leaf in leaves:
+            chunk = table.metadata.row_group(index).column(leaf)
+            start = chunk.dictionary_page_offset or chunk.data_page_offset
+            yield range(start, start + chunk.total_compressed_size)
+
+
+def _runs(table: Any, index: int, columns: Columns) -> Iterator[Any]:
+    """Yield a row group in runs of rows, each sized by the one before it."""
+    runs = table.reader.iter_batches(1, [index], columns.leaves, use_threads=False)
+    while True:
+        with delaying_exit():
+            rows = next(runs, None)
+        if rows is None:
+            return
+        yield rows
+        if columns.are_all_dictionaries:
+            table.reader.set_batch_size(_MOST_DICTIONARY_ROWS)
+        else:
+            fitting = BLOCK_BYTES * len(rows) // max(rows.get_total_buffer_size(), 1)
+            table.reader.set_batch_size(min(fitting + 1, 8 * len(rows), _MOST_ROWS))
+
+
+def _joined(runs: Iterable[Any]) -> Iterator[Any]:
+    """Join short runs into about a block each."""
+    held, size = [], 0
+    for run in runs:
+        held.append(run)
+        size += run.get_total_buffer_size()
+        if size >= BLOCK_BYTES:
+            yield run if len(held) == 1 else pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)
 
 
 class PageWatcher(io.RawIOBase):
@@ -94,131 +211,3 @@ def _varint(data: bytes, position: int) -> tuple[int, int]:
         if data[position + index] < 0x80:
             return value, position + index + 1
     raise KeyError(value)
-
-
-# Nothing tells how long the next rows are, so few are decoded at once.
-_MOST_ROWS = 128
-_MOST_DICTIONARY_ROWS = 4096  # these are mere indices, and each run copies the whole dictionary
-
-
-def read_parquet(reading: Reading) -> Iterator[Batch]:
-    """Damage costs the rest of its row group and no more, wherever the segments end."""
-    segment, totals = reading.segment, reading.totals
-    with reading.open() as stream:
-        _refuse_archive(stream, reading)
-        pages, groups = PageWatcher(stream, partial(_check_page, reading)), None
-        with _tolerating_damage(reading), delaying_exit():
-            # With a buffer, pages are streamed; without, a whole column chunk is read at once.
-            table = pq.ParquetFile(
-                pages,
-                buffer_size=8 * BLOCK_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            groups, schema = _row_groups(table.metadata, segment), table.schema_arrow
-        if groups is None:
-            totals.damaged_files += segment.start == 0
-            return
-        columns = Columns(schema, reading)
-        groups = [group for group in groups if not _is_ruled_out(table, group, columns)]
-        stream.expect(_stored_ranges(table, [index for index, _, _ in groups], columns.leaves))
-        for index, row, end in groups:
-            pages.begin_row_group()
-            with _tolerating_damage(reading):
-                for rows in _joined(_runs(table, index, columns)):
-                    yield from columns.batches(rows, row)
-                    row += len(rows)
-                if row < end:
-                    raise pa.ArrowInvalid(f"rows {row} to {end - 1} are missing")
-            totals.skipped_records += end - row
-
-
-def _refuse_archive(stream: Stream, reading: Reading) -> None:
-    """pandas names a file `df.parquet.gzip` for the codec of its pages, but gzip would so too."""
-    compression = compression_in_name(reading.file.location.name)
-    if compression and stream.read(4) not in (b"PAR1", b""):
-        raise InputError(
-            f"{reading.file.location} is Parquet inside {compression}: decompress it first"
-        )
-
-
-def _check_page(reading: Reading, size: int) -> None:
-    remedy = "write it with smaller pages, as pyarrow does with write_batch_size=16"
-    check_held_size(size, "a page", remedy, reading)
-
-
-@contextlib.contextmanager
-def _tolerating_damage(reading: Reading) -> Iterator[None]:
-    try:
-        yield
-    except (RayBpeError, MemoryError):
-        raise
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        reading.tolerate(
-            f"{reading.file.location} is truncated, damaged or not Parquet ({str(error).strip()})",
-            DAMAGE_REMEDY,
-        )
-
-
-def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
-    """Return the index, the first row and the end of each of the segment's row groups.
-
-    Groups divide the file by their sizes: a stored offset, if damaged, could lie in no segment.
-    """
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    rows = list(accumulate((group.num_rows for group in groups), initial=0))
-    if rows != sorted(rows) or rows[-1] != metadata.num_rows:
-        raise pa.ArrowInvalid("its row groups do not add up to its rows")
-    places = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
-    return [
-        (index, row, end)
-        for index, (row, end) in enumerate(pairwise(rows))
-        if row < end
-        and segment.start <= places[index] * segment.file.size // places[-1] < segment.end
-    ]
-
-
-def _is_ruled_out(table: Any, group: tuple[int, int, int], columns: Columns) -> bool:
-    index, row, end = group
-    if all(test.may_pass(table.metadata.row_group(index)) for test in columns.filters):
-        return False
-    columns.rule_out(end - row)
-    return True
-
-
-def _stored_ranges(table: Any, groups: list[int], leaves: list[int]) -> Iterator[range]:
-    """Yield where the file keeps some columns of these row groups."""
-    for index in groups:
-        for leaf in leaves:
-            chunk = table.metadata.row_group(index).column(leaf)
-            start = chunk.dictionary_page_offset or chunk.data_page_offset
-            yield range(start, start + chunk.total_compressed_size)
-
-
-def _runs(table: Any, index: int, columns: Columns) -> Iterator[Any]:
-    """Yield a row group in runs of rows, each sized by the one before it."""
-    runs = table.reader.iter_batches(1, [index], columns.leaves, use_threads=False)
-    while True:
-        with delaying_exit():
-            rows = next(runs, None)
-        if rows is None:
-            return
-        yield rows
-        if columns.are_all_dictionaries:
-            table.reader.set_batch_size(_MOST_DICTIONARY_ROWS)
-        else:
-            fitting = BLOCK_BYTES * len(rows) // max(rows.get_total_buffer_size(), 1)
-            table.reader.set_batch_size(min(fitting + 1, 8 * len(rows), _MOST_ROWS))
-
-
-def _joined(runs: Iterable[Any]) -> Iterator[Any]:
-    """Join short runs into about a block each."""
-    held, size = [], 0
-    for run in runs:
-        held.append(run)
-        size += run.get_total_buffer_size()
-        if size >= BLOCK_BYTES:
-            yield run if len(held) == 1 else pa.concat_batches(held)
-            held, size = [], 0
-    if held:
-        yield pa.concat_batches(held)

@@ -1,15 +1,11 @@
-"""This module reads a split's documents and pretokens, whatever the format of its files.
+"""A split's documents and pretokens, whatever the format of its files.
 
 An excerpt is measured in the text as it was read, like the `max_bytes` that it serves. The totals
 measure the text that is counted: after normalising, and without special tokens.
 
-This module picks the reader of a segment's format, and imports only that one.
-
-A new format is a module with one function like those below, a case here, its suffixes in
-`files.py` and its name in `options.inputs.Format`. A reader of lines builds on `blocks.py` and
-`records.py`, and a reader of Arrow data on `columns.py`.
-
-This module reads plain text, where a file is one document unless special tokens divide it.
+A new format needs a function like `read_text`, a row in `_READERS`, its suffixes in `files.py` and
+its name in `settings.inputs.Format`. A reader of lines builds on `blocks.py` and `records.py`, and
+a reader of Arrow data on `columns.py`.
 """
 
 import re
@@ -48,64 +44,12 @@ _READERS: dict[Format, str] = {
     "unquoted-tsv": "delimited:read_delimited",
 }
 _INVALID_BYTES = re.compile("[\udc80-\udcff]+")
-
-
-def reader_of(format: Format) -> FormatReader:
-    """Import a format's reader. Only so are its kernels and libraries loaded."""
-    reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
-    return reader
-
-
-def read_text(reading: Reading) -> Iterator[Batch]:
-    if reading.keep:
-        raise no_fields_error("--keep", reading.file)
-    for block in read_blocks(reading, reading.text_cuts):
-        documents = Strings(block.data, np.array([0, len(block.data)]))
-        if not is_utf8(documents):
-            documents = _mended(block, reading)
-        yield Batch(documents, continues=not block.is_first)
-
-
-def _mended(block: Block, reading: Reading) -> Strings:
-    """Skipped bytes end a document: joining their neighbours would invent a word."""
-    data = block.data.tobytes()
-    valid = [run.encode() for run in _INVALID_BYTES.split(data.decode(errors="surrogateescape"))]
-    where = reading.place(block.offset + len(valid[0]))
-    problem = f"{reading.file.location} is not valid {reading.options.encoding.upper()} at {where}"
-    reading.tolerate(problem, BAD_TEXT_REMEDY)
-    invalid = len(data) - sum(map(len, valid))
-    if reading.options.on_invalid == "skip":
-        reading.totals.skipped_bytes += invalid
-        return Strings.of(valid)
-    reading.totals.replaced_bytes += invalid
-    return Strings.of_texts([data.decode(errors="replace")])
-
-
-def read_batches(
-    segment: Segment,
-    options: ReadOptions,
-    cuts: TextCuts,
-    totals: Totals,
-    record_limit: int | None = None,
-    keep: Sequence[str] = (),
-) -> Iterator[Batch]:
-    """Yield a segment's documents, and raise before the end if its file has changed.
-
-    A reader holds a few copies of its longest record. `record_limit` bounds that, in bytes.
-    """
-    if within_lists := [field for field in keep if EACH in field]:
-        raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
-    name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
-    reading = Reading(name, options, totals, record_limit, fields, segment, cuts)
-    return reader_of(segment.file.format)(reading)
-
-
 _SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none
 _MOST_BLOCKS_OF_SPACE = 3  # a larger batch is rare, so its offsets' space is not kept
 
 
 class Reader:
-    """What it yields is valid until the next item is asked for: buffers are reused."""
+    """Reads one split after another. Buffers are reused, so each item is valid until the next."""
 
     def __init__(self, pretokenizer: Pretokenizer, record_limit: int | None = None) -> None:
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
@@ -147,7 +91,8 @@ class Reader:
         seen = 0
         if not excerpt:
             batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
-        for documents, continues in batches:
+        for batch in batches:
+            documents, continues = batch.documents, batch.continues
             pieces = self._separator.separate(documents)
             if pieces.strings.total_bytes < _MOST_BLOCKS_OF_SPACE * blocks.BLOCK_BYTES:
                 self._space = room_for_offsets(pieces.strings, self._space)
@@ -172,9 +117,60 @@ class Reader:
         return self._separator.separate(Strings(data, offsets.clip(max=end))).strings.total_bytes
 
 
+def reader_of(format: Format) -> FormatReader:
+    """Import a format's reader, so that a run loads only the kernels and libraries of its files."""
+    reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
+    return reader
+
+
+def read_batches(
+    segment: Segment,
+    options: ReadOptions,
+    cuts: TextCuts,
+    totals: Totals,
+    record_limit: int | None = None,
+    keep: Sequence[str] = (),
+) -> Iterator[Batch]:
+    """Yield a segment's documents, and raise before the end if its file has changed.
+
+    A reader holds a few copies of its longest record. `record_limit` bounds that, in bytes.
+    """
+    if within_lists := [field for field in keep if EACH in field]:
+        raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
+    name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
+    reading = Reading(name, options, totals, record_limit, fields, segment, cuts)
+    return reader_of(segment.file.format)(reading)
+
+
+def read_text(reading: Reading) -> Iterator[Batch]:
+    """A file of plain text is one document, unless special tokens divide it."""
+    if reading.keep:
+        raise no_fields_error("--keep", reading.file)
+    for block in read_blocks(reading, reading.text_cuts):
+        documents = Strings(block.data, np.array([0, len(block.data)]))
+        if not is_utf8(documents):
+            documents = _mended(block, reading)
+        yield Batch(documents, continues=not block.is_first)
+
+
+def _mended(block: Block, reading: Reading) -> Strings:
+    """Skipped bytes end a document: joining their neighbours would invent a word."""
+    data = block.data.tobytes()
+    valid = [run.encode() for run in _INVALID_BYTES.split(data.decode(errors="surrogateescape"))]
+    where = reading.place(block.offset + len(valid[0]))
+    problem = f"{reading.file.location} is not valid {reading.options.encoding.upper()} at {where}"
+    reading.tolerate(problem, BAD_TEXT_REMEDY)
+    invalid = len(data) - sum(map(len, valid))
+    if reading.options.on_invalid == "skip":
+        reading.totals.skipped_bytes += invalid
+        return Strings.of(valid)
+    reading.totals.replaced_bytes += invalid
+    return Strings.of_texts([data.decode(errors="replace")])
+
+
 def _divided(batch: Batch, cuts: TextCuts) -> Iterator[Batch]:
     """Cut long documents into about a block each, so that their pretokens stay in the cache."""
-    (data, offsets), continues, size = *batch, blocks.BLOCK_BYTES
+    (data, offsets), continues, size = batch.documents, batch.continues, blocks.BLOCK_BYTES
     for end in range(offsets[0] + size, offsets[-1] - size, size):
         after = offsets.searchsorted(end)
         start = max(offsets[after - 1], end - _SEARCH_BYTES)

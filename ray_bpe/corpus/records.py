@@ -1,4 +1,4 @@
-"""This module gathers the documents of records that are Python objects, as JSON and CSV give."""
+"""Documents from records that are Python objects, as JSON, CSV and `texts=` give them."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ray_bpe.corpus.intake import Intake
-from ray_bpe.corpus.totals import BAD_RECORD_REMEDY, BAD_TEXT_REMEDY, Batch
+from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
 
@@ -19,12 +19,12 @@ Record = Mapping[str, Any]
 
 
 class BadRecordError(Exception):
-    def __init__(self, problem: str, remedy: str = BAD_RECORD_REMEDY) -> None:
+    def __init__(self, problem: str, remedy: str = "mend it, or pass --on-invalid skip") -> None:
         self.problem, self.remedy = problem, remedy
 
 
 class Records:
-    """It fills one batch after another. A subclass gives its format's raw records their meaning."""
+    """Fills one batch after another. A subclass parses its format's raw records."""
 
     def __init__(self, intake: Intake) -> None:
         self.documents: list[bytes] = []
@@ -55,7 +55,7 @@ class Records:
             kept = pa.record_batch([pa.array(c, pa.string()) for c in columns], list(keep))
         self.documents.clear()
         self._kept.clear()
-        return Batch(documents).keeping(kept)
+        return Batch(documents, kept=kept)
 
     def parse(self, raw: Any, errors: str = "surrogateescape") -> Record | None:
         """Return None for a blank line. `errors` says what becomes of bytes that are not UTF-8."""

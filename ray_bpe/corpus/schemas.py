@@ -1,4 +1,4 @@
-"""This module finds fields such as `messages[].content` in an Arrow schema, and their values."""
+"""Fields such as `messages[].content` in an Arrow schema, and their values in a record batch."""
 
 from collections.abc import Iterator
 from itertools import count

@@ -1,4 +1,4 @@
-"""This module counts what the readers read, and what they skipped or replaced."""
+"""The readers' output: batches of documents, and totals of what was read, skipped or replaced."""
 
 import logging
 from itertools import starmap
@@ -10,28 +10,16 @@ from msgspec import field
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import plural
-from ray_bpe.settings.inputs import OnInvalid
 
 log = logging.getLogger(__name__)
 
 BAD_TEXT_REMEDY = "set --encoding if it is not UTF-8, or pass --on-invalid replace or skip"
-BAD_RECORD_REMEDY = "mend it, or pass --on-invalid skip"
-DAMAGE_REMEDY = "fetch it again, or pass --on-invalid skip to use what can be read"
 
 
-class _Documents(NamedTuple):
+class Batch(NamedTuple):
     documents: Strings  # valid UTF-8
     continues: bool = False  # whether its first text goes on from an earlier batch
-
-
-class Batch(_Documents):
-    """It unpacks as `documents, continues`, whether or not it keeps other fields."""
-
-    kept: Any = None  # if fields are to be kept, a `pyarrow.RecordBatch` with a row a document
-
-    def keeping(self, kept: Any) -> "Batch":
-        self.kept = kept
-        return self
+    kept: Any = None  # the fields of `--keep`: a `pyarrow.RecordBatch` with a row a document
 
 
 class Totals(msgspec.Struct, omit_defaults=True):
@@ -58,40 +46,33 @@ class Totals(msgspec.Struct, omit_defaults=True):
         pairs = zip(*map(msgspec.structs.astuple, (self, other)), strict=True)
         return Totals(*starmap(_sum, pairs))
 
-    def tolerate(self, on_invalid: OnInvalid, problem: str, remedy: str) -> None:
-        """Raise, unless the user chose to go on."""
-        if on_invalid == "error":
-            raise InputError(f"{problem}: {remedy}") from None
-        self.first_problem = self.first_problem or problem
-
     def losses(self) -> str:
-        names = ("replaced_bytes", "skipped_bytes", "replaced_records", "skipped_records")
-        counts = {
-            name: getattr(self, name) for name in (*names, "skipped_batches", "damaged_files")
-        }
+        names = ["replaced_bytes", "skipped_bytes", "replaced_records", "skipped_records"]
+        names += ["skipped_batches", "damaged_files"]
+        counts = {name: getattr(self, name) for name in names}
         return ", ".join(f"{name.replace('_', ' ')}: {n:,}" for name, n in counts.items() if n)
 
 
 def check_totals(name: str, totals: Totals) -> None:
     """Refuse a source with no text, and tell of what was filtered, skipped or replaced."""
-    subject = "the corpus" if name == "default" else f"the source {name!r}"
+    whole = "the corpus" if name == "default" else f"the source {name!r}"
     if unknown := [key for key, records in totals.records_with_field.items() if not records]:
         raise InputError(
-            f"no record of {subject} has the field {unknown[0]!r}: check `where` and --text-field"
+            f"no record of {whole} has the field {unknown[0]!r}: check `where` and --text-field"
         )
     filtered = plural(totals.filtered_records, "record")
     if totals.bytes == 0 and totals.filtered_records:
         also = f" ({totals.first_problem})" if totals.first_problem else ""
         raise InputError(
-            f"the filter leaves {subject} no text, and takes out {filtered}{also}: check `where`"
+            f"the filter leaves {whole} no text, and takes out {filtered}{also}: check `where`"
         )
     if totals.bytes == 0:
         cause = totals.first_problem or "it holds only empty records or special tokens"
-        raise InputError(f"{subject} has no text ({cause}): check the inputs and --text-field")
+        raise InputError(f"{whole} has no text ({cause}): check the inputs and --text-field")
     if totals.filtered_records:
-        log.info("The filter took %s out of %s.", filtered, subject)
+        log.info("The filter took %s out of %s.", filtered, whole)
     if totals.first_problem:
-        log.warning("In %s, %s. For one, %s.", subject, totals.losses(), totals.first_problem)
+        log.warning("In %s, %s. For one, %s.", whole, totals.losses(), totals.first_problem)
 
 
 def _sum(first: Any, second: Any) -> Any:
