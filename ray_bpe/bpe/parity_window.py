@@ -1,14 +1,12 @@
-"""This module trains on a window of several texts, with the steps of the sequential trainer.
-
-The texts lie end to end in one `Window`, and no pair's number is shared between them. So a pair's
-total is its count in one text, and each language can queue its own pairs in a heap of its own. A
-hash table finds a pair's twins in the other texts, which are merged with it.
-
-This module decides whose turn it is in parity-aware training.
+"""Parity-aware training on a window of several texts, with the steps of the sequential trainer.
 
 Each step goes to the language that is compressed least. A step is logged as that language's number
 if it makes a merge, and as the number's complement (~) if the language has no pair left to merge.
-Such a language is spent. Idle steps take their place in the window too, as in Hugging Face.
+Such a language is spent. Idle steps count among the recent ones too, as in Hugging Face.
+
+The texts lie end to end in one `Window`, and no pair's number is shared between them. So a pair's
+total is its count in one text, and each language can queue its own pairs in a heap of its own. A
+hash table finds the same pair in the other texts, where it is merged too.
 """
 
 from collections.abc import Sequence
@@ -35,6 +33,7 @@ Floats = Annotated[NDArray[np.float64], Array(np.float64, is_written=True)]
 
 NOBODY = -1
 _FAIR_SHARES = 2  # of the window's steps, which a language may have before it is passed over
+_HEAP_ITEMS_A_NODE = 9  # three entries, since a merged node makes two pairs at most
 
 
 class Balance(NamedTuple):
@@ -112,9 +111,6 @@ def log_step(turns: Turns, step: int) -> None:
         turns.is_spent[~step] = 1
 
 
-_HEAP_ITEMS_A_NODE = 9  # three entries, since a merged node makes two pairs at most
-
-
 class _Texts(NamedTuple):
     lengths: MutInt64s  # by text: its weighted symbols, in and out of the window
     thresholds: MutInt64s  # by language
@@ -175,7 +171,7 @@ def _bucket(texts: _Texts, left: int, right: int) -> np.uint64:
 
 @inline
 def _enter(window: Window, heap: Heap, texts: _Texts, number: int, text: int) -> None:
-    """Let a new pair be found by its twins, and queue it if its language could pick it."""
+    """Let a new pair be found from the other texts, and queue it if its language could pick it."""
     pair = window.pairs[unsigned(number)]
     bucket = _bucket(texts, pair.left, pair.right)
     texts.text_of[number], texts.next_in_bucket[number] = text, texts.buckets[bucket]
@@ -212,11 +208,11 @@ def _merge_in_its_text(window: Window, heap: Heap, texts: _Texts, number: int, s
 @inline
 def _merge_everywhere(window: Window, heap: Heap, texts: _Texts, number: int, symbol: int) -> None:
     left, right = window.pairs[number].left, window.pairs[number].right
-    twin = signed(texts.buckets[_bucket(texts, left, right)])
-    while twin != NO_PAIR:
-        if window.pairs[twin].left == left and window.pairs[twin].right == right:
-            _merge_in_its_text(window, heap, texts, twin, symbol)
-        twin = signed(texts.next_in_bucket[twin])
+    other = signed(texts.buckets[_bucket(texts, left, right)])
+    while other != NO_PAIR:
+        if window.pairs[other].left == left and window.pairs[other].right == right:
+            _merge_in_its_text(window, heap, texts, other, symbol)
+        other = signed(texts.next_in_bucket[other])
 
 
 @kernel

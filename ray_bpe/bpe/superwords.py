@@ -1,4 +1,4 @@
-"""This module holds a shard of sentences, on which superwords are learned.
+"""A shard of sentences, on which superwords are learned.
 
 Sentences seldom repeat, and applying tens of thousands of merges to each would take most of a run.
 But no merge joins two bytes that stand side by side in no token. Divided at such places, sentences
@@ -24,7 +24,7 @@ from ray_bpe.tokenizer.words import Alphabet, Merges
 
 
 class SentenceShard(Shard):
-    """It differs from a `Shard` only in how it first applies the merges."""
+    """Differs from a `Shard` only in how it first applies the merges."""
 
     def _all_words(self, history: History) -> Level:
         return Level(self._chunks(history), history, self._bounds, Threshold(0))

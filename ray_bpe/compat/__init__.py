@@ -1,1 +1,1 @@
-"""This package offers the trainer under the names of ffbpe and of the Go package itsubaki/gpt."""
+"""The trainer under the names of ffbpe and of the Go package itsubaki/gpt."""

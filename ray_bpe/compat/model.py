@@ -1,4 +1,4 @@
-"""This module defines the model that `BpeTrainer` returns, which saves and loads ffbpe's files."""
+"""ffbpe's `BpeModel`, which `BpeTrainer` returns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,15 +31,16 @@ class BpeModel(Tokenizer):
         pat_str: str | None = None,
     ) -> "BpeModel":
         """Read what `save` wrote. The files hold no pattern, so name any other than `gpt2`."""
-        check_choice("unit", unit, Unit)
-        vocab, merges = (Location.of(input_dir) / file for file in ffbpe.file_names(name, unit))
-        return cls._read(vocab, merges, unit, format, special_tokens, pat_str)
+        files = (Location.of(input_dir) / file for file in ffbpe.file_names(name, unit))
+        return cls.load_files(
+            *files, unit=unit, format=format, special_tokens=special_tokens, pat_str=pat_str
+        )
 
     @classmethod
     def load_files(
         cls,
-        vocab_path: Url,
-        merges_path: Url,
+        vocab_path: Url | Location,
+        merges_path: Url | Location,
         *,
         unit: Unit = "byte",
         format: FileFormat | None = None,
@@ -49,7 +50,18 @@ class BpeModel(Tokenizer):
         """Read what `save_files` wrote."""
         check_choice("unit", unit, Unit)
         vocab, merges = Location.of(vocab_path), Location.of(merges_path)
-        return cls._read(vocab, merges, unit, format, special_tokens, pat_str)
+        try:
+            model = ffbpe.parse(
+                vocab.read(),
+                merges.read(),
+                format,
+                unit=unit,
+                recipe=recipe_of(pat_str),
+                specials=None if special_tokens is None else listed_specials(special_tokens),
+            )
+        except FormatError as error:
+            raise FormatError(f"{vocab} and {merges}: {error}") from None
+        return cls(model)
 
     @property
     def last_merge_freq(self) -> int | None:
@@ -71,31 +83,7 @@ class BpeModel(Tokenizer):
     ) -> None:
         self._write([Location.of(vocab_path), Location.of(merges_path)], format)
 
-    @classmethod
-    def _read(
-        cls,
-        vocab: Location,
-        merges: Location,
-        unit: Unit,
-        format: FileFormat | None,
-        special_tokens: Sequence[str] | None,
-        pat_str: str | None,
-    ) -> "BpeModel":
-        try:
-            model = ffbpe.parse(
-                vocab.read(),
-                merges.read(),
-                ffbpe.default_format(unit) if format is None else format,
-                unit=unit,
-                recipe=recipe_of(pat_str),
-                specials=None if special_tokens is None else listed_specials(special_tokens),
-            )
-        except FormatError as error:
-            raise FormatError(f"{vocab} and {merges}: {error}") from None
-        return cls(model)
-
     def _write(self, files: list[Location], format: FileFormat | None) -> None:
-        format = ffbpe.default_format(self._model.unit) if format is None else format
         contents = ffbpe.render(self._model, format)
         if files[0] == files[1]:
             raise ConfigError(f"{files[0]} cannot hold both vocabulary and merges: name two files")

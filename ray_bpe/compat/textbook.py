@@ -1,4 +1,4 @@
-"""This module offers the interface of Go's itsubaki/gpt: one text in, ordered merge rules out."""
+"""The interface of Go's itsubaki/gpt: one text in, ordered merge rules out."""
 
 import operator
 from typing import TextIO

@@ -1,4 +1,4 @@
-"""This module offers ffbpe's trainer interface, over a `Learner` and shards in this process."""
+"""ffbpe's `BpeTrainer`, over a `Learner` and shards in this process."""
 
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,4 @@
-"""This module turns text into word counts, under ffbpe's names.
-
-This module keeps word counts in memory, in the form that the engine trains on.
-"""
+"""ffbpe's `PreTokenizer` and `WordCounter`: word counts in memory, as the trainer takes them."""
 
 import array
 import threading
@@ -24,109 +21,6 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 
 WordCounts = Mapping[str, int] | Iterable[tuple[str, int]]
-
-
-class Inventory:
-    """Every count is positive, no word is a special token, and no total can overflow.
-
-    An addition that is refused changes nothing.
-    """
-
-    def __init__(self, specials: Sequence[bytes], distinct_words: Counts | None = None) -> None:
-        self._specials = list(dict.fromkeys(specials))
-        self._tally = Tally(self._specials)
-        self._untallied: Counts | None = None  # distinct words need no table until more arrive
-        self._weighted_bytes = 0
-        self._lock = threading.Lock()  # the tally's kernel runs without the GIL
-        if distinct_words is not None:
-            self._add(distinct_words, distinct=True)
-
-    def __len__(self) -> int:
-        with self._lock:
-            if self._untallied is not None:
-                return self._untallied.strings.size
-            return len(self._tally) - len(self._specials)
-
-    def add_words(self, words: WordCounts) -> None:
-        self._add(_counts_of(words), distinct=isinstance(words, Mapping))
-
-    def add_each_once(self, words: Strings) -> None:
-        with self._lock:
-            self._reserve(words.total_bytes)
-            self._whole_tally().add(words)
-
-    def merge(self, other: "Inventory") -> None:
-        self._add(other.counts(), distinct=True)
-
-    def counts(self) -> Counts:
-        """A snapshot, in order of first appearance."""
-        with self._lock:
-            return self._tally.counts() if self._untallied is None else self._untallied
-
-    def _add(self, words: Counts, *, distinct: bool) -> None:
-        keep = (words.counts > 0) & (words.strings.lengths() > 0)
-        words = words.where(keep & ~_is_among(words.strings, self._specials))
-        with self._lock:
-            empty = self._weighted_bytes == 0
-            self._reserve(words.weighted_bytes())
-            if empty and distinct:
-                self._untallied = words
-            else:
-                self._whole_tally().add(*words)
-
-    def _whole_tally(self) -> Tally:
-        if self._untallied is not None:
-            self._tally.add(*self._untallied)
-            self._untallied = None
-        return self._tally
-
-    def _reserve(self, weighted_bytes: int) -> None:
-        if self._weighted_bytes + weighted_bytes > MAX_WEIGHTED_BYTES:
-            raise _too_large()
-        self._weighted_bytes += weighted_bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Inventory, (self._specials, self.counts())
-
-
-def _counts_of(words: WordCounts) -> Counts:
-    if isinstance(words, Mapping):
-        texts, numbers = list(words), list(words.values())
-    else:
-        entries = list(words)
-        if not set(map(len, entries)) <= {2}:
-            raise TypeError("words are a mapping to counts, or pairs: write them like [('ab', 3)]")
-        texts, numbers = [text for text, _ in entries], [count for _, count in entries]
-    try:
-        # NumPy would round 1.5 down, where `array` refuses it.
-        counts = np.frombuffer(array.array("q", numbers), np.int64)
-    except OverflowError:
-        raise _too_large() from None
-    if counts.min(initial=0) < 0:
-        at = counts.argmin()
-        raise InputError(f"the word {texts[at]!r} counts {counts[at]}: give counts of 0 or more")
-    return Counts(_strings_of(texts), counts)
-
-
-def _strings_of(texts: list[str]) -> Strings:
-    """Arrow makes no object for each word, and so is several times faster than `of_texts`."""
-    for kind in set(map(type, texts)):
-        if not issubclass(kind, str):
-            raise TypeError(f"a word is {kind.__name__}: give each as str")
-    try:
-        return strings_of(pa.array(texts, pa.large_string()))
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"the word {error.object!r} has a lone surrogate, which UTF-8 cannot hold: remove it"
-        ) from None
-
-
-def _is_among(words: Strings, specials: list[bytes]) -> NDArray[np.bool_]:
-    return np.asarray(pc.is_in(string_array(words), string_array(Strings.of(specials))))
-
-
-def _too_large() -> InputError:
-    return InputError("the counts times the words' lengths pass 64 bits: scale the counts down")
 
 
 class PreTokenizer:
@@ -214,6 +108,69 @@ class WordCounter:
         self._inventory.add_each_once(self._pretokenizer.pretokenize(texts))
 
 
+class Inventory:
+    """Every count is positive, no word is a special token, and no total can overflow.
+
+    An addition that is refused changes nothing.
+    """
+
+    def __init__(self, specials: Sequence[bytes], distinct_words: Counts | None = None) -> None:
+        self._specials = list(dict.fromkeys(specials))
+        self._tally = Tally(self._specials)
+        self._untallied: Counts | None = None  # distinct words need no table until more arrive
+        self._weighted_bytes = 0
+        self._lock = threading.Lock()  # the tally's kernel runs without the GIL
+        if distinct_words is not None:
+            self._add(distinct_words, distinct=True)
+
+    def __len__(self) -> int:
+        with self._lock:
+            if self._untallied is not None:
+                return self._untallied.strings.size
+            return len(self._tally) - len(self._specials)
+
+    def add_words(self, words: WordCounts) -> None:
+        self._add(_counts_of(words), distinct=isinstance(words, Mapping))
+
+    def add_each_once(self, words: Strings) -> None:
+        with self._lock:
+            self._reserve(words.total_bytes)
+            self._whole_tally().add(words)
+
+    def merge(self, other: "Inventory") -> None:
+        self._add(other.counts(), distinct=True)
+
+    def counts(self) -> Counts:
+        """A snapshot, in order of first appearance."""
+        with self._lock:
+            return self._tally.counts() if self._untallied is None else self._untallied
+
+    def _add(self, words: Counts, *, distinct: bool) -> None:
+        keep = (words.counts > 0) & (words.strings.lengths() > 0)
+        words = words.where(keep & ~_is_among(words.strings, self._specials))
+        with self._lock:
+            empty = self._weighted_bytes == 0
+            self._reserve(words.weighted_bytes())
+            if empty and distinct:
+                self._untallied = words
+            else:
+                self._whole_tally().add(*words)
+
+    def _whole_tally(self) -> Tally:
+        if self._untallied is not None:
+            self._tally.add(*self._untallied)
+            self._untallied = None
+        return self._tally
+
+    def _reserve(self, weighted_bytes: int) -> None:
+        if self._weighted_bytes + weighted_bytes > MAX_WEIGHTED_BYTES:
+            raise _too_large()
+        self._weighted_bytes += weighted_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inventory, (self._specials, self.counts())
+
+
 def listed_specials(special_tokens: Sequence[str]) -> list[str]:
     if isinstance(special_tokens, str):
         raise TypeError(f"special_tokens is a list: write [{special_tokens!r}]")
@@ -239,3 +196,43 @@ def _batches(texts: Iterable[str], max_records: int, max_bytes: int) -> Iterator
             batch, size = [], 0
     if batch:
         yield Strings.of_texts(batch)
+
+
+def _counts_of(words: WordCounts) -> Counts:
+    if isinstance(words, Mapping):
+        texts, numbers = list(words), list(words.values())
+    else:
+        entries = list(words)
+        if not set(map(len, entries)) <= {2}:
+            raise TypeError("words are a mapping to counts, or pairs: write them like [('ab', 3)]")
+        texts, numbers = [text for text, _ in entries], [count for _, count in entries]
+    try:
+        # NumPy would round 1.5 down, where `array` refuses it.
+        counts = np.frombuffer(array.array("q", numbers), np.int64)
+    except OverflowError:
+        raise _too_large() from None
+    if counts.min(initial=0) < 0:
+        at = counts.argmin()
+        raise InputError(f"the word {texts[at]!r} counts {counts[at]}: give counts of 0 or more")
+    return Counts(_strings_of(texts), counts)
+
+
+def _strings_of(texts: list[str]) -> Strings:
+    """Arrow makes no object for each word, and so is several times faster than `of_texts`."""
+    for kind in set(map(type, texts)):
+        if not issubclass(kind, str):
+            raise TypeError(f"a word is {kind.__name__}: give each as str")
+    try:
+        return strings_of(pa.array(texts, pa.large_string()))
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the word {error.object!r} has a lone surrogate, which UTF-8 cannot hold: remove it"
+        ) from None
+
+
+def _is_among(words: Strings, specials: list[bytes]) -> NDArray[np.bool_]:
+    return np.asarray(pc.is_in(string_array(words), string_array(Strings.of(specials))))
+
+
+def _too_large() -> InputError:
+    return InputError("the counts times the words' lengths pass 64 bits: scale the counts down")

@@ -48,7 +48,8 @@ def read_delimited(reading: Reading) -> Iterator[Batch]:
         records = _Rows(reading, next(rows))
     except csv.Error as error:
         raise InputError(f"{reading.name} has no sound header ({error}): mend it") from None
-    size, _ = 0, lines.end_row()
+    lines.end_row()
+    size = 0
     try:
         for row in rows:
             records.add(row, lines.place)

@@ -1,4 +1,4 @@
-"""This module turns token frequencies into the report, whose fields are the JSON of `eval`."""
+"""The report of `eval`, made from token frequencies. Its fields are those of the JSON."""
 
 from collections.abc import Mapping, Sequence
 
@@ -32,7 +32,7 @@ class Token(msgspec.Struct):
 
 
 class Figures(msgspec.Struct):
-    """These figures are of one tokenizer on some text."""
+    """The figures of one tokenizer on some text."""
 
     bytes: int
     documents: int
@@ -56,7 +56,7 @@ class Listed(msgspec.Struct):
 
 
 class Waste(msgspec.Struct):
-    """These tokens would get an embedding that all the sources together train little or never."""
+    """Tokens whose embeddings all the sources together would train little or never."""
 
     unused: Listed
     unreachable: Listed | None  # None for another kind of tokenizer
@@ -65,7 +65,7 @@ class Waste(msgspec.Struct):
 
 
 class Parity(msgspec.Struct):
-    """These figures compare sources that are translations of each other."""
+    """A comparison of sources that are translations of each other."""
 
     relative_tokens: dict[str, float]  # by source, against the one with the fewest
     gini: float

@@ -1,4 +1,4 @@
-"""This module runs other kinds of tokenizer through their own libraries, to compare with them.
+"""Other kinds of tokenizer, run through their own libraries to compare with ours.
 
 The libraries come with the extra `compare`. They are given whole documents, because we cannot know
 where their text may be cut.
@@ -27,7 +27,7 @@ _SPACE_MARK = "▁"
 
 
 class HuggingFaceSubject(NamedTuple):
-    """This is any `tokenizer.json`, without its template, padding, truncation and dropout."""
+    """Any `tokenizer.json`, without its template, padding, truncation and dropout."""
 
     name: str
     text: str

@@ -1,4 +1,4 @@
-"""This module opens the tokenizers that `eval` compares, each by us if we can hold it."""
+"""Opening the tokenizers that `eval` compares: with our encoder if it can, or else their own."""
 
 import logging
 from collections.abc import Sequence

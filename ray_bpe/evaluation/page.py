@@ -1,11 +1,7 @@
-"""This module renders the report as one HTML page that loads nothing and runs nothing.
+"""The report as one HTML page, with a chart and with samples of text divided by token.
 
-Names, tokens and samples come from outside. The templates escape every value, and the page's policy
-would stop a script or a request even if they did not.
-
-This module picks a few lines of a source, and divides them by token for the page.
-
-This module lays out the chart of compression against vocabulary size. A template draws it.
+The page loads nothing and runs nothing. Names, tokens and samples come from outside. The templates
+escape every value, and the page's policy would stop a script or a request even if they did not.
 """
 
 import math
@@ -24,7 +20,36 @@ from ray_bpe.evaluation.table import HEADINGS, cells, escaped, escaped_character
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.logs import one_line, plural, size_text
 
+# By source, for each tokenizer, the ids of each sample.
+Samples = Mapping[str, Sequence[Sequence[list[int]]]]
+
+_MOST_UNFOLDED_SOURCES = 4
 _MOST_TICKS = 6
+_SAMPLE_CHARACTERS = 400
+_SAMPLE_LINES = 8
+_SAMPLE_DOCUMENTS = 3
+_SHADES = 5  # page.css has a class and a variable for each
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Hindi and emoji
+
+
+def render_page(report: Report, vocabularies: Sequence[Vocabulary], samples: Samples) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    helpers = cells, chart_of, escaped, matrices, one_line, plural, size_text, spans_of, waste_of
+    environment.globals |= {helper.__name__: helper for helper in helpers}
+    return environment.get_template("page.html").render(
+        report=report,
+        vocabularies=vocabularies,
+        samples=samples,
+        headings=HEADINGS,
+        is_folded=len(report.sources) > _MOST_UNFOLDED_SOURCES,
+    )
 
 
 class Frame(NamedTuple):
@@ -51,7 +76,7 @@ class Chart(NamedTuple):
 
 
 def chart_of(rows: Sequence[tuple[Evaluated, Figures]]) -> Chart:
-    """Sizes are on a logarithmic axis, and bytes a token start at zero."""
+    """Lay out bytes a token, from zero, against sizes on a logarithmic axis."""
     curves = [
         [(size, f.bytes / tokens) for size, tokens in f.curve or [(t.vocab_size, f.tokens)]]
         for t, f in rows
@@ -79,15 +104,8 @@ def chart_of(rows: Sequence[tuple[Evaluated, Figures]]) -> Chart:
     )
 
 
-_SAMPLE_CHARACTERS = 400
-_SAMPLE_LINES = 8
-_SAMPLE_DOCUMENTS = 3
-_SHADES = 5  # page.css has a class and a variable for each
-_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling of Persian, Hindi and emoji
-
-
 class Span(NamedTuple):
-    """It is the whole characters of one token, or one character that several tokens share."""
+    """The whole characters of one token, or one character that several tokens share."""
 
     ids: list[int]
     shades: list[int]  # one, or one for each byte of a shared character
@@ -143,29 +161,3 @@ def _visible(character: str) -> list[tuple[str, bool]]:
     if character.isprintable() or character in _JOINERS or unicodedata.category(character) == "Zs":
         return [(character, False)]
     return [(escaped_character(character), True)]
-
-
-# By source, for each tokenizer, the ids of each sample.
-Samples = Mapping[str, Sequence[Sequence[list[int]]]]
-
-_MOST_UNFOLDED_SOURCES = 4
-
-
-def render_page(report: Report, vocabularies: Sequence[Vocabulary], samples: Samples) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    helpers = cells, chart_of, escaped, matrices, one_line, plural, size_text, spans_of, waste_of
-    environment.globals |= {helper.__name__: helper for helper in helpers}
-    return environment.get_template("page.html").render(
-        report=report,
-        vocabularies=vocabularies,
-        samples=samples,
-        headings=HEADINGS,
-        is_folded=len(report.sources) > _MOST_UNFOLDED_SOURCES,
-    )

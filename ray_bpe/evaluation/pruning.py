@@ -1,4 +1,4 @@
-"""This module shrinks a vocabulary by removing leaves: tokens that are no merge's operand.
+"""Shrinking a vocabulary by removing leaves: tokens that are no merge's operand.
 
 The rule is that of Purason and others (2025): remove the leaf with the lowest count, of equals the
 highest id, add its count to both operands, and repeat. If a corpus encodes to `abc abc ab`:
@@ -29,7 +29,7 @@ from ray_bpe.tokenizer.words import Alphabet, Words
 
 
 class MergeTree(NamedTuple):
-    """This says which two tokens each token of a model is built from.
+    """Which two tokens each token of a model is built from.
 
     The tree is also a `Subject`. For each document, its encoder gives every token that was formed.
     """

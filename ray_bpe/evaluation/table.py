@@ -1,4 +1,4 @@
-"""This module lays the report out as tables for a terminal. The page shows the same cells."""
+"""The report as tables for a terminal. The page shows the same cells."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """It holds one figure for every source and tokenizer, and a last row that sums them up."""
+    """One figure for every source and tokenizer, and a last row that sums them up."""
 
     title: str
     meaning: str

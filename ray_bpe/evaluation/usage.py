@@ -1,4 +1,4 @@
-"""This module sums up what a tokenizer made of some text, so that any splits give the same sums.
+"""Sums of what a tokenizer made of some text, which are the same for any splits.
 
 A cut may fall within a document or a word, which both sides then count. So a `Usage` remembers its
 first and last document, and adding two in the corpus's order takes off what was counted twice.
@@ -14,13 +14,13 @@ from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 
-# This is Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
+# Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
 _IS_SPACE = np.zeros(0x110000, np.uint8)
 _IS_SPACE[[c for c in range(0x3001) if chr(c).isspace() and not 0x1C <= c <= 0x1F]] = 1
 
 
 class Encoded(NamedTuple):
-    """This is what a tokenizer made of some documents."""
+    """What a tokenizer made of some documents."""
 
     ids: Int32s
     offsets: Int64s  # of each document's ids
@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
 
 
 class _Edge(NamedTuple):
-    """This is the document at one end of some text."""
+    """The document at one end of some text."""
 
     ids: Int32s  # those that it holds, each once
     in_word: bool  # whether the character at that end is no whitespace

@@ -1,1 +1,1 @@
-"""This package reads and writes tokenizer files. `table.py` lists the formats."""
+"""Tokenizer files, read and written. `table.py` lists the formats."""

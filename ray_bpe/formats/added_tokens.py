@@ -1,4 +1,4 @@
-"""This module gives special and added tokens their places in a model, at stated ids."""
+"""Special and added tokens as files list them, and their places in a model at stated ids."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-r"""This module respells a step for other regex engines, which read the same characters otherwise.
+r"""A pattern respelled for other regex engines, which read the same characters otherwise.
 
 We match as Python's `regex` does; Hugging Face follows Oniguruma, and tiktoken uses fancy-regex. To
 Oniguruma `x{1,3}+` repeats `x{1,3}`, `$` is any line's end and `\w` has other members. A pattern is
@@ -15,18 +15,7 @@ import regex
 from ray_bpe.errors import FormatError
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.choices import Choices
-from ray_bpe.pretokenize.compiler.parser import (
-    LOOKAHEADS,
-    LOOKBEHINDS,
-    Anchor,
-    Character,
-    Flags,
-    Group,
-    Node,
-    Repeat,
-    Set,
-    UnsupportedError,
-)
+from ray_bpe.pretokenize.compiler.parser import Anchor, Character, Flags, Group, Node, Repeat, Set
 from ray_bpe.pretokenize.patterns import PRESETS, preset_name, regex_of
 from ray_bpe.pretokenize.syntax import V0, V1
 from ray_bpe.settings.vocabulary import SUPERWORDS_REGEX
@@ -42,7 +31,7 @@ _PYTHON_WORD = _SHARED_WORD + r"\u200c\u200d"
 _ONIGURUMA_WORD = _SHARED_WORD + "²³¹¼½¾"  # within a set, its `\w` lacks these six
 _PYTHON_ANCHORS = {"^": r"\A", r"\A": r"\A", "$": r"(?=\n?\z)", r"\Z": r"\z", r"\z": r"\z"}
 _ONIGURUMA_ANCHORS = {r"\A": r"\A", "$": r"(?![^\n])", r"\z": r"\Z"}
-_SHARED_OPENINGS = ("", "(", "(?:", "(?i:", "(?>", *LOOKAHEADS, *LOOKBEHINDS)
+_SHARED_OPENINGS = ("", "(", "(?:", "(?i:", "(?>", *parser.LOOKAHEADS, *parser.LOOKBEHINDS)
 # Engines fold case alike for plain ASCII, but for the Turkish i and letters that have a ligature.
 _CASELESS = regex.compile(r"(?i)(?!.*(?:i|s[st]|f[fl]))(?:['a-z|]|\[[a-z]+\](?![^|]))+")
 _MISREAD_BY_TIKTOKEN = ("$", r"\Z", r"\<", r"\>", "[", "&&", "~~", V0, V1)
@@ -104,7 +93,7 @@ def skipped_character(pattern: str) -> str | None:
     if preset_name(pattern):
         return None
     _Translation(pattern, from_python=True)  # no proof holds for an engine that reads it otherwise
-    with contextlib.suppress(UnsupportedError):
+    with contextlib.suppress(parser.UnsupportedError):
         return Choices(pattern).skipped_character()
     # The whole is too large to compile, but the branches that are a plain run may still cover all.
     tree, sets = parser.parse_step(pattern)
@@ -126,12 +115,12 @@ def _refuse(construct: str) -> NoReturn:
 def _refusing_by_name() -> Iterator[None]:
     try:
         yield
-    except UnsupportedError as what:
+    except parser.UnsupportedError as what:
         raise FormatError(f"the pattern has {what}, on which regex engines do not agree") from None
 
 
 class _Translation:
-    """This goes from Python's dialect to one that the other two share, or back from Oniguruma's."""
+    """From Python's dialect to one that the other two share, or back from Oniguruma's."""
 
     def __init__(self, pattern: str, *, from_python: bool) -> None:
         self._from_python = from_python
@@ -141,7 +130,7 @@ class _Translation:
                 tree, _ = parser.parse_step(pattern)
             else:
                 tree = parser.parse(pattern, parser.ONIGURUMA_SETS)
-        # These are the constructs that needed another spelling.
+        # The constructs that needed another spelling.
         self.rewritten = [version for version in (V0, V1) if pattern.startswith(version)]
         self.text = self._group(tree, after_digit=False)
         only_places = all(parser.is_place(node) for branch in tree.branches for node in branch)
@@ -191,7 +180,7 @@ class _Translation:
         body = "|".join(self._branch(branch, after_digit) for branch in group.branches)
         if opening == "(?i:" and not _CASELESS.fullmatch(body):
             _refuse(group.text)
-        if opening in LOOKBEHINDS and not all(
+        if opening in parser.LOOKBEHINDS and not all(
             len(branch) == 1 and isinstance(branch[0], Character | Set) for branch in group.branches
         ):
             _refuse(group.text)
@@ -209,16 +198,14 @@ class _Translation:
 
     def _set(self, node: Set) -> str:
         """Nested sets and `&&` mean the same to all. No other operator does."""
-        texts = []
+        texts, no_operators = [], "&~" if self._from_python else "|~"
         padded = (None, *node.members, None)
         for before, member, after in zip(padded, node.members, padded[2:], strict=False):
             if isinstance(member, Set):
                 texts.append(self._set(member))
             elif _is_disputed(before, member, after):
                 _refuse(node.text)
-            elif member == before and member in (
-                "&~" if self._from_python else "|~"
-            ):  # no operator
+            elif member == before and member in no_operators:
                 self.rewritten.append(member * 2)
                 texts.append("\\" + member)
             else:

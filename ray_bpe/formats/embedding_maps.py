@@ -1,8 +1,7 @@
-"""This module writes `id_map.json`, which links the ids of a pruned tokenizer to the old ones.
+"""The files that carry a language model's embeddings over to a changed vocabulary.
 
-This module writes `new_tokens.json`: how the old tokenizer spells each token of an extension.
-
-A new token's embedding is usually started from the mean of those ids' embeddings.
+`new_tokens.json` says how the old tokenizer spells each token of an extension: a new embedding is
+usually started from the mean of those. `id_map.json` links a pruned tokenizer's ids to the old.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""This module renders a trained tokenizer's folder, in every format that holds it exactly.
+"""Writing a model: in one format, or as a folder in every format that holds it exactly.
 
-This module computes the views of a model that the formats' writers share, each once.
+A writer is handed an `Export`, which computes each of the views that the writers share only once.
 """
 
 import logging
@@ -20,6 +20,12 @@ from ray_bpe.tokenizer.model import Merge, Model
 from ray_bpe.tokenizer.words import Merges
 
 log = logging.getLogger(__name__)
+
+# The format that holds everything comes last: a folder is complete once that file is there.
+_PUBLISHED = sorted(
+    (row for row in FORMATS.values() if row.files), key=lambda row: row.holds == Holds.ALL
+)
+FILE_NAMES = tuple(name for row in _PUBLISHED for name in row.files)
 
 
 class Export:
@@ -139,6 +145,38 @@ class Export:
         return vocabulary
 
 
+def render_folder(model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Return each file's content in the order of writing, and the reason for each left out."""
+    export = Export(model)
+    rendered = _render_all(export, _PUBLISHED)
+    export.log_warnings()
+    return rendered
+
+
+def files_left_out(model: Model) -> dict[str, str]:
+    """Give the reason for each file that the model's folder would lack."""
+    return _render_all(Export(model), _PUBLISHED[:-1])[1]
+
+
+def _render_all(export: Export, rows: list[Format]) -> tuple[dict[str, bytes], dict[str, str]]:
+    files, reasons = dict[str, bytes](), dict[str, str]()
+    for row in rows:
+        try:
+            files |= export.render(row)
+        except FormatError as error:
+            reasons |= dict.fromkeys(row.files, str(error))
+    return files, reasons
+
+
+def warn_of_left_out(reasons: Mapping[str, str], is_forecast: bool = False) -> None:
+    """Give each reason once, with all the files that it keeps out."""
+    for reason in dict.fromkeys(reasons.values()):
+        *others, last = (name for name in reasons if reasons[name] == reason)
+        names = f"{', '.join(others)} and {last}" if others else last
+        verb = "will not be" if is_forecast else "are not" if others else "is not"
+        log.warning("%s %s written: %s.", names, verb, reason)
+
+
 def pairs_of(merges: Merges, spellings: list[str]) -> list[tuple[str, str]]:
     lefts, rights = np.array(spellings, object)[merges[:, :2].T].tolist()
     return list(zip(lefts, rights, strict=True))
@@ -151,44 +189,3 @@ def _as_array(merges: tuple[Merge, ...]) -> Merges:
 def _without_repeats(merges: Merges) -> Merges:
     """Of two ranks for one pair we use the first, and other libraries the last."""
     return merges[first_ranks(merges)]
-
-
-# The format that holds everything comes last: a folder is complete once that file is there.
-_PUBLISHED = sorted(
-    (row for row in FORMATS.values() if row.files), key=lambda row: row.holds == Holds.ALL
-)
-FILE_NAMES = tuple(name for row in _PUBLISHED for name in row.files)
-
-
-def render_folder(model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
-    """Return each file's content in the order of writing, and the reason for each left out."""
-    export = Export(model)
-    files: dict[str, bytes] = {}
-    reasons: dict[str, str] = {}
-    for row in _PUBLISHED:
-        try:
-            files |= export.render(row)
-        except FormatError as error:
-            reasons |= dict.fromkeys(row.files, str(error))
-    export.log_warnings()
-    return files, reasons
-
-
-def files_left_out(model: Model) -> dict[str, str]:
-    """Give the reason for each file that the model's folder would lack."""
-    export, reasons = Export(model), dict[str, str]()
-    for row in _PUBLISHED[:-1]:
-        try:
-            export.render(row)
-        except FormatError as error:
-            reasons |= dict.fromkeys(row.files, str(error))
-    return reasons
-
-
-def warn_of_left_out(reasons: Mapping[str, str], is_forecast: bool = False) -> None:
-    """Give each reason once, with all the files that it keeps out."""
-    for reason in dict.fromkeys(reasons.values()):
-        *others, last = (name for name in reasons if reasons[name] == reason)
-        names = f"{', '.join(others)} and {last}" if others else last
-        verb = "will not be" if is_forecast else "are not" if others else "is not"
-        log.warning("%s %s written: %s.", names, verb, reason)

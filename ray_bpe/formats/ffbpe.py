@@ -1,4 +1,4 @@
-"""This module reads and writes ffbpe's files: a JSON vocabulary and `LEFT RIGHT => COUNT` lines.
+"""ffbpe's files: a JSON vocabulary, and merges as `LEFT RIGHT => COUNT` lines.
 
 They record neither the pattern, nor the unit, nor which tokens are special.
 """
@@ -7,21 +7,23 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
-from ray_bpe.formats.vocabulary import check_has_every_byte, spell, unspell
+from ray_bpe.formats.vocabulary import check_has_every_byte, is_two_tokens, spell, unspell
 from ray_bpe.limits import MAX_VOCAB_SIZE, MAX_WEIGHTED_BYTES
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.tokenizer.model import Merge, Model, text_of
 
 FileFormat = Literal["gpt2", "unitoken"]
+_Spelling = tuple[Callable[[bytes], str], Callable[[str], bytes]]  # to write a token, and read it
 
 # Only the ASCII space separates: `unitoken` leaves other whitespace in tokens as it is.
 _MERGE_LINE = re.compile("([^ ]+) ([^ ]+) => ([0-9]{1,19})")
@@ -31,17 +33,8 @@ _ESCAPES[ord(" ")] = "␣"
 _ESCAPE = re.compile(rb"\{x([0-9a-f]{2})\}|\{u([0-9a-f]{4})\}|[{}]")
 
 
-class _Spelling(NamedTuple):
-    write: Callable[[bytes], str]
-    read: Callable[[str], bytes]
-
-
 def file_names(name: str, unit: Unit) -> tuple[str, str]:
     return f"vocab.{name}[{unit}].json", f"merges.{name}[{unit}].txt"
-
-
-def default_format(unit: Unit) -> FileFormat:
-    return "gpt2" if unit == "byte" else "unitoken"
 
 
 def read(found: Found, given: Given) -> Model:
@@ -55,23 +48,19 @@ def read(found: Found, given: Given) -> Model:
     )
 
 
-def render_gpt2(export: Export) -> dict[str, bytes]:
-    return _named_files(export.model, "gpt2")
-
-
-def render_unitoken(export: Export) -> dict[str, bytes]:
-    return _named_files(export.model, "unitoken")
-
-
-def _named_files(model: Model, format: FileFormat) -> dict[str, bytes]:
+def _named_files(format: FileFormat, export: Export) -> dict[str, bytes]:
+    model = export.model
     if model.pattern is None:
         raise FormatError("the model has no pattern, and this format's readers need one")
     return dict(zip(file_names("tokenizer", model.unit), render(model, format), strict=True))
 
 
-def render(model: Model, format: FileFormat) -> tuple[bytes, bytes]:
+render_gpt2, render_unitoken = partial(_named_files, "gpt2"), partial(_named_files, "unitoken")
+
+
+def render(model: Model, format: FileFormat | None) -> tuple[bytes, bytes]:
     """Return the vocabulary file and the merges file."""
-    write = _spelling(format, model.unit).write
+    write, _ = _spelling(format, model.unit)
     if model.whole_words:
         raise FormatError(
             "ffbpe encodes by merges alone, and this vocabulary needs more: choose another format"
@@ -91,14 +80,14 @@ def render(model: Model, format: FileFormat) -> tuple[bytes, bytes]:
 def parse(
     vocab: bytes,
     merges: bytes,
-    format: FileFormat,
+    format: FileFormat | None,
     *,
     unit: Unit,
     recipe: Recipe,
     specials: Sequence[str] | None,
 ) -> Model:
     """With `specials` None, the special tokens are those that no other text could encode to."""
-    read = _spelling(format, unit).read
+    _, read = _spelling(format, unit)
     tokens = _parse_vocab(vocab, read)
     ids = {token: i for i, token in enumerate(tokens) if token}
     model = Model(tokens, _parse_merges(merges, read, ids), {}, recipe, unit)
@@ -166,9 +155,7 @@ def _unreachable_tokens(model: Model, ids: dict[bytes, int], named: set[bytes]) 
     characters = set(model.characters().values())
     later = [t for t in unmerged[len(leading) :] if len(t) > 1 and ids[t] not in characters]
     for token in later:
-        # The first line lost from a merges file leaves just such a token behind.
-        places = range(1, len(token))
-        if token not in named and any(token[:i] in ids and token[i:] in ids for i in places):
+        if token not in named and is_two_tokens(token, ids):
             raise FormatError(
                 f"no merge makes the token {token!r}: check the unit and that the merges file is "
                 "whole, or name it as a special token"
@@ -176,14 +163,15 @@ def _unreachable_tokens(model: Model, ids: dict[bytes, int], named: set[bytes]) 
     return leading + later
 
 
-def _spelling(format: str, unit: Unit) -> _Spelling:
-    if format == "unitoken":
-        return _Spelling(_to_unitoken, _from_unitoken)
-    if format != "gpt2":
+def _spelling(format: str | None, unit: Unit) -> _Spelling:
+    """With no format, it is the one that ffbpe takes for the unit."""
+    if format == "unitoken" or (format is None and unit != "byte"):
+        return _to_unitoken, _from_unitoken
+    if format not in ("gpt2", None):
         raise ConfigError(f"the format {format!r} is unknown: use gpt2 or unitoken")
     if unit != "byte":
         raise FormatError("ffbpe's gpt2 format is for the byte unit only: use unitoken")
-    return _Spelling(spell, unspell)
+    return spell, unspell
 
 
 def _to_unitoken(token: bytes) -> str:

@@ -1,4 +1,4 @@
-"""This module defines what a format's reader is handed: the files, and what the user adds."""
+"""What a format's reader is handed: a tokenizer's files, and what the user says about them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

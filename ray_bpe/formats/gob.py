@@ -1,4 +1,4 @@
-"""This module reads and writes merge rules in Go's gob encoding, as itsubaki/gpt saves them.
+"""Merge rules in Go's gob encoding, as itsubaki/gpt saves them.
 
 A file is messages, each led by its length: definitions of types, then one value of
 
@@ -76,10 +76,7 @@ def render(model: Model) -> bytes:
 
 def parse(data: bytes, source: object, end_token: str = END_OF_TEXT) -> Model:
     rules = parse_rules(data, source)
-    try:
-        model = model_of(rules, Recipe(steps_of("simple")), end_token).validate()
-    except FormatError as error:
-        raise FormatError(f"{source}: {error}") from None
+    model = model_of(rules, Recipe(steps_of("simple")), end_token).validate()
     if problem := _what_go_would_misread(model):
         raise FormatError(f"{source} is not a tokenizer that Go can use, since Go {problem}")
     return model

@@ -1,7 +1,4 @@
-"""This module reads and writes GPT-2's `vocab.json` and `merges.txt`.
-
-They hold no pattern, and mark no token as special.
-"""
+"""GPT-2's `vocab.json` and `merges.txt`, which hold no pattern and mark no token as special."""
 
 from operator import countOf
 
@@ -15,7 +12,7 @@ from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import spell, spelled_merges, spelled_tokens, unspell
+from ray_bpe.formats.vocabulary import is_two_tokens, spell, spelled_merges, spelled_tokens, unspell
 from ray_bpe.tokenizer.model import Model
 
 VOCAB_NAME, MERGES_NAME = FORMATS["gpt2"].files
@@ -29,9 +26,8 @@ def render(export: Export) -> dict[str, bytes]:
         raise FormatError(
             "the model takes whole words before merging, which this format cannot say"
         )
-    if len(export.ordinary) - countOf(map(len, export.ordinary), 1) > np.count_nonzero(
-        np.bincount(export.byte_merges[:, 2])
-    ):
+    longer_tokens = len(export.ordinary) - countOf(map(len, export.ordinary), 1)
+    if longer_tokens > np.count_nonzero(np.bincount(export.byte_merges[:, 2])):
         raise FormatError("a token comes from no merge, which in this format makes it special")
     if f"\n{_HEADER}" in lines:
         raise FormatError(f"a merge begins with {_HEADER!r}, and readers would skip it as a header")
@@ -48,8 +44,7 @@ def read(found: Found, given: Given) -> Model:
     rules = spelled_merges(vocabulary, pairs)
     built = {*(spell(bytes([byte])) for byte in range(256)), *map("".join, pairs)}
     spare = {name: i for name, i in vocabulary.items() if name not in built}
-    # A merges file that was cut short leaves tokens that two others would have made.
-    special_ids = {s: i for s, i in spare.items() if s in specials or not _is_two_tokens(s, built)}
+    special_ids = {s: i for s, i in spare.items() if s in specials or not is_two_tokens(s, built)}
     if unmade := [name for name in spare if name not in special_ids]:
         raise FormatError(
             f"no merge makes the token {unmade[0]!r}: name it with --special, or check that the "
@@ -58,7 +53,3 @@ def read(found: Found, given: Given) -> Model:
     tokens = spelled_tokens(vocabulary, special_ids, unspell)
     model = with_entries(Model(tokens, rules, special_ids, given.recipe), stated)
     return with_conventions(model, found)
-
-
-def _is_two_tokens(name: str, tokens: set[str]) -> bool:
-    return any(name[:at] in tokens and name[at:] in tokens for at in range(1, len(name)))

@@ -1,39 +1,72 @@
-"""This module writes Hugging Face's `tokenizer.json`, and the settings for `AutoTokenizer`."""
+"""Hugging Face's BPE `tokenizer.json`, with the settings for `AutoTokenizer` beside it.
 
+Both reading and writing refuse whatever would make the library's ids differ from ours.
+"""
+
+import logging
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats import huggingface_config
-from ray_bpe.formats.added_tokens import Entry
+from ray_bpe.formats import huggingface_config, huggingface_stages
+from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.export import Export, pairs_of
-from ray_bpe.formats.huggingface_stages import (
-    Json,
-    byte_level_of,
-    normalizer_of,
-    post_processor_of,
-    pre_tokenizer_of,
-)
+from ray_bpe.formats.found import Found, Given
+from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import unspell
-from ray_bpe.tokenizer.model import text_of
+from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens, unspell
+from ray_bpe.tokenizer.model import Model, text_of
+
+log = logging.getLogger(__name__)
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files
-BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # a byte, in a vocabulary of characters
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # a byte, in a vocabulary of characters
+
+
+class _Bpe(msgspec.Struct):
+    vocab: dict[str, int]
+    merges: list[str | tuple[str, str]]
+    dropout: float | None = None
+    unk_token: str | None = None
+    fuse_unk: bool = False
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _ModelType(msgspec.Struct):
+    type: str | None = None  # the oldest files do not say
+    merges: msgspec.Raw = msgspec.Raw()
+
+    @property
+    def kind(self) -> str:
+        return self.type or ("BPE" if self.merges else "WordPiece or Unigram")
+
+
+class _Document(msgspec.Struct):
+    """Truncation and padding are left out: the library saves those of its latest call."""
+
+    model: msgspec.Raw
+    added_tokens: list[Entry] = []
+    normalizer: Stage | None = None
+    pre_tokenizer: Stage | None = None
+    post_processor: Stage | None = None
 
 
 def render(export: Export) -> dict[str, bytes]:
-    model = export.model
+    model, normalize = export.model, export.model.recipe.normalize
     stages = _over_bytes(export) if export.starts_from_bytes else _over_characters(export)
     tokenizer = {
         "version": "1.0",
         "truncation": None,
         "padding": None,
         "added_tokens": _one_name_each(export),
-        "normalizer": normalizer_of(model.recipe),
-        "post_processor": post_processor_of(model),
+        "normalizer": {"type": normalize.upper()} if normalize else None,
+        "post_processor": huggingface_stages.post_processor_of(model),
         **stages,
     }
     return {
@@ -55,7 +88,7 @@ def _one_name_each(export: Export) -> list[Entry]:
 
 
 def _over_bytes(export: Export) -> Json:
-    byte_level = byte_level_of(export.model.recipe)
+    byte_level = huggingface_stages.byte_level_of(export.model.recipe)
     pre_tokenizer = pre_tokenizer_of(export.model.recipe, byte_level)
     model = _bpe(export, export.vocabulary, export.pairs, byte_fallback=False)
     _check_tokens_that_spell_bytes(export)
@@ -69,7 +102,7 @@ def _over_characters(export: Export) -> Json:
             "byte fallback merged parts of characters, and Hugging Face decodes only single bytes"
         )
     texts = list(map(text_of, export.model.tokens))
-    if lookalike := next(filter(BYTE_TOKEN.fullmatch, filter(None, texts)), None):
+    if lookalike := next(filter(_BYTE_TOKEN.fullmatch, filter(None, texts)), None):
         raise FormatError(f"Hugging Face would take the token {lookalike!r} for a byte")
     if export.model.whole_words or texts.count(None) > 128:
         raise FormatError(
@@ -129,3 +162,83 @@ def _check_tokens_that_spell_bytes(export: Export) -> None:
             export.warnings.append(
                 f"Hugging Face gives the token {text!r} its id, but decodes that as {misread!r}."
             )
+
+
+def read(found: Found, given: Given) -> Model:
+    document = msgspec.json.decode(found.text(), type=_Document)
+    if (kind := msgspec.json.decode(document.model, type=_ModelType).kind) != "BPE":
+        raise FormatError(f"it holds a {kind} model, not a BPE: only `ray-bpe eval` opens those")
+    bpe = msgspec.json.decode(document.model, type=_Bpe)
+    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if getattr(bpe, setting):
+            refuse(f"the setting {setting}")
+    recipe, unit = huggingface_stages.read_recipe(document.normalizer, document.pre_tokenizer)
+    if unit != "byte" and not bpe.byte_fallback:
+        raise FormatError("it has neither ByteLevel nor byte_fallback, so it is no byte-level BPE")
+
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in bpe.merges]
+    merges = spelled_merges(bpe.vocab, pairs)
+    merged = {i for merge in merges for i in merge[:3]}
+    entries = _numbered(document.added_tokens, bpe.vocab, found)
+    apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged)}
+    vocabulary = {name: i for name, i in bpe.vocab.items() if name not in apart}
+    tokens = spelled_tokens(vocabulary, (), unspell if unit == "byte" else _characters_or_byte)
+    model = Model(tokens, merges, {}, recipe, unit, bpe.ignore_merges)
+    # Of several added tokens with one id, the library knows only the last.
+    entries = list({entry.id: entry for entry in entries}.values())
+    model = with_entries(model, entries if recipe.normalize else _without_idle_flags(entries))
+    conventions = huggingface_stages.read_conventions(document.post_processor, model)
+    model = replace(model, unknown_id=_unknown_id(bpe, model), conventions=conventions)
+    has_usual_name = found.file.name == TOKENIZER_NAME
+    return huggingface_config.with_conventions(model, found) if has_usual_name else model
+
+
+def _numbered(entries: list[Entry], vocabulary: dict[str, int], found: Found) -> list[Entry]:
+    """The library ignores an added token's stated id: it takes the vocabulary's, or the next."""
+    ids: dict[str, int] = {}
+    next_id = len(vocabulary)
+    for entry in entries:
+        if entry.content not in ids:
+            ids[entry.content] = vocabulary.get(entry.content, next_id)
+            next_id += entry.content not in vocabulary
+    if moved := next((entry for entry in entries if entry.id != ids[entry.content]), None):
+        log.warning(
+            "%s states the id %d for %r, but Hugging Face gives it %d. Its ids are used.",
+            *(found, moved.id, moved.content, ids[moved.content]),
+        )
+    return [entry.at(ids[entry.content]) for entry in entries]
+
+
+def _is_ordinary_too(entry: Entry, bpe: _Bpe, merged: set[int]) -> bool:
+    """Say whether text that does not match the added token can still encode to its id."""
+    is_byte = len(entry.content) == 1 and "!" <= entry.content <= "~"
+    is_whole_word = bpe.ignore_merges and entry.single_word and entry.content.isalnum()
+    return entry.content in bpe.vocab and (entry.id in merged or is_byte or is_whole_word)
+
+
+def _without_idle_flags(entries: list[Entry]) -> list[Entry]:
+    """Drop `normalized` where it changes nothing, as in GPT-2's file, which so stays plain.
+
+    With no normaliser, the flag only says that a token is looked for after the others.
+    """
+    if any(not entry.special or set(entry.flags) - {"normalized"} for entry in entries):
+        return entries
+    firsts = [entry.content for entry in entries if not entry.normalized]
+    for second in (entry.content for entry in entries if entry.normalized):
+        endings = tuple(second[i:] for i in range(1, len(second)))
+        if any(first in second or first.startswith(endings) for first in firsts):
+            return entries
+    return [msgspec.structs.replace(entry, normalized=False) for entry in entries]
+
+
+def _unknown_id(bpe: _Bpe, model: Model) -> int | None:
+    if not model.missing_bytes():
+        return None
+    if bpe.byte_fallback or (bpe.unk_token is not None and bpe.fuse_unk):
+        refuse("byte_fallback or fuse_unk in a vocabulary that lacks some bytes")
+    return None if bpe.unk_token is None else bpe.vocab.get(bpe.unk_token)
+
+
+def _characters_or_byte(name: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else name.encode()

@@ -1,4 +1,4 @@
-"""This module reads and writes the files beside `tokenizer.json` that `AutoTokenizer` uses.
+"""The files beside `tokenizer.json` that `AutoTokenizer` uses.
 
 They hold the roles of the special tokens, the chat templates and a few settings.
 """

@@ -1,4 +1,4 @@
-"""This module translates the stages of a `tokenizer.json` to a recipe and a template, and back.
+"""The stages of a `tokenizer.json`, translated to a recipe and a template, and back.
 
 The stages are the normaliser, the pre-tokenizer and the post-processor.
 """
@@ -34,7 +34,7 @@ _Pieces = list[dict[Literal["Sequence", "SpecialToken"], _Piece]]
 
 
 class Stage(msgspec.Struct):
-    """It has the fields of all the kinds of stage that we follow."""
+    """The fields of all the kinds of stage that we follow."""
 
     type: str
     normalizers: list["Stage"] = []
@@ -149,10 +149,6 @@ def _step_of(stage: Stage) -> str:
     if stage.behavior != "Isolated" and not (keeps_matches and skipped_character(step) is None):
         refuse(f"a Split with the behavior {stage.behavior}")
     return step
-
-
-def normalizer_of(recipe: Recipe) -> Json | None:
-    return {"type": recipe.normalize.upper()} if recipe.normalize else None
 
 
 def byte_level_of(recipe: Recipe) -> Json:

@@ -1,4 +1,4 @@
-"""This module reads and writes `model.json`, the one file that holds everything in a model."""
+"""`model.json`, our own format: the one file that holds everything in a model."""
 
 from typing import Annotated, Any
 

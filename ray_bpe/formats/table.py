@@ -61,7 +61,7 @@ _ROWS = (
     ),
     Format(
         "huggingface",
-        "huggingface_reader:read",
+        "huggingface:read",
         "huggingface:render",
         Holds.ALL & ~Holds.COUNTS,
         named=r"tokenizer\.json",

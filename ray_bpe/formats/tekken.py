@@ -1,4 +1,4 @@
-"""This module reads Mistral's `tekken.json`: tiktoken's ranks, after a block of special tokens."""
+"""Mistral's `tekken.json`, which is only read: tiktoken's ranks after a block of special tokens."""
 
 from dataclasses import replace
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""This module reads and writes tiktoken's ranks: on each line, a token in Base64 and its id.
+"""tiktoken's ranks: on each line, a token in Base64 and its id.
 
 tiktoken has no merges. It takes a pretoken that spells a token whole; in any other it keeps joining
 the two neighbours that spell the lowest id. Whatever surrounds a token, it forms by the same steps
@@ -51,12 +51,9 @@ def read(found: Found, given: Given) -> Model:
     model = with_entries(model, stated)
     named = model.named
     specials = [text for text in dict.fromkeys(given.specials or ()) if text not in named]
-    unused = chain(
-        (i for i, token in enumerate(model.tokens) if not token), count(len(model.tokens))
-    )
-    model = with_entries(
-        model, (Entry(id=i, content=t) for t, i in zip(specials, unused, strict=False))
-    )
+    gaps = (i for i, token in enumerate(model.tokens) if not token)
+    numbered = zip(specials, chain(gaps, count(len(model.tokens))), strict=False)
+    model = with_entries(model, (Entry(id=i, content=text) for text, i in numbered))
     return with_conventions(model, found) if is_makers else model
 
 

@@ -1,10 +1,11 @@
-"""This module builds tokens and merges from a file's tables, for the formats' readers.
+"""Tokens and merges from the tables that tokenizer files hold.
 
-This module spells bytes as visible characters, as GPT-2 does: a space is `Ġ`.
+Most files spell each byte as a visible character, as GPT-2 does: a space is `Ġ`.
 """
 
 import codecs
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from typing import AnyStr
 
 import numpy as np
 
@@ -63,6 +64,11 @@ def check_has_every_byte(model: Model) -> Model:
             f"the vocabulary lacks the byte {missing[0][0]:#04x}, which text can hold"
         )
     return model
+
+
+def is_two_tokens(token: AnyStr, tokens: Container[AnyStr]) -> bool:
+    """If no merge makes such a token, its merges file was probably cut short."""
+    return any(token[:at] in tokens and token[at:] in tokens for at in range(1, len(token)))
 
 
 def spelled_tokens(

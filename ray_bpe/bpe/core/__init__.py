@@ -1,1 +1,1 @@
-"""This package learns merges, with no I/O. docs/design.md explains why its rounds are exact."""
+"""Learning merges in rounds, with no I/O. docs/design.md explains why the rounds are exact."""

@@ -1,4 +1,4 @@
-"""This module divides a memory limit among the structures of the merge phase.
+"""How a memory limit is divided among the structures of the merge phase.
 
 No bound changes a result. Past one, a shard streams or makes more passes, and rounds get smaller.
 """

@@ -1,11 +1,8 @@
-"""This module holds a chunk, a run of words that fits the CPU's cache, and finds its fragments.
+"""A chunk, a run of words that fits the CPU's cache, and the search for its fragments.
 
-This module tells which boundaries of a shard's words may be hot, with one load for each.
-
-This module says how shards hold symbols: in two bytes each, until there are too many for that.
-
-Most of the work is in the first rounds, whatever the size of the vocabulary. Two bytes halve the
-memory of those, and let fragments of up to five symbols be short keys of a tally.
+A symbol is held in two bytes, until there are too many for that. Most of the work is in the first
+rounds, whatever the size of the vocabulary. Two bytes halve the memory of those, and let fragments
+of up to five symbols be short keys of a tally.
 """
 
 from collections.abc import Iterator
@@ -16,16 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.bpe.core.history import History
-from ray_bpe.jit import (
-    Bytes,
-    Int32s,
-    Int64s,
-    MutBytes,
-    MutInt32s,
-    MutInt64s,
-    inline,
-    kernel,
-)
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.jit.loader import Array
 from ray_bpe.kernels.intrinsics import (
     NONE,
@@ -52,6 +40,13 @@ from ray_bpe.tokenizer.words import Words
 Symbols = NDArray[Any]  # of a packing's type
 NarrowSymbols = Annotated[NDArray[np.uint16], Array(np.uint16)]
 
+CHUNK_SYMBOLS = 1 << 18
+_PREFETCH_DISTANCE = 8
+_PADDING = np.full(2 * STRIDE, END, np.int32)
+_FILTER_BYTES_A_PAIR = 64
+_SMALLEST_FILTER = 1 << 17
+_MIX = -0x61C8864680B583EB
+
 
 class Packing(NamedTuple):
     type: Any
@@ -75,47 +70,28 @@ class Packing(NamedTuple):
 
 NARROW, WIDE = Packing(np.uint16, 2, 0xFFFF), Packing(np.int32, 4, END)
 MOST_NARROW_SYMBOLS = NARROW.end
-
-
-_FILTER_BYTES_A_PAIR = 64
-_SMALLEST_FILTER = 1 << 17
-_MIX = -0x61C8864680B583EB
+_NO_NARROW, _NO_WIDE, _NARROW_END = np.empty(0, NARROW.type), np.empty(0, WIDE.type), NARROW.end
 
 
 class HotFilter:
-    """A byte for each hash, which is 1 for the hot pairs. A false hit only lengthens a fragment."""
+    """Tells with one load whether a boundary may be hot. A false hit only lengthens a fragment.
+
+    It has a byte for each hash, which is 1 for the hot pairs.
+    """
 
     def __init__(self, keys: Int64s, packing: Packing, most_bytes: int) -> None:
         size = max(min(len(keys) * _FILTER_BYTES_A_PAIR, most_bytes // 2), _SMALLEST_FILTER)
-        self._marks, self._width = zeroed(1 << (size - 1).bit_length(), np.uint8), packing.width
+        self._flags, self._width = zeroed(1 << (size - 1).bit_length(), np.uint8), packing.width
         lefts, rights = split_keys(keys)
         pairs = (lefts | rights << 8 * self._width).view(np.uint64)
         hashes = pairs * np.uint64(_multiplier(self._width) % 2**64)
-        self._marks[hashes >> np.uint64(65 - len(self._marks).bit_length())] = 1
+        self._flags[hashes >> np.uint64(65 - len(self._flags).bit_length())] = 1
 
     def test(self, symbols: Symbols) -> Bytes:
         """Return whether each symbol begins a pair that may be hot. The last few are left unset."""
         found = np.empty(len(symbols), np.uint8)
-        _test(symbols.view(np.uint8), self._width, _multiplier(self._width), self._marks, found)
+        _test(symbols.view(np.uint8), self._width, _multiplier(self._width), self._flags, found)
         return found
-
-
-def _multiplier(width: int) -> int:
-    """Its low bits are 0, so that whatever follows a pair in eight bytes drops out of a product."""
-    return _MIX >> 64 - 16 * width << 64 - 16 * width | 1 << 64 - 16 * width
-
-
-@kernel
-def _test(symbols: Bytes, width: int, multiplier: int, marks: Bytes, found: MutBytes) -> None:
-    shift = unsigned(leading_zeros(len(marks)) + 1)
-    for i in range(len(found) - 4):
-        found[i] = marks[unsigned(load_int64(symbols, i * width) * multiplier) >> shift]
-
-
-CHUNK_SYMBOLS = 1 << 18
-_PREFETCH_DISTANCE = 8
-_PADDING = np.full(2 * STRIDE, END, np.int32)
-_NO_NARROW, _NO_WIDE, _NARROW_END = np.empty(0, NARROW.type), np.empty(0, WIDE.type), NARROW.end
 
 
 class Sites(NamedTuple):
@@ -210,6 +186,18 @@ def runs_of(counts: Counts, size: int) -> Iterator[Counts]:
     edges = np.searchsorted(offsets, np.arange(offsets[0], offsets[-1], size))
     for first, end in pairwise(sorted({*edges.tolist(), len(offsets) - 1})):
         yield counts.between(first, end)
+
+
+def _multiplier(width: int) -> int:
+    """Its low bits are 0, so that whatever follows a pair in eight bytes drops out of a product."""
+    return _MIX >> 64 - 16 * width << 64 - 16 * width | 1 << 64 - 16 * width
+
+
+@kernel
+def _test(symbols: Bytes, width: int, multiplier: int, flags: Bytes, found: MutBytes) -> None:
+    shift = unsigned(leading_zeros(len(flags)) + 1)
+    for i in range(len(found) - 4):
+        found[i] = flags[unsigned(load_int64(symbols, i * width) * multiplier) >> shift]
 
 
 @inline

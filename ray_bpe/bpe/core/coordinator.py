@@ -1,4 +1,4 @@
-"""This module runs one round: it finds the hot pairs, gathers their fragments, and trains on those.
+"""One round: find the hot pairs, gather their fragments, and train on those.
 
 A merge creates no pair more frequent than the pair that stood at that boundary before. So no merge
 of count T or more crosses a boundary whose pair counts less than T, and down to T, training on the
@@ -20,7 +20,7 @@ import numpy as np
 from ray_bpe.bpe.core.chunk import Packing
 from ray_bpe.bpe.core.history import Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
-from ray_bpe.bpe.core.ranking import Threshold, sum_by_key
+from ray_bpe.bpe.core.ranking import Threshold
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.core.window import learn_in_window
 from ray_bpe.errors import ConfigError
@@ -75,7 +75,7 @@ class _Window(NamedTuple):
 
 
 class Coordinator:
-    """It keeps hints only. A request says all that its answer depends on."""
+    """Keeps hints only: a request says all that its answer depends on."""
 
     def __init__(self, shards: Group[Shard]) -> None:
         self._shards, self._finder = shards, HotPairFinder(shards)
@@ -208,7 +208,10 @@ def sum_fragments(replies: Iterable[Counts | None], most_bytes: int) -> Counts |
 
 
 def _sum_characters(replies: Iterable[tuple[Int64s, ...]]) -> tuple[Int64s, ...]:
-    return sum_by_key(*map(np.concatenate, zip(*replies, strict=True)))
+    code_points, counts = map(np.concatenate, zip(*replies, strict=True))
+    totals = np.zeros(code_points.max(initial=0) + 1, np.int64)
+    np.add.at(totals, code_points, counts)
+    return np.flatnonzero(totals), totals[totals > 0]
 
 
 def sum_arrays(replies: Iterable[Int64s]) -> Int64s:

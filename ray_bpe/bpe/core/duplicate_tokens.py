@@ -1,7 +1,7 @@
-"""This module spots a merge that would spell a token which the vocabulary has already.
+"""A quick test for a merge that would spell a token which the vocabulary has already.
 
 The hash of two strings end to end follows from their own hashes, so the window's kernel can keep
-one for each new symbol. It stops only at a pair whose hash is taken, for Python to compare bytes.
+one for each new symbol. It stops only where a token has the same hash, and Python compares bytes.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,14 +22,14 @@ class SpellingHashes(NamedTuple):
 
     values: MutInt64s  # by symbol
     shifts: MutInt64s  # by symbol: `_BASE` to the power of its length
-    taken: MutInt64s  # the slots of a `PairTable` whose keys are the taken tokens' values
+    existing: MutInt64s  # the slots of a `PairTable` whose keys are the existing tokens' values
 
 
 def spelling_hashes(
-    spellings: Sequence[bytes], more: int, taken: Collection[bytes]
+    spellings: Sequence[bytes], more: int, existing: Collection[bytes]
 ) -> SpellingHashes:
     """Leave room for `more` symbols."""
-    keys = np.unique(_hashes(list(taken), 0)[0])
+    keys = np.unique(_hashes(list(existing), 0)[0])
     table = PairTable.of(keys, np.ones(len(keys), np.int64))
     return SpellingHashes(*_hashes(spellings, more), table.slots)
 
@@ -51,9 +51,9 @@ def _hash_all(data: Bytes, offsets: Int64s, values: MutInt64s, shifts: MutInt64s
 
 @inline
 def hash_and_suspect(hashes: SpellingHashes, left: int, right: int, symbol: int) -> bool:
-    """Give `symbol` the hash of a pair, and return whether a taken token has the same."""
+    """Give `symbol` the hash of a pair, and return whether an existing token has the same."""
     shift = unsigned(hashes.shifts[right])
     value = signed(unsigned(hashes.values[left]) * shift + unsigned(hashes.values[right]))
     hashes.values[symbol] = value
     hashes.shifts[symbol] = signed(unsigned(hashes.shifts[left]) * shift)
-    return value_of(hashes.taken, value) != 0
+    return value_of(hashes.existing, value) != 0

@@ -1,4 +1,4 @@
-"""This module is the queue of candidate pairs, best first, and the tie rules that order it."""
+"""The queue of candidate pairs, best first, and the tie rules that order it."""
 
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ def _beats(heap: Heap, first: Entry, second: Entry) -> bool:
 
 
 @inline
-def entry_at(heap: Heap, index: int) -> Entry:
+def _get(heap: Heap, index: int) -> Entry:
     at, entries = 3 * index, heap.entries
     return entries[unsigned(at)], entries[unsigned(at + 1)], entries[unsigned(at + 2)]
 
@@ -70,8 +70,8 @@ def _put(heap: Heap, index: int, entry: Entry) -> None:
 def push(heap: Heap, entry: Entry) -> None:
     index = heap.size[0]
     heap.size[0] += 1
-    while index and _beats(heap, entry, entry_at(heap, (index - 1) >> 1)):
-        _put(heap, index, entry_at(heap, (index - 1) >> 1))
+    while index and _beats(heap, entry, _get(heap, (index - 1) >> 1)):
+        _put(heap, index, _get(heap, (index - 1) >> 1))
         index = (index - 1) >> 1
     _put(heap, index, entry)
 
@@ -79,14 +79,14 @@ def push(heap: Heap, entry: Entry) -> None:
 @inline
 def pop(heap: Heap) -> Entry:
     size = heap.size[0] = heap.size[0] - 1
-    best, moved = entry_at(heap, signed(0)), entry_at(heap, size)
+    best, moved = _get(heap, signed(0)), _get(heap, size)
     index, child = 0, 1
     while child < size:
-        if child + 1 < size and _beats(heap, entry_at(heap, child + 1), entry_at(heap, child)):
+        if child + 1 < size and _beats(heap, _get(heap, child + 1), _get(heap, child)):
             child += 1
-        if not _beats(heap, entry_at(heap, child), moved):
+        if not _beats(heap, _get(heap, child), moved):
             break
-        _put(heap, index, entry_at(heap, child))
+        _put(heap, index, _get(heap, child))
         index, child = child, 2 * child + 1
     _put(heap, index, moved)
     return best

@@ -1,4 +1,4 @@
-"""This module defines what a round starts from: the merges so far, and the rules.
+"""What a round starts from: the merges so far, and the rules.
 
 Training works on symbols, not ids. Symbols are numbered in tie order: characters beyond ASCII by
 code point, then the starting vocabulary by id, then merges as they are learned. So the smallest

@@ -1,4 +1,4 @@
-"""This module finds a round's hot pairs: at least all that its threshold admits.
+"""The search for a round's hot pairs: at least all that its threshold admits.
 
 Short reports with bounds nearly always suffice. Where they cannot tell the leading pairs apart, as
 in a tie of millions, every pair is summed exactly, one range of hashes at a time.

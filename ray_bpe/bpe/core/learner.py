@@ -1,4 +1,4 @@
-"""This module grows a vocabulary from the rounds' merges: ids, characters and byte fallback.
+"""A vocabulary that grows from the rounds' merges: ids, characters and byte fallback.
 
 A character takes a slot but changes no count, so characters need no part in a round. Merges come
 in falling order of count, and each character goes in before the first that it equals or beats.
@@ -130,13 +130,13 @@ class Learner:
         """Add the next merges that count at least so much. Return whether there was one."""
         fitting = self._unused[: size - len(self.tokens)]
         count = len(list(takewhile(partial(le, least), fitting[:, 3].data)))
-        taken, self._unused = self._unused[:count], self._unused[count:]
+        added, self._unused = self._unused[:count], self._unused[count:]
         if count:
-            self._ids[taken[:, 2]] = len(self.tokens) + np.arange(count)
-            columns = *self._ids[taken[:, :3].T].tolist(), taken[:, 3].tolist()
+            self._ids[added[:, 2]] = len(self.tokens) + np.arange(count)
+            columns = *self._ids[added[:, :3].T].tolist(), added[:, 3].tolist()
             self.merges += map(Merge._make, zip(*columns, strict=True))
-            self.tokens += self._spellings[taken[0, 2] : taken[-1, 2] + 1]
-            self._last_count = int(taken[-1, 3])
+            self.tokens += self._spellings[added[0, 2] : added[-1, 2] + 1]
+            self._last_count = int(added[-1, 3])
         return count > 0
 
     def _bar_waiting_characters(self) -> None:

@@ -1,4 +1,4 @@
-"""This module holds one level of a shard: some words as chunks, and the counts of their pairs.
+"""One level of a shard: some words as chunks, and the counts of their pairs.
 
 A shard's first level is all of its words. Each further level is the fragments of the one before,
 which stand for it for as long as merges stay within the threshold that they were taken at.

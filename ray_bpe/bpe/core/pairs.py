@@ -1,11 +1,10 @@
-"""This module counts the pairs of a shard's words, in a table of bounded size.
+"""The counts of a shard's pairs, in a table of bounded size.
 
 If they do not all fit, none is kept. Each question then costs passes over the words, one for each
 range of the pairs' hashes.
 
-This module counts pairs in a square array, while the symbols are few enough for one.
-
-That takes half the time of a hash table, in the rounds whose words are longest.
+While the symbols are few enough, pairs are counted in a grid, a square array. That takes half the
+time of a hash table, in the rounds whose words are longest.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,50 +20,11 @@ from ray_bpe.kernels.intrinsics import signed, unsigned
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import PairTable, pair_keys
 
+Chunks = Callable[[], Iterable[Chunk]]  # each call starts a pass
+
 _MOST_CELLS = 1 << 21  # more would miss the cache as often as a hash table does
 _ALWAYS_WORTH_CELLS = 1 << 17
 _MOST_TABLE_BYTES_A_CELL = 64
-
-
-class PairGrid:
-    """The cell of a pair is `left * side + right`. The last row and column stand for END."""
-
-    def __init__(self, vocabulary: int) -> None:
-        self._side = vocabulary + 1
-        self._cells = zeroed(self._side**2, np.int64)
-
-    @staticmethod
-    def serves(vocabulary: int, expected_symbols: int, table_bytes: int) -> bool:
-        """Reading the cells must cost less than the words do, and their table must fit."""
-        worth = max(expected_symbols // 4, _ALWAYS_WORTH_CELLS)
-        fitting = table_bytes // _MOST_TABLE_BYTES_A_CELL
-        return (vocabulary + 1) ** 2 <= min(worth, fitting, _MOST_CELLS)
-
-    def add(self, chunk: Chunk) -> None:
-        """The chunk is narrow, as so few symbols always are."""
-        _count(
-            chunk.symbols[: chunk.symbol_count + len(chunk.counts)],
-            chunk.counts,
-            self._side,
-            self._cells,
-        )
-
-    def table(self) -> PairTable:
-        cells = np.flatnonzero(self._cells != 0)
-        return PairTable.of(pair_keys(*np.divmod(cells, self._side)), self._cells[cells])
-
-
-@kernel
-def _count(symbols: NarrowSymbols, counts: Int64s, side: int, cells: MutInt64s) -> None:
-    word, end = -1, side - 1
-    left = end
-    for i in range(len(symbols)):
-        word += left == end
-        right = min(signed(symbols[i]), end)
-        cells[unsigned(left * side + right)] += counts[unsigned(word)]
-        left = right
-
-
 _SLOTS_AT_A_TIME = 1 << 17
 _LARGEST_IDLE_BYTES = 8 << 20
 
@@ -82,9 +42,7 @@ class PairCounts:
         vocabulary, expected = len(history.lengths), 2 * (self._size or 0)
         may_fit = self._size is not None or self._widest_pass >= 0.5
         self._table = self._leading = None
-        if Packing.of(history) == NARROW and PairGrid.serves(
-            vocabulary, expected_symbols, self._table_bytes
-        ):
+        if Packing.of(history) == NARROW and self._grid_serves(vocabulary, expected_symbols):
             self._table = _counted_in_grid(chunks, vocabulary)
         else:
             self._table = PairTable(expected, self._table_bytes) if may_fit else None
@@ -95,15 +53,14 @@ class PairCounts:
 
     def release(self) -> None:
         """Free a large table, which is seldom asked again. A pass can stand in for it."""
-        if self._table and self._table.slots.nbytes > min(
-            self._table_bytes // 8, _LARGEST_IDLE_BYTES
-        ):
+        largest = min(self._table_bytes // 8, _LARGEST_IDLE_BYTES)
+        if self._table and self._table.slots.nbytes > largest:
             self._table = None
 
     def forget_leading(self) -> None:
         self._leading = None
 
-    def leading(self, chunks: Callable[[], Iterable[Chunk]], history: History, size: int) -> Report:
+    def leading(self, chunks: Chunks, history: History, size: int) -> Report:
         if self._leading is None or self._leading[0] < size:
             # A report that is too short is asked for again, twice as long.
             kept = size if self._table else max(size, min(4 * size, self._table_bytes // 64))
@@ -114,7 +71,7 @@ class PairCounts:
         return self._leading[1].leading(size)
 
     def exact(
-        self, chunks: Callable[[], Iterable[Chunk]], history: History, hashes: HashRange, most: int
+        self, chunks: Chunks, history: History, hashes: HashRange, most: int
     ) -> Report | None:
         """Return every eligible pair in a range of hashes, or None if there are over `most`."""
         found: list[Report] = []
@@ -125,15 +82,19 @@ class PairCounts:
                     return None
         return joined(found)
 
-    def of(self, chunks: Callable[[], Iterable[Chunk]], keys: Int64s) -> Int64s:
+    def of(self, chunks: Chunks, keys: Int64s) -> Int64s:
         counts = np.zeros(len(keys), np.int64)
         for table in self._tables(chunks, ALL_HASHES):
             counts += table.get(keys)
         return counts
 
-    def _tables(
-        self, chunks: Callable[[], Iterable[Chunk]], hashes: HashRange
-    ) -> Iterator[PairTable]:
+    def _grid_serves(self, vocabulary: int, expected_symbols: int) -> bool:
+        """Reading the cells must cost less than the words do, and their table must fit."""
+        worth = max(expected_symbols // 4, _ALWAYS_WORTH_CELLS)
+        fitting = self._table_bytes // _MOST_TABLE_BYTES_A_CELL
+        return (vocabulary + 1) ** 2 <= min(worth, fitting, _MOST_CELLS)
+
+    def _tables(self, chunks: Chunks, hashes: HashRange) -> Iterator[PairTable]:
         """Yield tables with no pair in common, that hold at least all pairs in the range."""
         if self._table:
             yield self._table
@@ -151,10 +112,24 @@ class PairCounts:
 
 
 def _counted_in_grid(chunks: Iterable[Chunk], vocabulary: int) -> PairTable:
-    grid = PairGrid(vocabulary)
+    """The cell of a pair is `left * side + right`. The last row and column stand for END."""
+    side = vocabulary + 1
+    cells = zeroed(side**2, np.int64)
     for chunk in chunks:
-        grid.add(chunk)
-    return grid.table()
+        _count(chunk.symbols[: chunk.symbol_count + len(chunk.counts)], chunk.counts, side, cells)
+    used = np.flatnonzero(cells != 0)
+    return PairTable.of(pair_keys(*np.divmod(used, side)), cells[used])
+
+
+@kernel
+def _count(symbols: NarrowSymbols, counts: Int64s, side: int, cells: MutInt64s) -> None:
+    word, end = -1, side - 1
+    left = end
+    for i in range(len(symbols)):
+        word += left == end
+        right = min(signed(symbols[i]), end)
+        cells[unsigned(left * side + right)] += counts[unsigned(word)]
+        left = right
 
 
 def _leading(tables: Iterable[PairTable], history: History, size: int) -> Report:

@@ -1,8 +1,7 @@
-"""This module defines a report: bounds on the counts of the leading pairs, small enough to send.
+"""The ranking of pairs: how far down it a round may go, and what shards report of it.
 
-A sum of reports is a report, so they can be summed in any order, and in a tree.
-
-This module defines how far down the ranking of pairs a round may go.
+A report has bounds on the counts of the leading pairs, and is small enough to send. A sum of
+reports is a report, so they can be summed in any order, and in a tree.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,10 +15,11 @@ from ray_bpe.kernels.pair_table import PairTable, split_keys
 from ray_bpe.tokenizer.words import Merges
 
 _WHOLE_TIE = 2**63 - 1
+_NONE = np.empty(0, np.int64)
 
 
 class Threshold(NamedTuple):
-    """It admits the pairs that count more than `count`, and some or all that count just that.
+    """Admits the pairs that count more than `count`, and some or all that count just that.
 
     Only under `smallest_pair_id` may it divide a tie. A new symbol is greater than all before it,
     so the pair at a boundary can only move back in that order, as its count can only fall.
@@ -52,9 +52,6 @@ class Threshold(NamedTuple):
 def tie_order(lefts: Int64s, rights: Int64s) -> Int64s:
     order: Int64s = lefts << 32 | rights
     return order
-
-
-_NONE = np.empty(0, np.int64)
 
 
 class Report(NamedTuple):
@@ -111,11 +108,3 @@ def sum_reports(reports: Iterable[Report], size: int) -> Report:
         left_out += report.left_out
     at_least, excess = at_least[: numbers.size], excess[: numbers.size]
     return Report(numbers.keys_by_number(), at_least, excess + left_out, left_out).leading(size)
-
-
-def sum_by_key(keys: Int64s, *columns: Int64s) -> tuple[Int64s, ...]:
-    """Return the distinct keys, and each column summed over them."""
-    order = np.argsort(keys)
-    keys = keys[order]
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-    return keys[firsts], *(np.add.reduceat(column[order], firsts) for column in columns)

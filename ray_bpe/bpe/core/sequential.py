@@ -1,4 +1,4 @@
-"""This module is the ordinary sequential trainer, with postings and a heap. It picks every merge.
+"""The ordinary sequential trainer, with postings and a heap. It picks every merge.
 
 All occurrences of a pair appear at once, when the younger of its symbols is made. After that its
 count only falls. So its postings are written once, in order of position, and a pair that starts
@@ -25,11 +25,11 @@ NODE = np.dtype(
 PAIR = np.dtype([("total", "i8"), ("left", "i4"), ("right", "i4"), ("first", "i4"), ("end", "i4")])
 NO_PAIR = 0
 NOT_POSTED = -1
-# The items of `Window.used`. The last two are pairs: the one that may spell a taken token, and one
+# The items of `Window.used`. The last two are pairs: the one that may duplicate a token, and one
 # that Python has found not to.
 PAIRS, _POSTINGS, MERGES, TOKEN_BYTES, SUSPECT, CLEARED, _COUNTERS = range(7)
 # Why `learn` returns.
-DONE, NEEDS_SPELLING_ROOM, MAY_BE_TAKEN, TOO_MANY_BYTES = range(4)
+DONE, NEEDS_SPELLING_ROOM, MAY_BE_DUPLICATE, TOO_MANY_BYTES = range(4)
 _PREFETCH_DISTANCE = 16
 
 
@@ -255,7 +255,7 @@ def _obstacle(window: Window, heap: Heap, number: int, symbol: int) -> int:
     window.shapes[symbol] = joined_shape(window.shapes[pair.left], window.shapes[pair.right])
     is_suspect = hash_and_suspect(window.hashes, pair.left, pair.right, symbol)
     if is_suspect and number != window.used[CLEARED]:
-        return MAY_BE_TAKEN
+        return MAY_BE_DUPLICATE
     if window.used[TOKEN_BYTES] + window.lengths[symbol] > window.max_vocab_bytes:
         return TOO_MANY_BYTES
     if heap.tie_rule == LARGEST_CONTENT and not _spell(heap, pair.left, pair.right, symbol):

@@ -1,4 +1,4 @@
-"""This module holds the words of one worker, and answers the coordinator's questions about them."""
+"""The words of one worker, and its answers to the coordinator's questions about them."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""This module trains on a window: it lays the words out for the sequential kernel and runs it."""
+"""Training on a window: its words are laid out for the sequential kernel, which is then run."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -28,7 +28,7 @@ _ONE_TEXT = np.empty(0, np.int64)
 
 class Learned(NamedTuple):
     merges: Merges
-    passed_over: Int64s  # the keys of the pairs that would have spelled a taken token
+    passed_over: Int64s  # the keys of the pairs that would have duplicated a token
 
 
 def learn_in_window(
@@ -54,7 +54,7 @@ def run_to_the_end(
         if stop == sequential.NEEDS_SPELLING_ROOM:
             used = len(heap.spellings)
             heap = heap._replace(spellings=with_room(heap.spellings, used, used + 4096))
-        elif stop == sequential.MAY_BE_TAKEN:
+        elif stop == sequential.MAY_BE_DUPLICATE:
             for left, right, _, _ in merges[len(spellings) - first_symbol : window.used[MERGES]]:
                 spellings.append(spellings[left] + spellings[right])
             suspect = window.pairs[window.used[SUSPECT]]

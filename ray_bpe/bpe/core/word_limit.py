@@ -1,4 +1,4 @@
-"""This module decides which pairs may become superwords, from the shapes of their two symbols.
+"""Which pairs may become superwords, as decided from the shapes of their two symbols.
 
 Here a word is a run of bytes other than the space. A superword has only so many, and never holds
 ": ". A string that breaks either rule breaks it within any longer string too. So no merge will ever
