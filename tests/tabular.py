@@ -1,4 +1,4 @@
-"""These helpers save the same records in every format, and read them back as documents."""
+"""Helpers that save the same records in every format, and read them back as documents."""
 
 import csv
 import json

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from ray_bpe.corpus.columns import Columns, check_held_size
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.storage.exiting import delaying_exit
 from ray_bpe.storage.streams import Stream
@@ -30,23 +30,25 @@ _DAMAGE = (OSError, pa.ArrowException, UnicodeDecodeError, struct.error)
 _Unread = tuple[int, Callable[[], Any]]
 
 
-def read_arrow(reading: Reading) -> Iterator[Batch]:
+def read_arrow(context: SegmentContext) -> Iterator[Batch]:
     """Damage costs its record batch, or all that follows if it breaks the chain of messages."""
-    with reading.open() as stream:
+    with context.open() as stream:
         is_file = stream.read(len(_FILE_MARK)) == _FILE_MARK
-        messages = _Messages(stream, reading)
+        messages = _Messages(stream, context)
         try:
             with delaying_exit():
-                columns, batches = _open_file(stream, reading) if is_file else messages.open()
+                columns, batches = _open_file(stream, context) if is_file else messages.open()
             for number, read in batches:
-                if (rows := _sound_rows(number, read, columns, reading)) is not None:
+                if (rows := _sound_rows(number, read, columns, context)) is not None:
                     yield from columns.batches(rows, 0, f" of record batch {number}")
         except _DAMAGE as error:
-            reading.tolerate_damage(error, "truncated, damaged or not Arrow")
-            reading.totals.damaged_files += messages.is_in_segment
+            context.tolerate_damage(error, "truncated, damaged or not Arrow")
+            context.totals.damaged_files += messages.is_in_segment
 
 
-def _sound_rows(number: int, read: Callable[[], Any], columns: Columns, reading: Reading) -> Any:
+def _sound_rows(
+    number: int, read: Callable[[], Any], columns: Columns, context: SegmentContext
+) -> Any:
     """Return the columns that are needed, or None if they are damaged."""
     try:
         with delaying_exit():
@@ -54,8 +56,8 @@ def _sound_rows(number: int, read: Callable[[], Any], columns: Columns, reading:
         for column in rows.columns:
             _validate(column)
     except _DAMAGE as error:
-        reading.tolerate_damage(error, f"damaged in record batch {number}")
-        reading.totals.skipped_batches += 1
+        context.tolerate_damage(error, f"damaged in record batch {number}")
+        context.totals.skipped_batches += 1
         return None
     return rows
 
@@ -69,9 +71,9 @@ def _validate(column: Any) -> None:
             raise
 
 
-def _open_file(stream: Stream, reading: Reading) -> tuple[Columns, Iterator[_Unread]]:
-    schema, segment = pa.ipc.open_file(stream).schema, reading.segment
-    columns = Columns(schema, reading)
+def _open_file(stream: Stream, context: SegmentContext) -> tuple[Columns, Iterator[_Unread]]:
+    schema, segment = pa.ipc.open_file(stream).schema, context.segment
+    columns = Columns(schema, context)
     needed = [schema.get_field_index(name) for name in columns.names]
     options = pa.ipc.IpcReadOptions(included_fields=needed, use_threads=False)
     file = pa.ipc.open_file(stream, options=options)
@@ -83,15 +85,15 @@ def _open_file(stream: Stream, reading: Reading) -> tuple[Columns, Iterator[_Unr
 class _Messages(io.RawIOBase):
     """Shows pyarrow a stream without the record batches of other segments."""
 
-    def __init__(self, stream: Stream, reading: Reading) -> None:
-        self._stream, self._reading = stream, reading
+    def __init__(self, stream: Stream, context: SegmentContext) -> None:
+        self._stream, self._context = stream, context
         self._position = 0  # of the message that is being looked at
         self._shown: list[range] = []  # the bytes that pyarrow is to read next
 
     @property
     def is_in_segment(self) -> bool:
         """Of all the segments that meet a break in the chain, only one may count it."""
-        segment = self._reading.segment
+        segment = self._context.segment
         return segment.start <= min(self._position, max(segment.file.size - 1, 0))
 
     def open(self) -> tuple[Columns, Iterator[_Unread]]:
@@ -101,7 +103,7 @@ class _Messages(io.RawIOBase):
         end, _ = schema
         self._shown.append(range(end))
         reader = pa.ipc.open_stream(self, options=pa.ipc.IpcReadOptions(use_threads=False))
-        columns = Columns(reader.schema, self._reading)
+        columns = Columns(reader.schema, self._context)
         return columns, ((number, reader.read_next_batch) for number in self._own(end))
 
     def readable(self) -> bool:
@@ -117,7 +119,7 @@ class _Messages(io.RawIOBase):
 
     def _own(self, position: int) -> Iterator[int]:
         """Show each of the segment's record batches in turn, after its dictionaries."""
-        segment, number = self._reading.segment, 0
+        segment, number = self._context.segment, 0
         self._stream.expect([range(segment.start, segment.end)])
         while segment.end > min(position, segment.file.size - 1):
             if (message := self._message_at(position)) is None:
@@ -127,7 +129,7 @@ class _Messages(io.RawIOBase):
             end, is_record_batch = message
             if position >= segment.start or not is_record_batch:
                 remedy = "write it in smaller record batches"
-                check_held_size(end - position, "a record batch", remedy, self._reading)
+                check_held_size(end - position, "a record batch", remedy, self._context)
                 self._shown.append(range(position, end))
             if position >= segment.start and is_record_batch:
                 yield number
@@ -147,7 +149,7 @@ class _Messages(io.RawIOBase):
             return None
         header = self._stream.read(length)
         end = start + 8 + length + _header_field(header, _BODY_LENGTH, "<Q")
-        if end > self._reading.file.size:
+        if end > self._context.file.size:
             raise pa.ArrowInvalid(f"the message at byte {start} is cut short")
         return end, _header_field(header, _KIND, "<B") == _RECORD_BATCH
 

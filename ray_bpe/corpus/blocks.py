@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ray_bpe.corpus.decoding import decoded
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.pretokenize.cuts import last_cut
 
@@ -48,32 +48,32 @@ class Block(NamedTuple):
         return self.padded[:-PADDING]
 
 
-def read_blocks(reading: Reading, cuts: Cuts) -> Iterator[Block]:
+def read_blocks(context: SegmentContext, cuts: Cuts) -> Iterator[Block]:
     """A block is valid until the next one is asked for."""
-    segment, file = reading.segment, reading.file
-    if file.compression or not reading.options.is_utf8:
-        with reading.open() as stream:
+    segment, file = context.segment, context.file
+    if file.compression or not context.options.is_utf8:
+        with context.open() as stream:
             stream.expect([range(file.size)])
-            yield from _cut_into_blocks(_filler(decoded(stream, reading)), 0, reading, cuts)
+            yield from _cut_into_blocks(_filler(decoded(stream, context)), 0, context, cuts)
         return
-    with reading.open() as stream:
-        start = _first_cut(stream, reading, segment.start, segment.end, cuts)
+    with context.open() as stream:
+        start = _first_cut(stream, context, segment.start, segment.end, cuts)
         if start == segment.end:
             return
-        end = _first_cut(stream, reading, segment.end, file.size, cuts)
-    with reading.open(end) as stream:
+        end = _first_cut(stream, context, segment.end, file.size, cuts)
+    with context.open(end) as stream:
         stream.expect([range(start, end)])
         stream.seek(start)
-        yield from _cut_into_blocks(stream.readinto, start, reading, cuts)
+        yield from _cut_into_blocks(stream.readinto, start, context, cuts)
 
 
 def _first_cut(
-    stream: io.BufferedReader, reading: Reading, start: int, end: int, cuts: Cuts
+    stream: io.BufferedReader, context: SegmentContext, start: int, end: int, cuts: Cuts
 ) -> int:
     """Return the first cut in [start, end), or else `end`. A file's start is a cut."""
     position, span = start, _FIRST_SEARCH_BYTES
     while 0 < position < end:
-        _check_length(position - start, reading, start, cuts)
+        _check_length(position - start, context, start, cuts)
         origin = stream.seek(max(0, position - cuts.margin))
         found = origin + cuts.find(stream.read(span + 2 * cuts.margin))
         found = found[(found >= position) & (found < position + span)]
@@ -84,11 +84,11 @@ def _first_cut(
 
 
 def _cut_into_blocks(
-    fill: Callable[[Any], int], offset: int, reading: Reading, cuts: Cuts
+    fill: Callable[[Any], int], offset: int, context: SegmentContext, cuts: Cuts
 ) -> Iterator[Block]:
     buffer, held = np.empty(BLOCK_BYTES + PADDING, np.uint8), 0
     while True:
-        _check_length(held - cuts.margin, reading, offset, cuts)
+        _check_length(held - cuts.margin, context, offset, cuts)
         if len(buffer) - PADDING < held + BLOCK_BYTES // 2 + 1:
             # The new half takes no memory until it is filled.
             buffer, full = np.empty(2 * len(buffer) - PADDING, np.uint8), buffer
@@ -101,7 +101,7 @@ def _cut_into_blocks(
         at_end = count < len(room)
         cut = held if at_end else last_cut(buffer[:held], searched, cuts.find, cuts.margin)
         if cut:
-            _check_length(cut - BLOCK_BYTES, reading, offset, cuts)
+            _check_length(cut - BLOCK_BYTES, context, offset, cuts)
             has_mark = offset == 0 and buffer[: min(cut, 3)].tobytes() == codecs.BOM_UTF8
             yield Block(offset + 3 * has_mark, buffer[3 * has_mark : cut + PADDING], offset == 0)
             buffer[: held - cut] = buffer[cut:held]
@@ -110,9 +110,9 @@ def _cut_into_blocks(
             return
 
 
-def _check_length(length: int, reading: Reading, offset: int, cuts: Cuts) -> None:
-    if length > reading.limit:
-        reading.refuse(f" cannot be cut from byte {offset} on, for more than", cuts.remedy)
+def _check_length(length: int, context: SegmentContext, offset: int, cuts: Cuts) -> None:
+    if length > context.limit:
+        context.refuse(f" cannot be cut from byte {offset} on, for more than", cuts.remedy)
 
 
 def _filler(runs: Iterator[bytes]) -> Callable[[Any], int]:

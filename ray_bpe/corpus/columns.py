@@ -32,13 +32,13 @@ _RECORD_LIMITS_AT_ONCE = 4
 class Columns:
     """The columns that the settings name. Making one checks them against the schema."""
 
-    def __init__(self, arrow_schema: Any, intake: Intake) -> None:
-        schema, options = Schema(arrow_schema, intake.name), intake.options
-        self._intake, self._optional_fields = intake, options.optional_fields
-        self._texts = [_text_column(schema, field, intake) for field in options.text_fields]
-        self._kept = [schema.find(field, "--keep") for field in intake.keep]
+    def __init__(self, arrow_schema: Any, context: Intake) -> None:
+        schema, options = Schema(arrow_schema, context.name), context.options
+        self._context, self._optional_fields = context, options.optional_fields
+        self._texts = [_text_column(schema, field, context) for field in options.text_fields]
+        self._kept = [schema.find(field, "--keep") for field in context.keep]
         self.filters = [
-            ColumnFilter(condition, schema.find(condition.field, "`where`"), intake.name)
+            ColumnFilter(condition, schema.find(condition.field, "`where`"), context.name)
             for condition in conditions_of(options.where)
         ]
         needed = [*self._texts, *self._kept, *(test.column for test in self.filters)]
@@ -50,7 +50,7 @@ class Columns:
     def rule_out(self, count: int) -> None:
         """Account for rows that cannot pass the filter, and are not read."""
         self._note_fields(count)
-        self._intake.totals.filtered_records += count
+        self._context.totals.filtered_records += count
 
     def batches(self, rows: Any, first_row: int, whole: str = "") -> Iterator[Batch]:
         """Yield about a block of text at a time. Messages say "row `first_row` `whole`"."""
@@ -60,13 +60,13 @@ class Columns:
             documents, owners = self._documents(block)
             if self.filters:
                 passes = np.logical_and.reduce([test.passes(block) for test in self.filters])
-                self._intake.totals.filtered_records += len(block) - int(passes.sum())
+                self._context.totals.filtered_records += len(block) - int(passes.sum())
                 documents, owners = _chosen(documents, owners, np.flatnonzero(passes[owners]))
             documents, owners = self._checked(documents, owners, first_row + start, whole)
             yield Batch(documents, kept=self._kept_of(block, owners))
 
     def _note_fields(self, rows: int) -> None:
-        found = self._intake.totals.records_with_field
+        found = self._context.totals.records_with_field
         for field in self._optional_fields:
             found[field] = found.get(field, 0) + rows
 
@@ -95,22 +95,22 @@ class Columns:
     def _checked(
         self, documents: Strings, owners: Int64s, first_row: int, whole: str
     ) -> tuple[Strings, Int64s]:
-        intake, lengths = self._intake, documents.lengths()
-        intake.totals.empty_records += int(np.count_nonzero(lengths == 0))
-        if lengths.max(initial=0) > intake.limit:
+        context, lengths = self._context, documents.lengths()
+        context.totals.empty_records += int(np.count_nonzero(lengths == 0))
+        if lengths.max(initial=0) > context.limit:
             row = first_row + owners[lengths.argmax()]
-            intake.refuse(f", row {row}{whole}, is over", "divide it")
+            context.refuse(f", row {row}{whole}, is over", "divide it")
         if is_utf8(documents):
             return documents, owners
         values = documents.to_list()
         is_valid = np.array([text_of(value) is not None for value in values])
         row, invalid = first_row + owners[is_valid.argmin()], int((~is_valid).sum())
-        problem = f"{intake.name}, row {row}{whole}, is not valid UTF-8"
-        intake.tolerate(problem, "pass --on-invalid replace or skip")
-        if intake.options.on_invalid == "skip":
-            intake.totals.skipped_records += invalid
+        problem = f"{context.name}, row {row}{whole}, is not valid UTF-8"
+        context.tolerate(problem, "pass --on-invalid replace or skip")
+        if context.options.on_invalid == "skip":
+            context.totals.skipped_records += invalid
             return _chosen(documents, owners, np.flatnonzero(is_valid))
-        intake.totals.replaced_records += invalid
+        context.totals.replaced_records += invalid
         return Strings.of_texts(value.decode(errors="replace") for value in values), owners
 
     def _kept_of(self, rows: Any, owners: Int64s) -> Any:
@@ -198,21 +198,21 @@ class ColumnFilter:
         return list(values.to_pylist())
 
 
-def check_held_size(size: int, what: str, remedy: str, intake: Intake) -> None:
+def check_held_size(size: int, what: str, remedy: str, context: Intake) -> None:
     """Refuse a page or a record batch that memory cannot hold, before it is read."""
-    if intake.record_limit and size > (limit := _RECORD_LIMITS_AT_ONCE * intake.record_limit):
+    if context.record_limit and size > (limit := _RECORD_LIMITS_AT_ONCE * context.record_limit):
         raise InputError(
-            f"{intake.name} has {what} of {size_text(size)}, over the limit of "
+            f"{context.name} has {what} of {size_text(size)}, over the limit of "
             f"{size_text(limit)}: raise --worker-memory, or {remedy}"
         )
 
 
-def _text_column(schema: Schema, field: str, intake: Intake) -> Column:
+def _text_column(schema: Schema, field: str, context: Intake) -> Column:
     column = schema.find(field, "--text-field")
     if not is_text(column.kind):
         inner = schema.names_within(field) if column.kind.num_fields else ""
         raise InputError(
-            f"the column {field!r} of {intake.name} holds {column.kind}, not text: set "
+            f"the column {field!r} of {context.name} holds {column.kind}, not text: set "
             f"--text-field{inner and f' to one of {inner}'}"
         )
     return column

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.errors import InputError
 from ray_bpe.logs import size_text
 from ray_bpe.storage.streams import Stream
@@ -41,13 +41,13 @@ _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
 codecs.register_error("ray_bpe.mark", lambda error: ("\udcff", error.end))
 
 
-def decoded(stream: Stream, reading: Reading) -> Iterator[bytes]:
-    runs, options = _decompressed(stream, reading), reading.options
-    return runs if options.is_utf8 else _as_utf8(runs, reading.file, options.encoding)
+def decoded(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+    runs, options = _decompressed(stream, context), context.options
+    return runs if options.is_utf8 else _as_utf8(runs, context.file, options.encoding)
 
 
-def _decompressed(stream: Stream, reading: Reading) -> Iterator[bytes]:
-    file, done = reading.file, 0
+def _decompressed(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+    file, done = context.file, 0
     try:
         if file.size == 0:
             raise EOFError("it has no bytes")
@@ -56,8 +56,8 @@ def _decompressed(stream: Stream, reading: Reading) -> Iterator[bytes]:
             yield run
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         state = f"truncated or damaged after {size_text(done)} of text"
-        reading.tolerate_damage(error, state, f"byte {done}; ")
-        reading.totals.damaged_files += 1
+        context.tolerate_damage(error, state, f"byte {done}; ")
+        context.totals.damaged_files += 1
 
 
 def _reads(read: Callable[[int], bytes]) -> Iterator[bytes]:

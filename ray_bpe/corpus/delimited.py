@@ -13,7 +13,7 @@ from typing import Any
 
 from ray_bpe import limits
 from ray_bpe.corpus.blocks import BLOCK_BYTES, LineCuts, read_blocks
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
@@ -34,20 +34,20 @@ def rows_of(lines: Iterable[str], separator: str, is_quoted: bool, is_padded: bo
     )
 
 
-def read_delimited(reading: Reading) -> Iterator[Batch]:
-    lines = _Lines(reading)
+def read_delimited(context: SegmentContext) -> Iterator[Batch]:
+    lines = _Lines(context)
     unread = iter(lines)
     first = next((line for line in unread if not _precedes_header(line)), None)
     if first is None:
         return
-    separator = _separator(first, reading)
-    is_quoted = reading.file.format != "unquoted-tsv"
+    separator = _separator(first, context)
+    is_quoted = context.file.format != "unquoted-tsv"
     is_padded = first.count(f"{separator} ") == first.count(separator) > 0
     rows = rows_of(chain([first], unread), separator, is_quoted, is_padded)
     try:
-        records = _Rows(reading, next(rows))
+        records = _Rows(context, next(rows))
     except csv.Error as error:
-        raise InputError(f"{reading.name} has no sound header ({error}): mend it") from None
+        raise InputError(f"{context.name} has no sound header ({error}): mend it") from None
     lines.end_row()
     size = 0
     try:
@@ -58,34 +58,34 @@ def read_delimited(reading: Reading) -> Iterator[Batch]:
                 size = 0
     except csv.Error as error:
         other = "" if separator != "\t" else ", pass --format unquoted-tsv if quotes are mere text"
-        reading.tolerate(
+        context.tolerate(
             f"{lines.place()} has a quote that is stray or never closed ({error})",
             f"mend it{other}, or pass --on-invalid skip to use the rows before it",
         )
-        reading.totals.damaged_files += 1
+        context.totals.damaged_files += 1
     yield records.take_batch()
 
 
 class _Lines:
     """Yields a file's lines to the parser, and knows where the present row began."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, context: SegmentContext) -> None:
+        self._context = context
         self._count, self._row_start, self._row_length = 0, 1, 0
 
     def __iter__(self) -> Iterator[str]:
-        limit = self._reading.limit
-        for block in read_blocks(self._reading, LineCuts("a row must end with a line feed")):
+        limit = self._context.limit
+        for block in read_blocks(self._context, LineCuts("a row must end with a line feed")):
             text = str(block.data.data, "utf-8", "surrogateescape")
             for line in io.StringIO(text, newline=""):
                 self._count += 1
                 self._row_length += len(line)
                 if self._row_length > limit:
-                    self._reading.refuse(f", line {self._row_start}, is over", "check its quotes")
+                    self._context.refuse(f", line {self._row_start}, is over", "check its quotes")
                 yield line
 
     def place(self) -> str:
-        return f"{self._reading.name}, line {self._row_start},"
+        return f"{self._context.name}, line {self._row_start},"
 
     def end_row(self) -> int:
         """Return the row's length in characters."""
@@ -94,14 +94,14 @@ class _Lines:
 
 
 class _Rows(Records):
-    def __init__(self, reading: Reading, header: list[str]) -> None:
-        super().__init__(reading)
+    def __init__(self, context: SegmentContext, header: list[str]) -> None:
+        super().__init__(context)
         self._header, self._marked_header = header, [f"\ufeff{header[0]}", *header[1:]]
-        tested = [condition.field for condition in conditions_of(reading.options.where)]
-        wanted = {"--text-field": reading.options.text_fields, "`where`": tested}
+        tested = [condition.field for condition in conditions_of(context.options.where)]
+        wanted = {"--text-field": context.options.text_fields, "`where`": tested}
         self._columns = {
-            field: _find_column(field, [name.strip() for name in header], setting, reading)
-            for setting, fields in (wanted | {"--keep": reading.keep}).items()
+            field: _find_column(field, [name.strip() for name in header], setting, context)
+            for setting, fields in (wanted | {"--keep": context.keep}).items()
             for field in fields
         }
 
@@ -136,30 +136,30 @@ def _precedes_header(line: str) -> bool:
     return not line.strip(f'{SEPARATORS}" \r\n') or bool(_EXCEL_NOTE.fullmatch(line.strip()))
 
 
-def _separator(header: str, reading: Reading) -> str:
+def _separator(header: str, context: SegmentContext) -> str:
     """Return the separator that gives the header the text column. Spreadsheets choose by locale."""
-    named = "," if reading.file.format == "csv" else "\t"
+    named = "," if context.file.format == "csv" else "\t"
     for separator in (named, *SEPARATORS):
         names = (name.strip().strip('"').casefold() for name in header.split(separator))
-        if reading.options.text_fields[0].casefold() in names:
+        if context.options.text_fields[0].casefold() in names:
             return separator
     return max((named, *SEPARATORS), key=header.count)
 
 
-def _find_column(field: str, names: list[str], setting: str, reading: Reading) -> int:
+def _find_column(field: str, names: list[str], setting: str, context: SegmentContext) -> int:
     """People type headers, so case matters only between two that differ in nothing else."""
     found = [i for i, name in enumerate(names) if name == field]
     found = found or [i for i, name in enumerate(names) if name.casefold() == field.casefold()]
     if len(found) > 1:
-        raise InputError(f"{reading.name} has two columns {field!r}: rename one")
+        raise InputError(f"{context.name} has two columns {field!r}: rename one")
     if found:
         return found[0]
     if any(SURROGATE.search(name) or "\0" in name for name in names):
         raise InputError(
-            f"{reading.name} is not valid {reading.options.encoding.upper()}: set --encoding"
+            f"{context.name} is not valid {context.options.encoding.upper()}: set --encoding"
         )
     raise InputError(
-        f"{reading.name} has no column {field!r} (its columns: "
+        f"{context.name} has no column {field!r} (its columns: "
         f"{', '.join(f'{name!r:.40}' for name in names[:20])}): check {setting}, and that the "
         "first row is the header"
     )

@@ -44,7 +44,7 @@ class Intake:
 
 
 @dataclass(frozen=True)
-class Reading(Intake):
+class SegmentContext(Intake):
     """The same for one segment of a file."""
 
     segment: Segment

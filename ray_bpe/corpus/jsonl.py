@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
@@ -29,22 +29,22 @@ _MOST_DIGITS = 600  # Python may be set to refuse a longer integer
 Flags = NDArray[np.bool_]
 
 
-def read_jsonl(reading: Reading) -> Iterator[Batch]:
-    blocks = _Blocks(reading)
-    for block in read_blocks(reading, _LINES):
+def read_jsonl(context: SegmentContext) -> Iterator[Batch]:
+    blocks = _Blocks(context)
+    for block in read_blocks(context, _LINES):
         yield blocks.batch_of(block)
 
 
 class _Blocks:
     """Turns a segment's blocks into batches, in their order."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading, self._totals, options = reading, reading.totals, reading.options
+    def __init__(self, context: SegmentContext) -> None:
+        self._context, self._totals, options = context, context.totals, context.options
         self._conditions = conditions_of(options.where)
         self._optional_fields = options.optional_fields
         self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
-        self._shape = NO_RECORD if reading.keep else self._paths.shape
-        self._scanner, self._records, self._lines_before = Scanner(), _Lines(reading), 0
+        self._shape = NO_RECORD if context.keep else self._paths.shape
+        self._scanner, self._records, self._lines_before = Scanner(), _Lines(context), 0
 
     def batch_of(self, block: Block) -> Batch:
         scan = self._scanner.scan(block, self._shape)
@@ -87,7 +87,7 @@ class _Blocks:
     def _chosen_values(self, scan: Scan, passes: Flags) -> Int64s:
         """Return the values that are documents, in order of line and then of text field."""
         nodes, lines = scan.values["node"], scan.values["line"]
-        text_nodes = map(self._paths.node_of.get, self._reading.options.text_fields)
+        text_nodes = map(self._paths.node_of.get, self._context.options.text_fields)
         chosen = np.concatenate([np.flatnonzero(nodes == node) for node in text_nodes])
         chosen = chosen[passes[lines[chosen]]]
         return np.asarray(chosen[np.argsort(lines[chosen], kind="stable")])
@@ -109,7 +109,7 @@ class _Blocks:
         for line, row in zip(refused.tolist(), scan.lines[refused].tolist(), strict=True):
             number, start, end, _ = row
             number += self._lines_before + 1
-            place = partial(_name_line, self._reading, number, block.offset + start)
+            place = partial(_name_line, self._context, number, block.offset + start)
             records.add(view[start:end], place)
             lines += [line] * (len(records.documents) - len(lines))
         return lines
@@ -133,11 +133,11 @@ def _select(texts: Strings, indices: Int64s) -> Strings:
     return texts.take(indices.astype(np.int32))
 
 
-def _name_line(reading: Reading, number: int, offset: int) -> str:
+def _name_line(context: SegmentContext, number: int, offset: int) -> str:
     """Only the first segment of a file knows its line numbers."""
-    place = reading.place(offset)
-    line = f"line {number} ({place})" if reading.segment.start == 0 else f"the line at {place}"
-    return f"{reading.name}, {line},"
+    place = context.place(offset)
+    line = f"line {number} ({place})" if context.segment.start == 0 else f"the line at {place}"
+    return f"{context.name}, {line},"
 
 
 class _Lines(Records):
@@ -147,7 +147,7 @@ class _Lines(Records):
         except (ValueError, RecursionError):
             if not (line := str(raw, "utf-8-sig", errors)).strip():
                 return None
-            record = _unusual_record(line, self._intake.options.encoding)
+            record = _unusual_record(line, self._context.options.encoding)
         if not isinstance(record, dict):
             raise BadRecordError("is not a JSON object", _ONE_A_LINE)
         return record

@@ -41,13 +41,13 @@ def check_texts(texts: Any) -> None:
 class Objects:
     """Reads strings, records and tables, and iterables of those to any depth."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, context: Intake) -> None:
+        self._context = context
         # A bare string is the field "text" of a record that has no other.
         self._bare = dataclasses.replace(
-            intake, options=ReadOptions(on_invalid=intake.options.on_invalid)
+            context, options=ReadOptions(on_invalid=context.options.on_invalid)
         )
-        self._strings, self._records = Records(self._bare), _Dicts(intake)
+        self._strings, self._records = Records(self._bare), _Dicts(context)
         self._count = self._held = 0  # the items so far, and the bytes that wait for a batch
 
     def batches(self, texts: Any) -> Iterator[Batch]:
@@ -86,7 +86,7 @@ class Objects:
 
     def _read_dataset(self, dataset: Any) -> Iterator[Batch]:
         """A dataset that was shuffled or filtered gives tables with a chunk for each row."""
-        names = Columns(dataset.features.arrow_schema, self._intake).names
+        names = Columns(dataset.features.arrow_schema, self._context).names
         for table in dataset.select_columns(names).with_format("arrow").iter(_DATASET_ROWS):
             yield from self._read_tables(table.schema, table.combine_chunks().to_batches())
 
@@ -104,9 +104,9 @@ class Objects:
             raise InputError(f"{self._place()} is no sound table ({error}): mend it") from None
 
     def _read_tables(
-        self, schema: Any, tables: Iterable[Any], intake: Intake | None = None
+        self, schema: Any, tables: Iterable[Any], context: Intake | None = None
     ) -> Iterator[Batch]:
-        columns = Columns(schema, intake or self._intake)
+        columns = Columns(schema, context or self._context)
         for rows in tables:
             yield from columns.batches(rows.select(columns.names), self._count)
             self._count += len(rows)
@@ -127,8 +127,8 @@ class Objects:
         before = len(records.documents)
         records.add(record, self._place)
         for document in records.documents[before:]:
-            if len(document) > self._intake.limit:
-                self._intake.refuse(f", item {self._count}, is over", "divide it")
+            if len(document) > self._context.limit:
+                self._context.refuse(f", item {self._count}, is over", "divide it")
             self._held += len(document) + _BYTES_BESIDE_A_TEXT
         self._count += 1
 
@@ -138,17 +138,17 @@ class Objects:
 
     def _holds_records(self, item: Mapping[str, Any]) -> bool:
         """If the text is within a list, a mapping of lists is one record."""
-        return _is_batch(item) and not any(EACH in f for f in self._intake.options.text_fields)
+        return _is_batch(item) and not any(EACH in f for f in self._context.options.text_fields)
 
     def _refuse_filter(self) -> None:
-        if self._intake.options.where:
+        if self._context.options.where:
             raise ConfigError(
                 f"`where` is set, but {self._place()} is bare text, which has no fields: pass "
                 "records, or drop the filter"
             )
 
     def _place(self) -> str:
-        return f"{self._intake.name}, item {self._count},"
+        return f"{self._context.name}, item {self._count},"
 
 
 class _Dicts(Records):

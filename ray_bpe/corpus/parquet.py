@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.columns import Columns, check_held_size
 from ray_bpe.corpus.files import compression_in_name
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
@@ -34,12 +34,12 @@ _UNPACKED_SIZE, _STORED_SIZE = 2, 3  # the numbers of a header's fields
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12  # Thrift's types
 
 
-def read_parquet(reading: Reading) -> Iterator[Batch]:
+def read_parquet(context: SegmentContext) -> Iterator[Batch]:
     """Damage costs the rest of its row group and no more, wherever the segments end."""
-    segment, totals = reading.segment, reading.totals
-    with reading.open() as stream:
-        _refuse_archive(stream, reading)
-        pages = PageWatcher(stream, partial(_check_page, reading))
+    segment, totals = context.segment, context.totals
+    with context.open() as stream:
+        _refuse_archive(stream, context)
+        pages = PageWatcher(stream, partial(_check_page, context))
         try:
             with delaying_exit():
                 # With a buffer, pages are streamed; without, a whole column chunk is read at once.
@@ -51,10 +51,10 @@ def read_parquet(reading: Reading) -> Iterator[Batch]:
                 )
                 groups, schema = _row_groups(table.metadata, segment), table.schema_arrow
         except _DAMAGE as error:
-            reading.tolerate_damage(error, _DAMAGED)
+            context.tolerate_damage(error, _DAMAGED)
             totals.damaged_files += segment.start == 0
             return
-        columns = Columns(schema, reading)
+        columns = Columns(schema, context)
         groups = [group for group in groups if not _is_ruled_out(table, group, columns)]
         stream.expect(_stored_ranges(table, [index for index, _, _ in groups], columns.leaves))
         for index, row, end in groups:
@@ -66,22 +66,22 @@ def read_parquet(reading: Reading) -> Iterator[Batch]:
                 if row < end:
                     raise pa.ArrowInvalid(f"rows {row} to {end - 1} are missing")
             except _DAMAGE as error:
-                reading.tolerate_damage(error, _DAMAGED)
+                context.tolerate_damage(error, _DAMAGED)
             totals.skipped_records += end - row
 
 
-def _refuse_archive(stream: Stream, reading: Reading) -> None:
+def _refuse_archive(stream: Stream, context: SegmentContext) -> None:
     """pandas names a file `df.parquet.gzip` for the codec of its pages, but gzip would so too."""
-    compression = compression_in_name(reading.file.location.name)
+    compression = compression_in_name(context.file.location.name)
     if compression and stream.read(4) not in (b"PAR1", b""):
         raise InputError(
-            f"{reading.file.location} is Parquet inside {compression}: decompress it first"
+            f"{context.file.location} is Parquet inside {compression}: decompress it first"
         )
 
 
-def _check_page(reading: Reading, size: int) -> None:
+def _check_page(context: SegmentContext, size: int) -> None:
     remedy = "write it with smaller pages, as pyarrow does with write_batch_size=16"
-    check_held_size(size, "a page", remedy, reading)
+    check_held_size(size, "a page", remedy, context)
 
 
 def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
@@ -181,7 +181,7 @@ class PageWatcher(io.RawIOBase):
                 position = end + abs(fields[_STORED_SIZE])
         except IndexError:
             return 0, data[position:]
-        except (KeyError, RecursionError):  # This is damage, which pyarrow will report.
+        except (KeyError, RecursionError):  # damage, which pyarrow will report
             return 1 << 62, b""
         return position - len(data), b""
 

@@ -18,7 +18,7 @@ from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
 from ray_bpe.corpus.files import no_fields_error
-from ray_bpe.corpus.intake import Reading
+from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, Totals
 from ray_bpe.errors import ConfigError, InputError
@@ -32,7 +32,7 @@ from ray_bpe.pretokenize.scanner import NO_SPACE, room_for_offsets
 from ray_bpe.settings.filters import EACH
 from ray_bpe.settings.inputs import Format, ReadOptions
 
-FormatReader = Callable[[Reading], Iterator[Batch]]
+FormatReader = Callable[[SegmentContext], Iterator[Batch]]
 
 _READERS: dict[Format, str] = {
     "text": "reader:read_text",
@@ -58,7 +58,7 @@ class Reader:
         self._space = NO_SPACE  # for a batch's offsets
 
     def batches(
-        self, segment: Segment, reading: ReadOptions, totals: Totals, keep: Sequence[str] = ()
+        self, segment: Segment, options: ReadOptions, totals: Totals, keep: Sequence[str] = ()
     ) -> Iterator[Batch]:
         """Yield a segment's documents in their order. A batch may hold none.
 
@@ -72,7 +72,7 @@ class Reader:
         field that a JSON record lacks is an error, or a null if `on_invalid` says to go on.
         """
         cuts = self._cuts[segment.cut_at_specials]
-        return read_batches(segment, reading, cuts, totals, self._record_limit, keep)
+        return read_batches(segment, options, cuts, totals, self._record_limit, keep)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
         """Added tokens may be among them, but then their spelling is in `Separator.specials`."""
@@ -138,33 +138,33 @@ def read_batches(
     if within_lists := [field for field in keep if EACH in field]:
         raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
     name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
-    reading = Reading(name, options, totals, record_limit, fields, segment, cuts)
-    return reader_of(segment.file.format)(reading)
+    context = SegmentContext(name, options, totals, record_limit, fields, segment, cuts)
+    return reader_of(segment.file.format)(context)
 
 
-def read_text(reading: Reading) -> Iterator[Batch]:
+def read_text(context: SegmentContext) -> Iterator[Batch]:
     """A file of plain text is one document, unless special tokens divide it."""
-    if reading.keep:
-        raise no_fields_error("--keep", reading.file)
-    for block in read_blocks(reading, reading.text_cuts):
+    if context.keep:
+        raise no_fields_error("--keep", context.file)
+    for block in read_blocks(context, context.text_cuts):
         documents = Strings(block.data, np.array([0, len(block.data)]))
         if not is_utf8(documents):
-            documents = _mended(block, reading)
+            documents = _mended(block, context)
         yield Batch(documents, continues=not block.is_first)
 
 
-def _mended(block: Block, reading: Reading) -> Strings:
+def _mended(block: Block, context: SegmentContext) -> Strings:
     """Skipped bytes end a document: joining their neighbours would invent a word."""
     data = block.data.tobytes()
     valid = [run.encode() for run in _INVALID_BYTES.split(data.decode(errors="surrogateescape"))]
-    where = reading.place(block.offset + len(valid[0]))
-    problem = f"{reading.file.location} is not valid {reading.options.encoding.upper()} at {where}"
-    reading.tolerate(problem, BAD_TEXT_REMEDY)
+    where = context.place(block.offset + len(valid[0]))
+    problem = f"{context.file.location} is not valid {context.options.encoding.upper()} at {where}"
+    context.tolerate(problem, BAD_TEXT_REMEDY)
     invalid = len(data) - sum(map(len, valid))
-    if reading.options.on_invalid == "skip":
-        reading.totals.skipped_bytes += invalid
+    if context.options.on_invalid == "skip":
+        context.totals.skipped_bytes += invalid
         return Strings.of(valid)
-    reading.totals.replaced_bytes += invalid
+    context.totals.replaced_bytes += invalid
     return Strings.of_texts([data.decode(errors="replace")])
 
 

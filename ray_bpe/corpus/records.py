@@ -26,13 +26,13 @@ class BadRecordError(Exception):
 class Records:
     """Fills one batch after another. A subclass parses its format's raw records."""
 
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, context: Intake) -> None:
         self.documents: list[bytes] = []
-        self._intake, self._totals = intake, intake.totals
-        self._fields = intake.options.text_fields
-        self._conditions = conditions_of(intake.options.where)
+        self._context, self._totals = context, context.totals
+        self._fields = context.options.text_fields
+        self._conditions = conditions_of(context.options.where)
         self._kept: list[list[str | None]] = []  # a row for each document
-        self._optional_fields = intake.options.optional_fields
+        self._optional_fields = context.options.optional_fields
 
     def add(self, raw: Any, place: Callable[[], str]) -> None:
         """Add a record's documents. `place` names the record, in case there is a problem."""
@@ -45,12 +45,12 @@ class Records:
             else:
                 self._totals.filtered_records += 1
         except BadRecordError as error:
-            self._intake.tolerate(f"{place()} {error.problem}", error.remedy)
+            self._context.tolerate(f"{place()} {error.problem}", error.remedy)
             self._totals.skipped_records += 1
 
     def take_batch(self) -> Batch:
         documents, kept = Strings.of(self.documents), None
-        if keep := self._intake.keep:
+        if keep := self._context.keep:
             columns = [[row[index] for row in self._kept] for index in range(len(keep))]
             kept = pa.record_batch([pa.array(c, pa.string()) for c in columns], list(keep))
         self.documents.clear()
@@ -88,8 +88,8 @@ class Records:
             self.documents += self._mended(texts, raw, place)
         added = self.documents[before:]
         self._totals.empty_records += added.count(b"")
-        if self._intake.keep:
-            row = [self._kept_value(record, field, place) for field in self._intake.keep]
+        if self._context.keep:
+            row = [self._kept_value(record, field, place) for field in self._context.keep]
             self._kept += [row] * len(added)
 
     def _texts(self, record: Record) -> list[str]:
@@ -107,9 +107,9 @@ class Records:
 
     def _mended(self, texts: list[str], raw: Any, place: Callable[[], str]) -> list[bytes]:
         problem = f"{place()} has invalid text (bad bytes or a lone surrogate)"
-        self._intake.tolerate(problem, BAD_TEXT_REMEDY)
+        self._context.tolerate(problem, BAD_TEXT_REMEDY)
         valid = [text for text in texts if not SURROGATE.search(text)]
-        if self._intake.options.on_invalid == "skip":
+        if self._context.options.on_invalid == "skip":
             self._totals.skipped_records += len(texts) - len(valid)
             return list(map(str.encode, valid))
         self._totals.replaced_records += len(texts) - len(valid)
@@ -130,7 +130,7 @@ class Records:
             remedy = BAD_TEXT_REMEDY
             if text == spelled:
                 return text
-        self._intake.tolerate(f"{place()} {problem}", remedy)
+        self._context.tolerate(f"{place()} {problem}", remedy)
         self._totals.replaced_records += 1
         return text
 

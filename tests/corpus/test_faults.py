@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ray_bpe.corpus import decoding, jsonl
-from ray_bpe.corpus import parquet as pages
+from ray_bpe.corpus import decoding, jsonl, parquet
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.reader import read_batches, reader_of
 from ray_bpe.corpus.splits import Segment
@@ -148,7 +147,7 @@ def test_every_page_is_seen_wherever_the_reads_end(version, tmp_path, rng):
     for most in (3, 700, 10**6):
         with path.open("rb") as file:
             seen.append(sizes := [])
-            watcher, left = pages.PageWatcher(file, sizes.append), chunk.total_compressed_size
+            watcher, left = parquet.PageWatcher(file, sizes.append), chunk.total_compressed_size
             watcher.begin_row_group()
             watcher.seek(chunk.dictionary_page_offset)
             while left:

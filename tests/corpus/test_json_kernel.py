@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from ray_bpe import RayBpeError
-from ray_bpe.corpus import blocks, jsonl
-from ray_bpe.corpus import json_scan as json_shape
+from ray_bpe.corpus import blocks, json_scan, jsonl
 from ray_bpe.corpus.json_scan import Paths, Scanner
 from ray_bpe.corpus.totals import Totals
 
@@ -226,5 +225,5 @@ def test_the_kernel_changes_no_document_total_or_error(settings, rng, tmp_path, 
         chosen = settings | {"on_invalid": rng.choice(["error", "skip", "replace"])}
         found = outcome(path, chosen)
         with monkeypatch.context() as patch:
-            patch.setattr(json_shape, "_MOST_NODES", 0)  # so that the kernel refuses every line
+            patch.setattr(json_scan, "_MOST_NODES", 0)  # so that the kernel refuses every line
             assert found == outcome(path, chosen)

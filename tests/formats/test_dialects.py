@@ -1,4 +1,4 @@
-"""These tests hold respelled steps to the engines of Hugging Face and tiktoken."""
+"""Respelled steps are held to the engines of Hugging Face and tiktoken."""
 
 import pytest
 import tiktoken

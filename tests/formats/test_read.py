@@ -74,12 +74,18 @@ def refusal(path, kind=FormatError, **options):
     return message
 
 
-def test_the_stored_version_1_file_loads():
+def saved_again(model, folder):
+    (folder / "model.json").write_bytes(render_folder(model)[0]["model.json"])
+    assert json.loads((folder / "model.json").read_bytes())["version"] == 2
+    return folder
+
+
+def test_the_stored_version_1_file_loads(tmp_path):
     tokens = (*byte_tokens("raw"), b"ab", b" ab", END_OF_TEXT.encode())
     merges = (Merge(97, 98, 256, 2**32 + 1), Merge(32, 256, 257, 2))
     model = Model(tokens, merges, {END_OF_TEXT: 258}, GPT2)
     assert read(FIXTURE) == model
-    assert render_folder(model)[0]["model.json"] == (FIXTURE / "model.json").read_bytes()
+    assert read(saved_again(model, tmp_path)) == model
 
 
 def test_the_stored_version_2_file_loads():
@@ -109,7 +115,7 @@ def test_a_version_1_pattern_with_a_nested_set_keeps_its_meaning(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(document))
     model = read(tmp_path)
     assert our_ids(model, ["ab"]) == [[97, 98]]
-    assert json.loads(render_folder(model)[0]["model.json"]) == document | {"preset": None}
+    assert read(saved_again(model, tmp_path)) == model
     assert our_ids(replace(model, recipe=document["pattern"]), ["ab"]) == [[256]]
 
 

@@ -10,40 +10,40 @@ from numpy.typing import NDArray
 
 Arrays = Sequence[NDArray[Any]]
 
-KEEPER_FRACTION = 3 / 8  # of a worker's memory, for the arrays that its keeper holds there
+KEEPER_FRACTION = 3 / 8  # of a worker's memory, for the arrays that its store holds there
 _NO_BOUND = 1 << 62
 
 
-class Kept(Protocol):
+class StoredArrays(Protocol):
     def load(self) -> Arrays: ...
 
 
-class Keeper(Protocol):
+class ArrayStore(Protocol):
     """Holds arrays until they are needed again, in memory or elsewhere."""
 
-    def keep(self, arrays: Arrays, *, cold: bool = False) -> Kept:
+    def keep(self, arrays: Arrays, *, cold: bool = False) -> StoredArrays:
         """`cold` arrays are seldom needed."""
 
 
-class _AsTheyAre(NamedTuple):
+class _InMemory(NamedTuple):
     arrays: Arrays = ()
 
-    def keep(self, arrays: Arrays, *, cold: bool = False) -> "_AsTheyAre":
-        return _AsTheyAre(arrays)
+    def keep(self, arrays: Arrays, *, cold: bool = False) -> "_InMemory":
+        return _InMemory(arrays)
 
     def load(self) -> Arrays:
         return self.arrays
 
 
 class ShardBounds(NamedTuple):
-    keeper: Keeper = _AsTheyAre()
+    store: ArrayStore = _InMemory()
     pair_table_bytes: int = _NO_BOUND
     fragment_table_bytes: int = _NO_BOUND
 
     @staticmethod
-    def within(memory: int, keeper: Keeper) -> "ShardBounds":
-        """The tables get less than the keeper leaves, since each is copied as it grows."""
-        return ShardBounds(keeper, max(memory // 4, 1 << 16), max(memory // 5, 1 << 18))
+    def within(memory: int, store: ArrayStore) -> "ShardBounds":
+        """The tables get less than the store leaves, since each is copied as it grows."""
+        return ShardBounds(store, max(memory // 4, 1 << 16), max(memory // 5, 1 << 18))
 
 
 class CoordinatorBounds(NamedTuple):

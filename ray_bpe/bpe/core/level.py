@@ -7,7 +7,7 @@ which stand for it for as long as merges stay within the threshold that they wer
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from ray_bpe.bpe.core.bounds import Keeper, Kept, ShardBounds
+from ray_bpe.bpe.core.bounds import ArrayStore, ShardBounds, StoredArrays
 from ray_bpe.bpe.core.chunk import (
     CHUNK_SYMBOLS,
     NARROW,
@@ -41,8 +41,8 @@ class _Extract(NamedTuple):
 
     history: History
     threshold: Threshold
-    tables: list[Kept]  # `Counts`; a fragment is in several if they outgrew one table
-    sites: list[Kept]  # by chunk, if there is one table
+    tables: list[StoredArrays]  # `Counts`; a fragment is in several if they outgrew one table
+    sites: list[StoredArrays]  # by chunk, if there is one table
     symbols: int
 
 
@@ -77,7 +77,9 @@ class Level:
             return None
         self._extract = extract if extract.sites else None
         self._pairs.release()
-        runs = (run for kept in extract.tables for run in runs_of(counts_in(kept), _FRAGMENT_RUN))
+        runs = (
+            run for stored in extract.tables for run in runs_of(counts_in(stored), _FRAGMENT_RUN)
+        )
         packing = Packing.of(history)
         chunks = (Chunk.of_words(packing.unpack(run.strings), run.counts, packing) for run in runs)
         return Level(chunks, history, self._bounds, extract.threshold)
@@ -103,27 +105,27 @@ class Level:
     def fragments(self, hot: Int64s, threshold: Threshold, budget: int) -> Counts | None:
         """Return the distinct runs of hot boundaries, unless they are too many to send."""
         self._extract = None
-        keeper, limit = self._bounds.keeper, self._bounds.fragment_table_bytes
+        store, limit = self._bounds.store, self._bounds.fragment_table_bytes
         packing = Packing.of(self.history)
         hot_filter, table = HotFilter(hot, packing, limit // 4), Tally(limit=limit)
         # Each round has more fragments than the last, so growing to that size by steps is waste.
         table.reserve(self._last_fragments, 0)
-        full_tables: list[Kept] = []
-        sites: list[Kept] = []
+        full_tables: list[StoredArrays] = []
+        sites: list[StoredArrays] = []
         symbols = in_full_tables = 0
         for chunk in self._loaded():
             if table.is_full:
-                full_tables.append(keep_counts(keeper, table.counts()))
+                full_tables.append(store_counts(store, table.counts()))
                 table, sites, in_full_tables = Tally(limit=limit), [], symbols
             found = chunk.extract(hot_filter, table)
             if not full_tables:
-                sites.append(keeper.keep(found))
+                sites.append(store.keep(found))
             symbols = in_full_tables + table.strings().total_bytes // packing.width
             if (full_tables or symbols > budget) and symbols > _WORTH_NARROWING * self._symbols:
                 return None
         last = table.counts()
         self._last_fragments = 0 if full_tables else len(table)
-        tables = [*full_tables, keep_counts(keeper, last)]
+        tables = [*full_tables, store_counts(store, last)]
         self._extract = _Extract(self.history, threshold, tables, sites, symbols)
         if full_tables or symbols > budget:
             return None
@@ -133,14 +135,17 @@ class Level:
     def _after(self, merges: Merges, history: History) -> Iterator[Chunk]:
         """Merging each distinct fragment once is several times faster than merging every word."""
         extract, self._extract = self._extract, None
-        chunks: Iterator[Chunk] = (Chunk(*kept.load()) for kept in _drain(self._chunks))
+        chunks: Iterator[Chunk] = (Chunk(*stored.load()) for stored in _drain(self._chunks))
         table, old, new = MergeTable(merges), Packing.of(self.history), Packing.of(history)
         if not (
             extract and extract.sites and _stays_within(history, extract.history, extract.threshold)
         ):
             return (chunk.merged(table, new) for chunk in chunks)
         before = counts_in(extract.tables[0]).strings
-        words, sites = old.unpack(before), (Sites(*kept.load()) for kept in _drain(extract.sites))
+        words, sites = (
+            old.unpack(before),
+            (Sites(*stored.load()) for stored in _drain(extract.sites)),
+        )
         if new != old:
             before, chunks = WIDE.pack(words), map(Chunk.widened, chunks)
             sites = (Sites(starts * (new.width // old.width), found) for starts, found in sites)
@@ -150,27 +155,27 @@ class Level:
     def _keep_and_count(self, chunks: Iterable[Chunk], history: History) -> None:
         """A round changes about half of all pairs, so counting afresh beats updating."""
         earlier_symbols, self._symbols = self._symbols, 0
-        self._chunks: list[Kept] = []
+        self._chunks: list[StoredArrays] = []
         self._pairs.count(map(self._keep, chunks), history, earlier_symbols)
 
     def _keep(self, chunk: Chunk) -> Chunk:
-        self._chunks.append(self._bounds.keeper.keep(chunk))
+        self._chunks.append(self._bounds.store.keep(chunk))
         self._symbols += chunk.symbol_count
         return chunk
 
     def _loaded(self) -> Iterator[Chunk]:
-        return (Chunk(*kept.load()) for kept in self._chunks)
+        return (Chunk(*stored.load()) for stored in self._chunks)
 
 
-def keep_counts(keeper: Keeper, counts: Counts, *, cold: bool = False) -> Kept:
+def store_counts(store: ArrayStore, counts: Counts, *, cold: bool = False) -> StoredArrays:
     """They are copied, since they are mostly views of a larger table."""
     strings = counts.strings
     arrays = strings.joined().copy(), strings.offsets - strings.offsets[0], counts.counts.copy()
-    return keeper.keep(arrays, cold=cold)
+    return store.keep(arrays, cold=cold)
 
 
-def counts_in(kept: Kept) -> Counts:
-    data, offsets, counts = kept.load()
+def counts_in(stored: StoredArrays) -> Counts:
+    data, offsets, counts = stored.load()
     return Counts(Strings(data, offsets), counts)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ray_bpe.bpe.core.bounds import ShardBounds
 from ray_bpe.bpe.core.chunk import CHUNK_SYMBOLS, Chunk, runs_of
 from ray_bpe.bpe.core.history import History
-from ray_bpe.bpe.core.level import Level, counts_in, keep_counts
+from ray_bpe.bpe.core.level import Level, counts_in, store_counts
 from ray_bpe.bpe.core.ranking import Report, Threshold
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.hash_range import HashRange
@@ -32,7 +32,7 @@ class Shard:
     def __init__(self, inventory: Iterable[Counts], bounds: ShardBounds = _UNBOUNDED) -> None:
         """The words may be any strings: pretokens, or whole sentences."""
         runs = (run for counts in inventory for run in runs_of(counts, CHUNK_SYMBOLS))
-        self._inventory = [keep_counts(bounds.keeper, run, cold=True) for run in runs]
+        self._inventory = [store_counts(bounds.store, run, cold=True) for run in runs]
         self._bounds = bounds
         self._levels: list[Level] = []
 
@@ -79,7 +79,7 @@ class Shard:
         return levels[-1]
 
     def _all_words(self, history: History) -> Level:
-        chunks = (Chunk.of(counts_in(kept), history) for kept in self._inventory)
+        chunks = (Chunk.of(counts_in(stored), history) for stored in self._inventory)
         if len(history.merges):
             table = MergeTable(history.merges)
             chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)

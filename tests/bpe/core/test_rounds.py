@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from ray_bpe import RayBpeError, limits
-from ray_bpe.bpe.core import chunk as packing
-from ray_bpe.bpe.core import duplicate_tokens as taken_module
-from ray_bpe.bpe.core import level, pairs
+from ray_bpe.bpe.core import chunk, duplicate_tokens, level, pairs
 from ray_bpe.bpe.core import shard as shard_module
 from ray_bpe.bpe.core.bounds import CoordinatorBounds, ShardBounds
 from ray_bpe.bpe.core.coordinator import Coordinator
@@ -72,8 +70,8 @@ def learn(shards, wanted, rules=None, cap=None, base=None, stats=None):
 
 def widen_at_random(rng, monkeypatch):
     """Symbols take four bytes from the start, from some merge on, or never."""
-    most = rng.choice([0, 256 + rng.randint(0, 20), packing.NARROW.end])
-    monkeypatch.setattr(packing, "MOST_NARROW_SYMBOLS", most)
+    most = rng.choice([0, 256 + rng.randint(0, 20), chunk.NARROW.end])
+    monkeypatch.setattr(chunk, "MOST_NARROW_SYMBOLS", most)
 
 
 def tie_heavy(rng):
@@ -135,7 +133,7 @@ def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
 def test_merges_go_on_past_the_last_two_byte_symbol(size, rng):
     for spare in range(-2, 8):
         inventory, base = tie_heavy(rng), Model.untrained(None)
-        holes = [b""] * (packing.NARROW.end - len(base.tokens) - spare)
+        holes = [b""] * (chunk.NARROW.end - len(base.tokens) - spare)
         base = dataclasses.replace(base, tokens=(*base.tokens, *holes))
         shards = Shards(scatter(rng, inventory, 2))
         found = learn(shards, 12, Rules(window_size=size), base=base)
@@ -203,7 +201,7 @@ def test_a_token_that_only_shares_a_taken_ones_hash_is_learned():
     first, second = b"a", b"b"
     for _ in range(11):  # Thue-Morse strings collide in any polynomial hash modulo 2 to the 64
         first, second = first + second, second + first
-    hashes = taken_module.spelling_hashes([first, second], 0, []).values
+    hashes = duplicate_tokens.spelling_hashes([first, second], 0, []).values
     assert hashes[0] == hashes[1]
     assert first in learn(Shards([{first: 1}]), 100, Rules(taken=frozenset([second]))).vocab
 
