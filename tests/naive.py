@@ -34,7 +34,7 @@ def train(
     alphabet=range(256),
     cap=None,
     floor=1,
-    taken=(),
+    existing=(),
 ):
     """Merges as (left bytes, right bytes, count), for a mapping from bytes to counts."""
     ids = {bytes([byte]): i for i, byte in enumerate(alphabet)}
@@ -44,7 +44,7 @@ def train(
         counts = Counter()
         for word, n in words:
             for left, right in pairwise(word):
-                if (cap is None or len(left + right) <= cap) and left + right not in taken:
+                if (cap is None or len(left + right) <= cap) and left + right not in existing:
                     counts[left, right] += n
         top = max(counts.values(), default=0)
         if top < floor:

@@ -14,7 +14,7 @@ from typing import Concatenate, NamedTuple
 import numpy as np
 
 from ray_bpe import heartbeat
-from ray_bpe.bpe.core.bounds import KEEPER_FRACTION, ShardBounds
+from ray_bpe.bpe.core.bounds import STORE_FRACTION, ShardBounds
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.counts.buckets import into_buckets, within
 from ray_bpe.counts.count_cache import CountCache, CountRef, rows_in
@@ -203,7 +203,7 @@ class CountingShard(CountWorker, ShardServer):
 
     def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance) -> None:
         memory = allowance.bytes_here()
-        spill_store = SpillStore(int(memory * KEEPER_FRACTION), allowance.scratch)
+        spill_store = SpillStore(int(memory * STORE_FRACTION), allowance.scratch)
         cache = CountCache(spill_store)
         CountWorker.__init__(self, pretokenizer, cache, memory, allowance.record_limit)
         ShardServer.__init__(self, cache, spill_store, allowance)

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from ray_bpe.corpus.columns import Columns, check_held_size
-from ray_bpe.corpus.intake import SegmentContext
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.storage.exiting import delaying_exit
 from ray_bpe.storage.streams import Stream

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.decoding import decoded
-from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.pretokenize.cuts import last_cut
 

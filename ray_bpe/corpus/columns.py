@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
-from ray_bpe.corpus.intake import Intake
+from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.schemas import Column, Schema, plain_type
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
@@ -32,7 +32,7 @@ _RECORD_LIMITS_AT_ONCE = 4
 class Columns:
     """The columns that the settings name. Making one checks them against the schema."""
 
-    def __init__(self, arrow_schema: Any, context: Intake) -> None:
+    def __init__(self, arrow_schema: Any, context: ReadContext) -> None:
         schema, options = Schema(arrow_schema, context.name), context.options
         self._context, self._optional_fields = context, options.optional_fields
         self._texts = [_text_column(schema, field, context) for field in options.text_fields]
@@ -198,7 +198,7 @@ class ColumnFilter:
         return list(values.to_pylist())
 
 
-def check_held_size(size: int, what: str, remedy: str, context: Intake) -> None:
+def check_held_size(size: int, what: str, remedy: str, context: ReadContext) -> None:
     """Refuse a page or a record batch that memory cannot hold, before it is read."""
     if context.record_limit and size > (limit := _RECORD_LIMITS_AT_ONCE * context.record_limit):
         raise InputError(
@@ -207,7 +207,7 @@ def check_held_size(size: int, what: str, remedy: str, context: Intake) -> None:
         )
 
 
-def _text_column(schema: Schema, field: str, context: Intake) -> Column:
+def _text_column(schema: Schema, field: str, context: ReadContext) -> Column:
     column = schema.find(field, "--text-field")
     if not is_text(column.kind):
         inner = schema.names_within(field) if column.kind.num_fields else ""

@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.errors import InputError
 from ray_bpe.logs import size_text
 from ray_bpe.storage.streams import Stream

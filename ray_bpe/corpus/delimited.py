@@ -13,7 +13,7 @@ from typing import Any
 
 from ray_bpe import limits
 from ray_bpe.corpus.blocks import BLOCK_BYTES, LineCuts, read_blocks
-from ray_bpe.corpus.intake import SegmentContext
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError

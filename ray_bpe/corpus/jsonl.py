@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
-from ray_bpe.corpus.intake import SegmentContext
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch

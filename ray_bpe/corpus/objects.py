@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.columns import Columns
-from ray_bpe.corpus.intake import Intake
+from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.records import Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import ConfigError, InputError
@@ -41,7 +41,7 @@ def check_texts(texts: Any) -> None:
 class Objects:
     """Reads strings, records and tables, and iterables of those to any depth."""
 
-    def __init__(self, context: Intake) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self._context = context
         # A bare string is the field "text" of a record that has no other.
         self._bare = dataclasses.replace(
@@ -104,7 +104,7 @@ class Objects:
             raise InputError(f"{self._place()} is no sound table ({error}): mend it") from None
 
     def _read_tables(
-        self, schema: Any, tables: Iterable[Any], context: Intake | None = None
+        self, schema: Any, tables: Iterable[Any], context: ReadContext | None = None
     ) -> Iterator[Batch]:
         columns = Columns(schema, context or self._context)
         for rows in tables:

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.columns import Columns, check_held_size
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import compression_in_name
-from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError

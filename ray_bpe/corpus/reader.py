@@ -17,8 +17,8 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import no_fields_error
-from ray_bpe.corpus.intake import SegmentContext
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, Totals
 from ray_bpe.errors import ConfigError, InputError

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ray_bpe.corpus.intake import Intake
+from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
@@ -26,7 +26,7 @@ class BadRecordError(Exception):
 class Records:
     """Fills one batch after another. A subclass parses its format's raw records."""
 
-    def __init__(self, context: Intake) -> None:
+    def __init__(self, context: ReadContext) -> None:
         self.documents: list[bytes] = []
         self._context, self._totals = context, context.totals
         self._fields = context.options.text_fields

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe.corpus.intake import Intake
+from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.objects import Objects
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.totals import Batch, Totals
@@ -101,7 +101,7 @@ class TextCounting(NamedTuple):
         return counted
 
     def _batches(self, texts: Any, totals: Totals) -> Iterable[Batch]:
-        return Objects(Intake(NAME, self.reading, totals, None, ())).batches(texts)
+        return Objects(ReadContext(NAME, self.reading, totals, None, ())).batches(texts)
 
 
 class _Counter:

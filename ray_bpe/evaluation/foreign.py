@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from ray_bpe.errors import ConfigError, FormatError, InputError
-from ray_bpe.evaluation.subject import Running, Vocabulary
+from ray_bpe.evaluation.interface import LoadedTokenizer, Vocabulary
 from ray_bpe.evaluation.usage import Encoded
 from ray_bpe.formats.vocabulary import unspell
 from ray_bpe.kernels.strings import Strings, offsets_of
@@ -26,7 +26,7 @@ _PREFERRED_NAMES = {"model.json", "tokenizer.json"}
 _SPACE_MARK = "▁"
 
 
-class HuggingFaceSubject(NamedTuple):
+class HuggingFaceTokenizer(NamedTuple):
     """Any `tokenizer.json`, without its template, padding, truncation and dropout."""
 
     name: str
@@ -49,7 +49,7 @@ class HuggingFaceSubject(NamedTuple):
         kind = f"Hugging Face {type(tokenizer.model).__name__}"
         return Vocabulary(kind, tokens, specials, set(specials.values()), unknown_id)
 
-    def start(self) -> Running:
+    def start(self) -> LoadedTokenizer:
         tokenizer = self._load()
 
         def encode(documents: Strings) -> Encoded:
@@ -63,7 +63,7 @@ class HuggingFaceSubject(NamedTuple):
             normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
             return _encoded(texts, ids, decoded, normalize)
 
-        return Running(encode)
+        return LoadedTokenizer(encode)
 
     def _load(self) -> Any:
         library = _library("tokenizers", self.name)
@@ -78,12 +78,12 @@ class HuggingFaceSubject(NamedTuple):
         return tokenizer
 
 
-class SentencePieceSubject(NamedTuple):
+class SentencePieceTokenizer(NamedTuple):
     name: str
     data: bytes
 
     @staticmethod
-    def at(location: Location) -> "SentencePieceSubject | None":
+    def at(location: Location) -> "SentencePieceTokenizer | None":
         """Find one in a file or a folder. Llama 3's ranks have such a name too, but are text."""
         files = location.children() if location.is_folder() else [location]
         if any(file.name in _PREFERRED_NAMES for file in files):
@@ -94,7 +94,7 @@ class SentencePieceSubject(NamedTuple):
         data = named[0].read()
         # A model opens with its first piece: the tag of field 1, a length, and that tag again.
         is_model = data[:1] == data[2:3] == b"\n"
-        return SentencePieceSubject(str(named[0]), data) if is_model else None
+        return SentencePieceTokenizer(str(named[0]), data) if is_model else None
 
     def vocabulary(self) -> Vocabulary:
         processor = self._load()
@@ -105,7 +105,7 @@ class SentencePieceSubject(NamedTuple):
             "SentencePiece", tokens, specials, {*specials.values(), unknown_id}, unknown_id
         )
 
-    def start(self) -> Running:
+    def start(self) -> LoadedTokenizer:
         processor = self._load()
 
         def encode(documents: Strings) -> Encoded:
@@ -113,7 +113,7 @@ class SentencePieceSubject(NamedTuple):
             ids = processor.encode(texts, num_threads=1)
             return _encoded(texts, ids, list(map(processor.decode, ids)), processor.normalize)
 
-        return Running(encode)
+        return LoadedTokenizer(encode)
 
     def _load(self) -> Any:
         library = _library("sentencepiece", self.name)

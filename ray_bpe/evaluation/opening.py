@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 
 from ray_bpe.errors import ConfigError, FormatError
-from ray_bpe.evaluation.foreign import HuggingFaceSubject, SentencePieceSubject
-from ray_bpe.evaluation.subject import OwnSubject, Subject
+from ray_bpe.evaluation.foreign import HuggingFaceTokenizer, SentencePieceTokenizer
+from ray_bpe.evaluation.interface import AnyTokenizer, OwnTokenizer
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.found import Found
 from ray_bpe.formats.reading import locate, read_model
-from ray_bpe.formats.table import Holds
+from ray_bpe.formats.table import Features
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
@@ -17,36 +17,37 @@ from ray_bpe.storage.location import Location
 log = logging.getLogger(__name__)
 
 
-def open_subjects(
+def open_tokenizers(
     locations: Sequence[Location], recipes: Sequence[Recipe], specials: Sequence[str] | None
-) -> list[Subject]:
+) -> list[AnyTokenizer]:
     """The recipes are for the formats that store none: one for them all, or one for each."""
-    found = [SentencePieceSubject.at(at) or locate(at, None) for at in locations]
-    bare = [i for i, f in enumerate(found) if isinstance(f, Found) and not f.stores(Holds.PATTERN)]
+    found = [SentencePieceTokenizer.at(at) or locate(at, None) for at in locations]
+    own = {i: files for i, files in enumerate(found) if isinstance(files, Found)}
+    bare = [i for i, files in own.items() if not files.stores(Features.PATTERN)]
     if len(recipes) not in (1, len(bare)):
         raise ConfigError(
             f"there are {len(recipes)} patterns for {plural(len(bare), 'tokenizer')} without one: "
             "give one for them all, or one for each in order"
         )
-    subjects: list[Subject] = []
+    tokenizers: list[AnyTokenizer] = []
     for i, (location, files) in enumerate(zip(locations, found, strict=True)):
         if i in bare:
             recipe = recipes[bare.index(i) % len(recipes)]
-            subjects.append(OwnSubject(read_model(location, pattern=recipe, specials=specials)))
+            tokenizers.append(OwnTokenizer(read_model(location, pattern=recipe, specials=specials)))
         elif isinstance(files, Found):
-            subjects.append(_with_own_recipe(location, files, recipes))
+            tokenizers.append(_with_own_recipe(location, files, recipes))
         else:
-            subjects.append(files)
-    return subjects
+            tokenizers.append(files)
+    return tokenizers
 
 
-def _with_own_recipe(location: Location, files: Found, recipes: Sequence[Recipe]) -> Subject:
+def _with_own_recipe(location: Location, files: Found, recipes: Sequence[Recipe]) -> AnyTokenizer:
     try:
         model = read_model(location)
     except FormatError as refusal:
         if files.format != "huggingface":
             raise
-        foreign = HuggingFaceSubject(str(files), files.text())
+        foreign = HuggingFaceTokenizer(str(files), files.text())
         try:
             kind = foreign.vocabulary().kind
         except (ConfigError, FormatError) as error:
@@ -55,7 +56,7 @@ def _with_own_recipe(location: Location, files: Found, recipes: Sequence[Recipe]
         return foreign
     if len(recipes) == 1 and _differs(recipes[0], model.recipe):
         log.info("%s keeps its own recipe, %s.", location, model.recipe.description)
-    return OwnSubject(model)
+    return OwnTokenizer(model)
 
 
 def _differs(given: Recipe, own: Recipe) -> bool:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.evaluation.subject import OwnSubject, Running, Vocabulary
+from ray_bpe.evaluation.interface import LoadedTokenizer, OwnTokenizer, Vocabulary
 from ray_bpe.evaluation.usage import Encoded, Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.model import Merge, Model, text_of
@@ -31,7 +31,7 @@ from ray_bpe.tokenizer.words import Alphabet, Words
 class MergeTree(NamedTuple):
     """Which two tokens each token of a model is built from.
 
-    The tree is also a `Subject`. For each document, its encoder gives every token that was formed.
+    The tree is also an `AnyTokenizer`, whose encoder gives every token that was formed.
     """
 
     model: Model
@@ -83,17 +83,17 @@ class MergeTree(NamedTuple):
         return removed
 
     def vocabulary(self) -> Vocabulary:
-        return OwnSubject(self.model).vocabulary()
+        return OwnTokenizer(self.model).vocabulary()
 
-    def start(self) -> Running:
-        running, formed = OwnSubject(self.model).start(), self._formed_on_the_way()
+    def start(self) -> LoadedTokenizer:
+        loaded, formed = OwnTokenizer(self.model).start(), self._formed_on_the_way()
 
         def encode(texts: Strings) -> Encoded:
-            encoded = running.encode(texts)
+            encoded = loaded.encode(texts)
             ids, offsets = Words.from_strings(formed.take(encoded.ids))
             return encoded._replace(ids=ids, offsets=offsets[encoded.offsets])
 
-        return running._replace(encode=encode)
+        return loaded._replace(encode=encode)
 
     def _formed_on_the_way(self) -> Strings:
         """For each token, list its id and those of the tokens that it is built from, but bytes."""

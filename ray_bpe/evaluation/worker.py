@@ -10,7 +10,7 @@ from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
-from ray_bpe.evaluation.subject import Subject
+from ray_bpe.evaluation.interface import AnyTokenizer
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import PRESETS
@@ -28,9 +28,9 @@ MAX_WHOLE_DOCUMENT_BYTES = 16 << 20
 class Meter:
     """It measures one tokenizer. `separators` end documents, and include its special tokens."""
 
-    def __init__(self, subject: Subject, separators: Sequence[str]) -> None:
-        self._vocab_size = len(subject.vocabulary().tokens)
-        self.encode, recipe, added = subject.start()
+    def __init__(self, tokenizer: AnyTokenizer, separators: Sequence[str]) -> None:
+        self._vocab_size = len(tokenizer.vocabulary().tokens)
+        self.encode, recipe, added = tokenizer.start()
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
         # Documents that are put together again may be cut by any recipe.
@@ -90,13 +90,13 @@ class Meter:
 class EvaluationWorker:
     """It holds one encoder at a time, since each has a large cache."""
 
-    def __init__(self, subjects: Sequence[Subject], separators: Sequence[str]) -> None:
-        self._subjects, self._separators = subjects, separators
+    def __init__(self, tokenizers: Sequence[AnyTokenizer], separators: Sequence[str]) -> None:
+        self._tokenizers, self._separators = tokenizers, separators
         self._current: tuple[int, Meter] | None = None
 
-    def measure(self, tokenizer: int, split: Split) -> Usage:
-        if self._current is None or self._current[0] != tokenizer:
-            self._current = tokenizer, Meter(self._subjects[tokenizer], self._separators)
+    def measure(self, index: int, split: Split) -> Usage:
+        if self._current is None or self._current[0] != index:
+            self._current = index, Meter(self._tokenizers[index], self._separators)
         return self._current[1].measure(split)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.added_tokens import entries_of
-from ray_bpe.formats.table import FORMATS, Format, Holds, function_named
+from ray_bpe.formats.table import FORMATS, Features, Format, function_named
 from ray_bpe.formats.vocabulary import spell_all
 from ray_bpe.tokenizer.merge_table import first_ranks
 from ray_bpe.tokenizer.model import Merge, Model
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # The format that holds everything comes last: a folder is complete once that file is there.
 _PUBLISHED = sorted(
-    (row for row in FORMATS.values() if row.files), key=lambda row: row.holds == Holds.ALL
+    (row for row in FORMATS.values() if row.files), key=lambda row: row.features == Features.ALL
 )
 FILE_NAMES = tuple(name for row in _PUBLISHED for name in row.files)
 
@@ -39,7 +39,7 @@ class Export:
         """Return each file's content, main file first, or raise FormatError with the reason."""
         if format.writer is None:
             raise ConfigError(f"the format {format.name!r} is only read: choose another --format")
-        if lacked := next(self._needs_beyond(format.holds), None):
+        if lacked := next(self._needs_beyond(format.features), None):
             raise FormatError(f"the tokenizer {lacked}, which this format cannot say")
         files: dict[str, bytes] = function_named(format.writer)(self)
         return files
@@ -48,20 +48,21 @@ class Export:
         for warning in self.warnings:
             log.warning("%s", warning)
 
-    def _needs_beyond(self, holds: Holds) -> Iterator[str]:
+    def _needs_beyond(self, features: Features) -> Iterator[str]:
         """Yield what the model's ids depend on, and a format that holds so much would lose."""
         model = self.model
-        if Holds.RECIPE not in holds:
+        if Features.RECIPE not in features:
             if model.recipe.normalize:
                 yield f"normalises text to {model.recipe.normalize.upper()}"
             if len(model.recipe.steps) > 1:
                 yield f"pretokenizes in {len(model.recipe.steps)} steps"
-        if Holds.ADDED not in holds:
+        if Features.ADDED not in features:
             yield from (f"keeps {text!r} whole, though it is not special" for text in model.added)
             yield from (f"marks {text!r} as {flags[0]}" for text, flags in model.flags.items())
-            if Holds.SPECIALS in holds and len({*self.specials.values()}) < len(self.specials):
+            share_an_id = len({*self.specials.values()}) < len(self.specials)
+            if Features.SPECIALS in features and share_an_id:
                 yield "gives several special tokens one id"
-        if Holds.MISSING_BYTES not in holds:
+        if Features.MISSING_BYTES not in features:
             yield from (f"has no token for the byte {byte[0]:#04x}" for byte in self.missing_bytes)
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats.table import FORMATS, Holds
+from ray_bpe.formats.table import FORMATS, Features
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
 
@@ -22,8 +22,8 @@ class Found(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file} with {self.merges.name}" if self.merges else str(self.file)
 
-    def stores(self, what: Holds) -> bool:
-        return what in FORMATS[self.format].holds
+    def stores(self, what: Features) -> bool:
+        return what in FORMATS[self.format].features
 
     def text(self) -> str:
         try:
@@ -63,7 +63,7 @@ def beside(file: Location, name: str) -> Location:
 
 
 @contextmanager
-def blaming(file: object) -> Iterator[None]:
+def errors_naming(file: object) -> Iterator[None]:
     """Put the file's name before the errors of the code that parses it, unless they name a file."""
     try:
         yield

@@ -11,7 +11,7 @@ import msgspec
 
 from ray_bpe.errors import MissingFileError, PassingStorageError, StorageError
 from ray_bpe.formats.added_tokens import Entry, with_entries
-from ray_bpe.formats.found import Found, beside, blaming, read_text
+from ray_bpe.formats.found import Found, beside, errors_naming, read_text
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model
@@ -70,7 +70,7 @@ def with_conventions(model: Model, found: Found) -> Model:
     config = _json(file, dict[str, Any])
     if "added_tokens_decoder" not in config:  # where it is, transformers ignores the older file
         config |= _json(beside(file, "special_tokens_map.json"), dict[str, Any])
-    with blaming(file):
+    with errors_naming(file):
         roles = model.conventions.roles | {
             key: _content(value)
             for key, value in config.items()
@@ -133,7 +133,7 @@ def _chat_templates(file: Location, config: _Config) -> dict[str, str]:
 
 
 def _json(file: Location, kind: type[T]) -> T:
-    with blaming(file):
+    with errors_naming(file):
         return msgspec.json.decode(_text(file) or "{}", type=kind)
 
 

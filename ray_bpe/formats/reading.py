@@ -12,8 +12,8 @@ import msgspec
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
 from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.dialects import are_alike
-from ray_bpe.formats.found import Found, Given, beside, blaming, read_text
-from ray_bpe.formats.table import FORMATS, Format, Holds, format_named, function_named
+from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
+from ray_bpe.formats.table import FORMATS, Features, Format, format_named, function_named
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
@@ -66,7 +66,7 @@ def _format_of(file: Location) -> Format:
     """Go by the name, and by the JSON's keys where the name fits several formats or none."""
     named = [row for row in FORMATS.values() if re.fullmatch(row.named, file.name)]
     if len(named) != 1 and file.name.endswith(".json"):
-        with blaming(file):
+        with errors_naming(file):
             keys = set(msgspec.json.decode(read_text(file), type=dict[str, msgspec.Raw]))
         for row in named or FORMATS.values():
             if row.keys and keys.issuperset(row.keys):
@@ -101,7 +101,7 @@ def read_model(
     Strings.of_texts(texts)  # refuses what UTF-8 cannot hold
     found = locate(location, format)
     model = _parse(found, Given(recipe, specials, special_ids or {}))
-    with blaming(found):
+    with errors_naming(found):
         named = model.named
         lacking = ((t, i) for t, i in (special_ids or {}).items() if named.get(t) != i)
         model = with_entries(model, (Entry(id=i, content=text) for text, i in lacking))
@@ -114,20 +114,20 @@ def read_model(
 
 def _parse(found: Found, given: Given) -> Model:
     row = FORMATS[found.format]
-    assumes = not given.recipe.steps and Holds.PATTERN not in row.holds
+    assumes = not given.recipe.steps and Features.PATTERN not in row.features
     if assumes:
         if row.assumed_pattern is None:
             found.text()  # a file of another kind needs no pattern, but its own message
             raise ConfigError(f"{found} stores no pattern: give it with --pattern or --regex")
         given = given._replace(recipe=given.recipe._replace(steps=steps_of(row.assumed_pattern)))
-    with blaming(found):
+    with errors_naming(found):
         model: Model = function_named(row.reader)(found, given)
     if assumes:
         log.warning(
             "%s stores no pattern, so %s is assumed: give another with --pattern or --regex.",
             *(found, row.assumed_pattern),
         )
-    if given.specials is None and not model.specials and Holds.SPECIALS not in row.holds:
+    if given.specials is None and not model.specials and Features.SPECIALS not in row.features:
         log.warning("%s stores no special tokens: if it has any, give them with --special.", found)
     return model
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ray_bpe.errors import ConfigError
 
 
-class Holds(Flag):
+class Features(Flag):
     """What a format stores besides its tokens."""
 
     NOTHING = 0
@@ -29,7 +29,7 @@ class Format(NamedTuple):
     name: str
     reader: str  # MODULE:FUNCTION in this package, from `Found` and `Given` to a `Model`
     writer: str | None  # from an `Export` to each file's content, main file first; or FormatError
-    holds: Holds
+    features: Features
     named: str  # a regular expression for the name of its main file
     files: tuple[str, ...] = ()  # what a trained tokenizer's folder has of it, main file first
     merges_name: str | None = None  # of a pair of files, the second; it may use groups of `named`
@@ -42,7 +42,7 @@ _FFBPE_PAIR = Format(
     "ffbpe-gpt2",
     "ffbpe:read",
     "ffbpe:render_gpt2",
-    Holds.SPECIALS | Holds.COUNTS,
+    Features.SPECIALS | Features.COUNTS,
     named=r"vocab\.(.*\[(?:byte|unicode)\])\.json",
     merges_name=r"merges.\1.txt",
     assumed_pattern="gpt2",
@@ -53,7 +53,7 @@ _ROWS = (
         "ray-bpe",
         "native:read",
         "native:render",
-        Holds.ALL,
+        Features.ALL,
         named=r"model\.json",
         files=("model.json",),
         suffix=".json",
@@ -63,7 +63,7 @@ _ROWS = (
         "huggingface",
         "huggingface:read",
         "huggingface:render",
-        Holds.ALL & ~Holds.COUNTS,
+        Features.ALL & ~Features.COUNTS,
         named=r"tokenizer\.json",
         files=("tokenizer.json", "tokenizer_config.json"),
         suffix=".json",
@@ -73,7 +73,7 @@ _ROWS = (
         "tekken",
         "tekken:read",
         None,
-        Holds.PATTERN | Holds.SPECIALS | Holds.CONVENTIONS,
+        Features.PATTERN | Features.SPECIALS | Features.CONVENTIONS,
         named=r"tekken(?:_\w+)?\.json",
         keys=("config", "vocab"),
     ),
@@ -81,7 +81,7 @@ _ROWS = (
         "gpt2",
         "gpt2:read",
         "gpt2:render",
-        Holds.SPECIALS,
+        Features.SPECIALS,
         named=r"vocab\.json",
         files=("vocab.json", "merges.txt"),
         merges_name="merges.txt",
@@ -91,7 +91,7 @@ _ROWS = (
         "tiktoken",
         "tiktoken:read",
         "tiktoken:render",
-        Holds.NOTHING,
+        Features.NOTHING,
         named=r".*\.tiktoken|(?:tokenizer|tiktoken)\.model",
         files=("tokenizer.tiktoken",),
         suffix=".tiktoken",
@@ -104,7 +104,7 @@ _ROWS = (
         "gob",
         "gob:read",
         "gob:render_files",
-        Holds.PATTERN | Holds.SPECIALS,
+        Features.PATTERN | Features.SPECIALS,
         named=r".*\.gob",
         suffix=".gob",
     ),

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.reading import locate, read_model
-from ray_bpe.formats.table import FORMATS, Format, Holds, format_named
+from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Conventions
@@ -68,13 +68,15 @@ def _warn_if_hidden(folder: Location, same_tokenizer: list[Location]) -> None:
 def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:
     model, name = export.model, format.name
     preset = model.recipe.preset
-    if Holds.PATTERN not in format.holds and (preset is None or preset != format.assumed_pattern):
+    if Features.PATTERN not in format.features and (
+        preset is None or preset != format.assumed_pattern
+    ):
         pattern = preset or model.pattern
         log.warning("The %s format stores no pattern: give its readers %s", name, pattern)
-    if Holds.SPECIALS not in format.holds and model.specials:
+    if Features.SPECIALS not in format.features and model.specials:
         specials = export.specials
         log.warning("The %s format stores no special tokens: give its readers %s", name, specials)
-    if Holds.CONVENTIONS not in format.holds and model.conventions != Conventions():
+    if Features.CONVENTIONS not in format.features and model.conventions != Conventions():
         log.warning("The %s format stores no roles, templates or settings: they are lost.", name)
     elif not is_whole and model.conventions != Conventions(template=model.conventions.template):
         log.warning("Roles and chat templates go in a second file: name a folder to keep them.")

@@ -7,7 +7,7 @@ from functools import partial
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation import FEW_DOCUMENTS
 from ray_bpe.evaluation.figures import Report, evaluated
-from ray_bpe.evaluation.opening import open_subjects
+from ray_bpe.evaluation.opening import open_tokenizers
 from ray_bpe.evaluation.page import render_page, samples_of
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.jobs.measuring import Measurement, list_sources
@@ -33,8 +33,8 @@ class Evaluation(Measurement):
     ) -> None:
         sources = list_sources(config)
         locations = [Location.of(url, config.input_storage_options) for url in tokenizers]
-        subjects = open_subjects(locations, recipes or [config.given_recipe], config.special_tokens)
-        super().__init__(config, sources, subjects)
+        opened = open_tokenizers(locations, recipes or [config.given_recipe], config.special_tokens)
+        super().__init__(config, sources, opened)
         self._names = [redact(url) for url in tokenizers]
 
     def run(self, parallel: bool = False, min_documents: int = FEW_DOCUMENTS) -> Report:
@@ -51,7 +51,7 @@ class Evaluation(Measurement):
 
     def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
-        meters = [Meter(subject, self.separators) for subject in self.subjects]
+        meters = [Meter(tokenizer, self.separators) for tokenizer in self.tokenizers]
         samples = {}
         for name, source in self.sources.items():
             texts = list(map(Strings.of_text, samples_of(meters[0], source.whole())))

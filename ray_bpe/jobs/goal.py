@@ -83,11 +83,11 @@ class Goal:
 
     @property
     def rules(self) -> Rules:
-        taken = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
+        existing = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
         # Characters that outrank a rare pair still enter, so its count must be known.
         floor = max(self.config.min_frequency, 1) if self.base.unit == "byte" else 1
         config = self.config
-        rules = Rules(config.tie_break, floor, frozenset(taken), config.hot_pair_window_size)
+        rules = Rules(config.tie_break, floor, frozenset(existing), config.hot_pair_window_size)
         if not config.parity:
             return rules
         # Hugging Face compares GPT-2's spellings, which is to compare the ids of `byte_level`.

@@ -10,7 +10,7 @@ from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment, Split, default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import check_totals
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation.subject import Subject
+from ray_bpe.evaluation.interface import AnyTokenizer
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.evaluation.worker import EvaluationWorker
 from ray_bpe.jobs import kernel_plans
@@ -55,10 +55,13 @@ class Measurement:
     """In a measurement, every tokenizer encodes every split of every source."""
 
     def __init__(
-        self, config: Config, sources: Mapping[str, ListedSource], subjects: Sequence[Subject]
+        self,
+        config: Config,
+        sources: Mapping[str, ListedSource],
+        tokenizers: Sequence[AnyTokenizer],
     ) -> None:
-        self._config, self.sources, self.subjects = config, sources, subjects
-        self.vocabularies = [subject.vocabulary() for subject in subjects]
+        self._config, self.sources, self.tokenizers = config, sources, tokenizers
+        self.vocabularies = [tokenizer.vocabulary() for tokenizer in tokenizers]
         # All share these, or one would be charged for text that another never sees.
         specials = (special for vocabulary in self.vocabularies for special in vocabulary.specials)
         self.separators = sorted({*specials, *(config.special_tokens or ())})
@@ -74,7 +77,7 @@ class Measurement:
             "Reading %s, %s, with %s.",
             plural(len(files), "file"),
             size_text(sum(file.size for file in files)),
-            plural(len(self.subjects), "tokenizer"),
+            plural(len(self.tokenizers), "tokenizer"),
         )
         size = self._config.split_size
         usages = self._measure({name: source.splits(size) for name, source in self.sources.items()})
@@ -87,7 +90,7 @@ class Measurement:
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
         tasks = {
             _Task(tokenizer, name, index): split
-            for tokenizer in range(len(self.subjects))
+            for tokenizer in range(len(self.tokenizers))
             for name in splits
             for index, split in enumerate(splits[name])
         }
@@ -104,7 +107,7 @@ class Measurement:
                 task = due.popleft()
                 usages[task.tokenizer][task.source] += early.pop(task)
 
-        make = partial(EvaluationWorker, self.subjects, self.separators)
+        make = partial(EvaluationWorker, self.tokenizers, self.separators)
         with running(self._config, progress, make, len(tasks)) as pool:
             progress.begin("evaluating", sum(split.stored_bytes for split in tasks.values()))
             pool.run(

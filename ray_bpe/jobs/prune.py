@@ -11,7 +11,7 @@ from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.export import FILE_NAMES, render_folder, warn_of_left_out
 from ray_bpe.formats.found import Found, beside
 from ray_bpe.formats.reading import locate, read_model
-from ray_bpe.formats.table import Holds
+from ray_bpe.formats.table import Features
 from ray_bpe.jobs.measuring import Measurement, list_sources
 from ray_bpe.jobs.publishing import check_writable
 from ray_bpe.jobs.status import RUN_FILE
@@ -47,7 +47,7 @@ def run_pruning(
     found = locate(location, None)
     _check_output(output, found, config.overwrite)
     # Where a file stores its special tokens, others only separate documents, and get no id.
-    specials = None if found.stores(Holds.SPECIALS) else config.special_tokens
+    specials = None if found.stores(Features.SPECIALS) else config.special_tokens
     old = read_model(
         location, pattern=config.given_recipe, specials=specials, special_ids=special_ids
     )

@@ -17,7 +17,7 @@ import msgspec
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_entries
 from ray_bpe.formats.reading import locate, read_model
-from ray_bpe.formats.table import Holds
+from ray_bpe.formats.table import Features
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.config import Config
@@ -111,10 +111,10 @@ def _open(config: Config, url: str, overriding: bool = False) -> Model:
     location = Location.of(url, config.input_storage_options)
     found, options = locate(location, None), config.options(RecipeOptions)
     # Where a format stores no special tokens, the given ones are its own, and keep their ids.
-    are_own = not found.stores(Holds.SPECIALS) and (options.special_tokens or options.roles)
+    are_own = not found.stores(Features.SPECIALS) and (options.special_tokens or options.roles)
     return read_model(
         location,
-        pattern=None if overriding and found.stores(Holds.PATTERN) else config.given_recipe,
+        pattern=None if overriding and found.stores(Features.PATTERN) else config.given_recipe,
         specials=[*(options.special_tokens or ()), *options.roles.values()] if are_own else None,
         special_ids=options.ids_of_specials,
     )

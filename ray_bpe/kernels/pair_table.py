@@ -22,7 +22,7 @@ END = 2**31 - 1
 
 # A slot is two int64s: a key and its value. A value of 0 marks an empty slot.
 _MAX_LOAD = 0.6
-_MIX = -0x61C8864680B583EB
+MIX = -0x61C8864680B583EB
 _RANGE_MIX = 0x2545F4914F6CDD1D  # another, so that a range of hashes spreads over a whole table
 _SLOT_BYTES = 16
 _PREFETCH_DISTANCE = 40
@@ -140,7 +140,7 @@ def pair_key(left: int, right: int) -> int:
 @inline
 def mix(key: int) -> np.uint64:
     """A hash whose high bits are good."""
-    mixed: np.uint64 = unsigned(key * _MIX)
+    mixed: np.uint64 = unsigned(key * MIX)
     return mixed
 
 

@@ -117,9 +117,9 @@ def test_rounds_equal_the_naive_loop(budget, rng):
     assert (max(depths) > 1) == (budget < 100)
 
 
-def test_no_language_picks_a_token_that_is_taken(rng):
+def test_no_language_duplicates_a_token(rng):
     texts = [{b"abc": 9, b"xy": 2}, {b"ab": 5, b"cd": 1}]
-    rules = Rules("largest_content", taken=frozenset({b"ab", b"bc"}), window_size=1)
+    rules = Rules("largest_content", existing_tokens=frozenset({b"ab", b"bc"}), window_size=1)
     merges, picks, _ = learn(rng, texts, Balance(2, (1, 1)), rules, 9)
     assert (merges, picks) == ([(b"x", b"y", 2), (b"c", b"d", 1)], [0, 1])
 

@@ -18,7 +18,7 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, FormatError, InputError
 from ray_bpe.evaluation import worker
-from ray_bpe.evaluation.subject import unreachable_ids
+from ray_bpe.evaluation.interface import unreachable_ids
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.jobs.evaluate import Evaluation
 from ray_bpe.settings.config import make_config

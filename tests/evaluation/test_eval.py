@@ -18,8 +18,8 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.figures import evaluated
+from ray_bpe.evaluation.interface import OwnTokenizer
 from ray_bpe.evaluation.page import spans_of
-from ray_bpe.evaluation.subject import OwnSubject
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.jobs.evaluate import Evaluation
@@ -123,7 +123,7 @@ def test_there_is_no_curve_where_it_would_be_a_guess(merges, whole_words):
     model = Model(tokens, tuple(Merge(*m, 0) for m in merges), {}, None, whole_words=whole_words)
     usage = Usage.empty(len(tokens))
     usage.frequencies[258] = 1
-    vocabulary = OwnSubject(model).vocabulary()
+    vocabulary = OwnTokenizer(model).vocabulary()
     assert evaluated("edited", vocabulary, {"text": usage}, 1, False).total.curve is None
 
 

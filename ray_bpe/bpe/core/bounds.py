@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Arrays = Sequence[NDArray[Any]]
 
-KEEPER_FRACTION = 3 / 8  # of a worker's memory, for the arrays that its store holds there
+STORE_FRACTION = 3 / 8  # of a worker's memory, for the arrays that its store holds there
 _NO_BOUND = 1 << 62
 
 

@@ -31,7 +31,7 @@ from ray_bpe.kernels.intrinsics import (
     unsigned,
 )
 from ray_bpe.kernels.pages import zeroed
-from ray_bpe.kernels.pair_table import END, split_keys
+from ray_bpe.kernels.pair_table import END, MIX, split_keys
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.tokenizer.merge_table import MergeTable
@@ -45,7 +45,6 @@ _PREFETCH_DISTANCE = 8
 _PADDING = np.full(2 * STRIDE, END, np.int32)
 _FILTER_BYTES_A_PAIR = 64
 _SMALLEST_FILTER = 1 << 17
-_MIX = -0x61C8864680B583EB
 
 
 class Packing(NamedTuple):
@@ -190,7 +189,7 @@ def runs_of(counts: Counts, size: int) -> Iterator[Counts]:
 
 def _multiplier(width: int) -> int:
     """Its low bits are 0, so that whatever follows a pair in eight bytes drops out of a product."""
-    return _MIX >> 64 - 16 * width << 64 - 16 * width | 1 << 64 - 16 * width
+    return MIX >> 64 - 16 * width << 64 - 16 * width | 1 << 64 - 16 * width
 
 
 @kernel

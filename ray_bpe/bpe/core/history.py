@@ -79,7 +79,7 @@ class Rules:
 
     tie_break: TieBreak | Literal["first_seen"] = "smallest_pair_id"
     floor: int = 1  # pairs that count less are never merged
-    taken: frozenset[bytes] = field(default_factory=frozenset)  # no merge may spell one of these
+    existing_tokens: frozenset[bytes] = frozenset()  # no merge may spell one of these
     window_size: int | None = None  # K, the number of leading pairs; by default it grows
     bounds: CoordinatorBounds = field(default_factory=CoordinatorBounds)
     byte_ranks: bytes = bytes(range(256))  # by byte: its place in the order of `largest_content`

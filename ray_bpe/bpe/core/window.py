@@ -58,7 +58,8 @@ def run_to_the_end(
             for left, right, _, _ in merges[len(spellings) - first_symbol : window.used[MERGES]]:
                 spellings.append(spellings[left] + spellings[right])
             suspect = window.pairs[window.used[SUSPECT]]
-            if spellings[suspect["left"]] + spellings[suspect["right"]] in request.rules.taken:
+            token = spellings[suspect["left"]] + spellings[suspect["right"]]
+            if token in request.rules.existing_tokens:
                 suspect["total"] = 0  # and it can only fall
                 passed_over.append(pair_keys(suspect["left"], suspect["right"]))
             else:
@@ -115,7 +116,7 @@ def _allocate(
         pair_after=np.zeros(symbols, np.int32),
         lengths=np.pad(request.history.lengths, (0, wanted)),
         shapes=np.pad(limit.shapes, (0, wanted)) if limit else np.zeros(symbols, np.int64),
-        hashes=spelling_hashes(request.spellings, wanted, request.rules.taken),
+        hashes=spelling_hashes(request.spellings, wanted, request.rules.existing_tokens),
         used=sequential.first_counters(),
         threshold=threshold.count,
         last_tied=threshold.last_tied,

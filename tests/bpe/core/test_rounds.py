@@ -49,8 +49,8 @@ def scatter(rng, inventory, shards):
     parts = [{} for _ in range(shards)]
     for word, count in inventory.items():
         while count:
-            part, taken = rng.choice(parts), rng.randint(1, count)
-            part[word], count = part.get(word, 0) + taken, count - taken
+            part, share = rng.choice(parts), rng.randint(1, count)
+            part[word], count = part.get(word, 0) + share, count - share
     return parts
 
 
@@ -121,10 +121,12 @@ def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
         budgets = CoordinatorBounds(rng.choice([1, 8, 30, 200]), rng.choice([8, 30, 1000]))
         wanted, floor, stats = rng.randint(1, 60), rng.choice([1, 1, 2]), []
         free = [left + right for left, right, _ in naive.train(inventory, 9, tie_break)]
-        taken = frozenset(rng.sample(free, min(rng.choice([0, 4]), len(free))))
-        rules = Rules(tie_break, floor, taken, rng.choice([None, None, 3]), budgets)
+        existing = frozenset(rng.sample(free, min(rng.choice([0, 4]), len(free))))
+        rules = Rules(tie_break, floor, existing, rng.choice([None, None, 3]), budgets)
         found = learn(Forgetful(parts, 2, bounds), wanted, rules, stats=stats)
-        assert spelled(found) == naive.train(inventory, wanted, tie_break, floor=floor, taken=taken)
+        assert spelled(found) == naive.train(
+            inventory, wanted, tie_break, floor=floor, existing=existing
+        )
         depths |= {round.depth for round in stats}
     assert depths >= {0, 1, 2}
 
@@ -189,21 +191,22 @@ def test_tokens_that_grow_without_end_are_refused(rng, monkeypatch):
         learn(Shards([{rng.randbytes(30_000): 1}]), 30_000, Rules("largest_content"))
 
 
-def test_taken_tokens_cost_no_more_rounds(rng):
+def test_existing_tokens_cost_no_more_rounds(rng):
     inventory, plain, stats = zipf_words(rng, 3000), [], []
-    taken = frozenset(rng.sample(list(learn(Shards([inventory]), 600, stats=plain).vocab), 300))
-    found = learn(Shards([inventory]), 600, Rules(taken=taken), stats=stats)
-    assert taken.isdisjoint(list(found.vocab)[256:])
+    existing = frozenset(rng.sample(list(learn(Shards([inventory]), 600, stats=plain).vocab), 300))
+    found = learn(Shards([inventory]), 600, Rules(existing_tokens=existing), stats=stats)
+    assert existing.isdisjoint(list(found.vocab)[256:])
     assert sum(round.extractions for round in stats) <= len(plain) + 2
 
 
-def test_a_token_that_only_shares_a_taken_ones_hash_is_learned():
+def test_a_token_that_only_shares_an_existing_ones_hash_is_learned():
     first, second = b"a", b"b"
     for _ in range(11):  # Thue-Morse strings collide in any polynomial hash modulo 2 to the 64
         first, second = first + second, second + first
     hashes = duplicate_tokens.spelling_hashes([first, second], 0, []).values
     assert hashes[0] == hashes[1]
-    assert first in learn(Shards([{first: 1}]), 100, Rules(taken=frozenset([second]))).vocab
+    rules = Rules(existing_tokens=frozenset([second]))
+    assert first in learn(Shards([{first: 1}]), 100, rules).vocab
 
 
 def test_rounds_equal_the_naive_trainer_when_reports_leave_pairs_out(rng):
@@ -243,18 +246,18 @@ def test_a_shard_that_joins_late_or_goes_back_gives_the_same_answers(rng):
     assert spelled(learn(reused, 30)) == expected
 
 
-def test_no_merge_spells_a_token_that_is_taken(rng):
+def test_no_merge_duplicates_a_token(rng):
     for _ in range(60):
         inventory = tie_heavy(rng)
         free = [left + right for left, right, _ in naive.train(inventory, 12)]
-        taken = frozenset(rng.sample(free, min(3, len(free))))
+        existing = frozenset(rng.sample(free, min(3, len(free))))
         rules = Rules(
-            taken=taken,
+            existing_tokens=existing,
             window_size=rng.choice([None, 1]),
             bounds=CoordinatorBounds(rng.choice([1, 999])),
         )
         found = learn(Shards(scatter(rng, inventory, 3)), 20, rules)
-        assert spelled(found) == naive.train(inventory, 20, taken=taken)
+        assert spelled(found) == naive.train(inventory, 20, existing=existing)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""This module defines a subject: a tokenizer as `eval` sees it, whether it is ours or foreign."""
+"""A tokenizer as `eval` sees it, whether it is ours or foreign."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
@@ -22,24 +22,24 @@ class Vocabulary(NamedTuple):
     model: Model | None = None  # of a tokenizer that we run ourselves
 
 
-class Running(NamedTuple):
-    """This is a subject at work. It finds no special tokens: they are taken out before."""
+class LoadedTokenizer(NamedTuple):
+    """A tokenizer ready to encode. It finds no special tokens: they are taken out before."""
 
     encode: Callable[[Strings], Encoded]
-    # These say where a document may be cut. With no recipe, the subject needs whole documents.
+    # These say where a document may be cut. With no recipe, the tokenizer needs whole documents.
     recipe: Recipe | None = None
     added: Sequence[AddedToken] = ()
 
 
-class Subject(Protocol):
-    """A subject is pickled to reach the workers, and is started there."""
+class AnyTokenizer(Protocol):
+    """A tokenizer is pickled to reach the workers, and is started there."""
 
     def vocabulary(self) -> Vocabulary: ...
 
-    def start(self) -> Running: ...
+    def start(self) -> LoadedTokenizer: ...
 
 
-class OwnSubject(NamedTuple):
+class OwnTokenizer(NamedTuple):
     model: Model
 
     def vocabulary(self) -> Vocabulary:
@@ -47,7 +47,7 @@ class OwnSubject(NamedTuple):
         special_ids = set(model.specials.values()) - set(model.ordinary_tokens().values())
         return Vocabulary("BPE", model.tokens, model.specials, special_ids, model.unknown_id, model)
 
-    def start(self) -> Running:
+    def start(self) -> LoadedTokenizer:
         encoder, tokens = Encoder(self.model, match_specials=False), Strings.of(self.model.tokens)
         separator = encoder.pretokenizer.separator
 
@@ -58,7 +58,7 @@ class OwnSubject(NamedTuple):
             changes_text = not np.array_equal(prepared.joined(), texts.joined())
             return Encoded(ids, offsets, round_trips, changes_text)
 
-        return Running(encode, self.model.recipe, separator.tokens)
+        return LoadedTokenizer(encode, self.model.recipe, separator.tokens)
 
 
 def unreachable_ids(model: Model) -> list[int]:

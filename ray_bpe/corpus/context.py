@@ -14,7 +14,7 @@ from ray_bpe.storage.streams import Stream, check_unchanged
 
 
 @dataclass(frozen=True)
-class Intake:
+class ReadContext:
     """All that is needed to turn records into documents, even if no file holds them."""
 
     name: str  # of the file or the argument, for messages
@@ -44,7 +44,7 @@ class Intake:
 
 
 @dataclass(frozen=True)
-class SegmentContext(Intake):
+class SegmentContext(ReadContext):
     """The same for one segment of a file."""
 
     segment: Segment
