@@ -16,13 +16,11 @@ from ray_bpe.bpe.supervisor import assign
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.files import CountFile
-from ray_bpe.counts.ledger import Ledger
 from ray_bpe.counts.parts import Coverage, Covered, Part
-from ray_bpe.counts.sources import find_sources
+from ray_bpe.counts.sources import find_sources, useful_workers
 from ray_bpe.counts.store import Store
 from ray_bpe.counts.worker import CountWorker, Target
 from ray_bpe.jobs.goal import Goal
-from ray_bpe.jobs.session import inputs_of, useful_workers
 from ray_bpe.runtime.host import Call
 from ray_bpe.settings.config import make_config
 from ray_bpe.storage.location import Location
@@ -51,13 +49,12 @@ def write_parts(corpus, folder):
 
 def plan(config, store):
     pretokenizer = Goal.of(config).pretokenizer
-    (corpus,), _ = find_sources(inputs_of(config), pretokenizer, store.own_files)
+    (corpus,), _ = find_sources(config, (), pretokenizer, store, None)
     useful_workers([corpus])
     return corpus
 
 
 def resume(corpus, store):
-    store.earlier_records(corpus.record)
     coverage = Coverage(corpus.wanted())
     store.begin(corpus.record)
     parts = [part for part in store.parts(corpus.record) if coverage.claim(part.segments)]
@@ -65,13 +62,8 @@ def resume(corpus, store):
     return parts, corpus.splits_of(coverage.gaps())
 
 
-def divide(parts, splits, folder):
-    """Hand out the missing splits, and then the ranges of hashes with the list of all files."""
-    ledger = Ledger()
-    ledger.add(split.stored_bytes for split in splits)
-    for number in range(len(splits)):
-        ledger.take(number % WORKERS)
-        ledger.finish(number % WORKERS)
+def divide(parts, folder):
+    """Hand out the ranges of hashes with the list of all files."""
     assign(range(WORKERS), {}, 0)
     return pickle.dumps([CountRef(file, folder, None) for part in parts for file in part.files])
 
@@ -92,7 +84,7 @@ def main():
         store.begin(corpus.record)
         write_parts(corpus, folder := store.folder_of(corpus.record))
         parts, splits = timed(resume, corpus, store)
-        shared = timed(divide, parts, splits, folder)
+        shared = timed(divide, parts, folder)
     target = Target(0, folder, "error", WORKERS)
     task = max(len(pickle.dumps(Call(CountWorker.count, (target, 0, s, 0), {}))) for s in splits)
     rows = [[name, f"{s:.1f} s"] for name, s in (seconds | {"all": sum(seconds.values())}).items()]

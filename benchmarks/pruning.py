@@ -15,8 +15,10 @@ import harness
 
 import ray_bpe
 from ray_bpe.formats.reading import read_model
-from ray_bpe.jobs.prune import run_pruning
-from ray_bpe.settings.config import make_config
+from ray_bpe.jobs.prune import Prune
+from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.config import make_config, make_spec
+from ray_bpe.settings.specs import PruneSpec
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT
 
@@ -48,7 +50,7 @@ def main():
     parser.add_argument("--megabytes", type=int, default=100, help="the most to read of a corpus")
     arguments = parser.parse_args()
     given = {"pattern": arguments.pattern, "special_tokens": [END_OF_TEXT]}
-    recipe = make_config(**given).given_recipe
+    recipe = Recipe.given_in(make_config(**given))
     old = read_model(Location.of(arguments.tokenizer), pattern=recipe, specials=[END_OF_TEXT])
     with tempfile.TemporaryDirectory() as scratch:
         first, second, output = (Path(scratch, name) for name in ("1.txt", "2.txt", "pruned"))
@@ -59,8 +61,8 @@ def main():
 
         def pruned(size=None, min_documents=0):
             settings = {"inputs": first, "output": output, "overwrite": True, "vocab_size": size}
-            config = make_config(**given, **settings)
-            return ray_bpe.Tokenizer(run_pruning(arguments.tokenizer, config, min_documents))
+            settings |= {"tokenizer": arguments.tokenizer, "min_documents": min_documents or None}
+            return ray_bpe.Tokenizer(Prune(make_spec(PruneSpec, **given, **settings)).run())
 
         def tokens(tokenizer):
             return [sum(map(len, tokenizer.encode_batch(texts))) for texts in held_out]

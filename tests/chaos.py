@@ -21,11 +21,10 @@ import psutil
 import ray_bpe
 from ray_bpe.bpe import supervisor
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
-from ray_bpe.counts import scheduler
-from ray_bpe.runtime import pool
+from ray_bpe.runtime import pool, tasks
 from ray_bpe.runtime.base import Actor, WorkerLostError
 from ray_bpe.runtime.host import Call
-from ray_bpe.storage import lease, location
+from ray_bpe.storage import lease, requests
 
 import flaky
 
@@ -79,11 +78,11 @@ class Case:
         storage = {"input_storage_options": options | listing, "output_storage_options": options}
         faults = self.faults + ([ending] if ending in ("rewrite", "driver") else [])
         with (
-            mock.patch.object(location, "BACKOFF_SECONDS", (0,) * 5),
+            mock.patch.object(requests, "BACKOFF_SECONDS", (0,) * 5),
             mock.patch.object(lease, "EXPIRY_SECONDS", 3),
             mock.patch.object(supervisor, "SETTLE_SECONDS", 4),
             mock.patch.object(pool, "REST_SECONDS", 0.01),
-            mock.patch.object(scheduler, "PATIENCE_SECONDS", more["stall_timeout"] / 2),
+            mock.patch.object(tasks, "PATIENCE_SECONDS", more["stall_timeout"] / 2),
             self._sabotaged(
                 engine,
                 strike,

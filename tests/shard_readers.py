@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from ray_bpe.jobs.tokenize import run_tokenize
-from ray_bpe.settings.config import make_config
+from ray_bpe.jobs.tokenize import Tokenize
+from ray_bpe.settings.config import make_spec
+from ray_bpe.settings.specs import TokenizeSpec
 
 
 def tokenize(tokenizer, inputs, output, layout="megatron", **settings):
-    config = make_config(inputs=inputs, output=output, layout=layout, **settings)
-    return run_tokenize(str(tokenizer), config)
+    settings |= {"tokenizer": tokenizer, "inputs": inputs, "output": output, "layout": layout}
+    return Tokenize(make_spec(TokenizeSpec, **settings)).run()
 
 
 def write_jsonl(path, texts):

@@ -4,6 +4,7 @@ The real client libraries talk to them. `S3Proxy` stands before a real S3 server
 told to fail, to hang or to send slowly.
 """
 
+import base64
 import contextlib
 import hashlib
 import http.client
@@ -85,6 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         store.requests.append(self.text)
         status = store.fault(self)
         status, headers, body = store.refusal(status) if status else store.answer(self)
+        self.status = status
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)
@@ -137,12 +139,14 @@ class Hub(Store):
 
     def __init__(self):
         super().__init__()
-        self.options = {"endpoint": self.url, "token": False}
+        self.options, self.commits = {"endpoint": self.url, "token": False}, 0
 
     def refusal(self, status):
         return status, {"X-Error-Code": "EntryNotFound"} if status == 404 else {}, b""
 
     def answer(self, request):
+        if request.route.endswith("/auth-check/write"):
+            return _json({})
         pattern = r"(?:/api)?/datasets/me/texts(?:/([\w-]+)/main/?(.*))?|/mirror/(.*)"
         if not (match := re.fullmatch(pattern, request.route)):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
@@ -155,14 +159,31 @@ class Hub(Store):
             name = dict(parse_qsl(request.body.decode()))["paths"]
             exists = name in self.files or any(self.below(f"{name}/", False))
             return _json([self._entry(name)] if exists else [])
+        if verb == "preupload":
+            regular = {"uploadMode": "regular", "shouldIgnore": False}
+            return _json({"files": [file | regular for file in json.loads(request.body)["files"]]})
+        if verb == "commit":
+            return self._commit(*map(json.loads, request.body.splitlines()))
         if verb != "resolve":
-            return _json({"id": "me/texts"})
+            return _json({"id": "me/texts", "sha": f"{self.commits:040}"})
         if name not in self.files:
             return self.refusal(404)
         if name.endswith(".txt"):
             linked = f'"{self.digest(name)}"'
             return 302, {"Location": f"/mirror/{quote(name)}", "X-Linked-Etag": linked}, b""
         return self.download(request, name, {"ETag": f'"{self.digest(name)[:40]}"'})
+
+    def _commit(self, header, *changes):
+        if int(header["value"]["parentCommit"]) != self.commits:
+            return self.refusal(412)
+        for change in (change["value"] for change in changes):
+            if "content" in change:
+                self.put(change["path"], base64.b64decode(change["content"]))
+            else:
+                self.remove(change["path"])
+        self.commits += 1
+        oid = f"{self.commits:040}"
+        return _json({"commitOid": oid, "commitUrl": f"{self.url}/datasets/me/texts/commit/{oid}"})
 
     def _tree(self, request, name):
         is_recursive = request.query.get("recursive", "").lower() == "true"
@@ -287,7 +308,12 @@ class S3Proxy(Store):
         self._send("DELETE", f"/{self._bucket}/{quote(name)}")
 
     def refusal(self, status):
-        code = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}[status]
+        code = {
+            403: "AccessDenied",
+            500: "InternalError",
+            501: "NotImplemented",
+            503: "ServiceUnavailable",
+        }[status]
         return status, {}, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
 
     def answer(self, request):

@@ -1,4 +1,4 @@
-"""These helpers save the same records in every format, and read them back as documents."""
+"""Helpers that save the same records in every format, and read them back as documents."""
 
 import csv
 import json
@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_bpe.corpus.reader import Reader
+from ray_bpe.corpus.sources import list_sources
 from ray_bpe.corpus.splits import segments_of
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.jobs.session import inputs_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.config import make_config
+from ray_bpe.settings.config import make_spec
+from ray_bpe.settings.specs import EvalSpec
 
 from texts import PATTERNS
 
@@ -45,10 +46,9 @@ def save(path, records, rows=3):
 
 
 def batches(path, totals, size=10**9, keep=(), **settings):
-    inputs = inputs_of(make_config(inputs=path, **{"text_field": "text", **settings}))
-    (source,) = inputs.options.all_sources()
-    reading = inputs.reading_of(source)
-    for segment in segments_of(inputs.files_of(source), reading, size):
+    spec = make_spec(EvalSpec, inputs=path, **{"text_field": "text", **settings})
+    ((_, files, reading),) = list_sources(spec, spec.all_sources(), None)
+    for segment in segments_of(files, reading, size):
         yield from _READER.batches(segment, reading, totals, keep)
 
 

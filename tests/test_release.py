@@ -41,9 +41,11 @@ def snapshot(folder):
 
 
 def assert_same_tokenizer(new, old):
-    """`model.json` may be of another version."""
+    """`model.json` may be of another version, and Hugging Face's settings may have more keys."""
     files = [tokenizer_files(folder) | {"model.json": b""} for folder in (new, old)]
+    settings = [json.loads(each.pop("tokenizer_config.json")) for each in files]
     assert files[0] == files[1]
+    assert settings[0] | settings[1] == settings[0]
     assert ray_bpe.load(new / "model.json")._model == ray_bpe.load(old / "model.json")._model
 
 
@@ -109,12 +111,21 @@ def test_a_finished_checkpoint_leaves_nothing_to_do(name, stored):
 
 @pytest.mark.parametrize("name", fixed.SETTINGS)
 def test_an_unfinished_checkpoint_resumes(name, stored):
-    ray_bpe.train(output="clean", **fixed.SETTINGS[name])
     found = ray_bpe.train(output="new", checkpoint=f"unfinished/{name}", **fixed.SETTINGS[name])
     expected = json.loads((SECOND / "unfinished/merges.json").read_text())[name]
     assert list(map(list, found.merges)) == expected
-    counted = run_facts("clean")["splits_counted"] - run_facts("new")["splits_counted"]
-    assert counted == fixed.SPLITS_BEFORE_THE_STOP
+    old_parts = {*(SECOND / "unfinished" / name).rglob("_part-*")}
+    parts = {*(stored / "unfinished" / name).rglob("_part-*")}
+    assert len(parts) - run_facts("new")["splits_counted"] == len(old_parts) == 2
+    assert run_facts("new")["splits_counted"] < {"sampled": 5}.get(name, 7)
+
+
+def test_merges_of_an_old_sample_do_not_serve_a_new_one(stored):
+    settings = fixed.SETTINGS["sampled"]
+    old = ray_bpe.train(checkpoint="unfinished/sampled", **settings)
+    shutil.rmtree("unfinished/sampled/counts")
+    new = ray_bpe.train(checkpoint="unfinished/sampled", **settings)
+    assert old.merges != new.merges == ray_bpe.train(**settings).merges
 
 
 def test_a_half_written_output_is_finished(stored):

@@ -31,10 +31,10 @@ class Shards(NamedTuple):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> R:
-        return self.workers.reduce(total, _ask, self.numbers, total, method, *args, **kwargs)
+        return self.workers.reduce(total, ask, self.numbers, total, method, *args, **kwargs)
 
 
-def _ask(
+def ask(
     worker: HasShards,
     numbers: Sequence[int],
     total: Callable[[Iterable[R]], R],

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.bpe.core.bounds import KEEPER_FRACTION, ShardBounds
+from ray_bpe.bpe.core.bounds import STORE_FRACTION, ShardBounds
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.counts.buckets import into_buckets, within
 from ray_bpe.counts.count_cache import CountCache, CountRef, rows_in
@@ -142,7 +142,7 @@ class ShardServer(CountWorker):
 
     def __init__(self, pretokenizer: Pretokenizer, allowance: Allowance) -> None:
         self._limit, self._memory = allowance.memory, allowance.bytes_here()
-        super().__init__(pretokenizer, allowance, KEEPER_FRACTION)
+        super().__init__(pretokenizer, allowance, STORE_FRACTION)
         self.shards: list[Shard] = []
 
     def load(self, inventory: Shared[Inventory], hashes: HashRange) -> None:

@@ -1,4 +1,4 @@
-"""This module turns a compressed file, or one in another encoding, into a stream of UTF-8."""
+"""A stream of UTF-8 from a file that is compressed, or in another encoding."""
 
 import bz2
 import codecs
@@ -11,10 +11,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.intake import Reading
-from ray_bpe.corpus.totals import DAMAGE_REMEDY
-from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.errors import InputError
 from ray_bpe.logs import size_text
 from ray_bpe.storage.streams import Stream
 
@@ -42,28 +41,23 @@ _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
 codecs.register_error("ray_bpe.mark", lambda error: ("\udcff", error.end))
 
 
-def decoded(stream: Stream, reading: Reading) -> Iterator[bytes]:
-    runs, options = _decompressed(stream, reading), reading.options
-    return runs if options.is_utf8 else _as_utf8(runs, reading.file, options.encoding)
+def decoded(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+    runs, options = _decompressed(stream, context), context.options
+    return runs if options.is_utf8 else _as_utf8(runs, context.file, options.encoding)
 
 
-def _decompressed(stream: Stream, reading: Reading) -> Iterator[bytes]:
-    file, done = reading.file, 0
+def _decompressed(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+    file, done = context.file, 0
     try:
         if file.size == 0:
             raise EOFError("it has no bytes")
         for run in _DECOMPRESSORS[file.compression](io.BufferedReader(stream, _BUFFER_BYTES)):
             done += len(run)
             yield run
-    except RayBpeError:
-        raise
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        reading.tolerate(
-            f"{file.location} is truncated or damaged after {size_text(done)} of text "
-            f"(byte {done}; {error})",
-            DAMAGE_REMEDY,
-        )
-        reading.totals.damaged_files += 1
+        state = f"truncated or damaged after {size_text(done)} of text"
+        context.tolerate_damage(error, state, f"byte {done}; ")
+        context.totals.damaged_files += 1
 
 
 def _reads(read: Callable[[int], bytes]) -> Iterator[bytes]:

@@ -1,1 +1,1 @@
-"""This package measures how well tokenizers encode a corpus, and shows the result."""
+"""Measuring how well tokenizers encode a corpus, and showing the result."""

@@ -1,4 +1,4 @@
-"""This module shrinks a vocabulary by removing leaves: tokens that are no merge's operand.
+"""Shrinking a vocabulary by removing leaves: tokens that are no merge's operand.
 
 The rule is that of Purason and others (2025): remove the leaf with the lowest count, of equals the
 highest id, add its count to both operands, and repeat. If a corpus encodes to `abc abc ab`:
@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.evaluation.subject import OwnSubject, Running, Vocabulary
+from ray_bpe.evaluation.interface import LoadedTokenizer, OwnTokenizer, Vocabulary
 from ray_bpe.evaluation.usage import Encoded, Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.model import Merge, Model, text_of
@@ -29,9 +29,9 @@ from ray_bpe.tokenizer.words import Alphabet, Words
 
 
 class MergeTree(NamedTuple):
-    """This says which two tokens each token of a model is built from.
+    """Which two tokens each token of a model is built from.
 
-    The tree is also a `Subject`. For each document, its encoder gives every token that was formed.
+    The tree is also an `AnyTokenizer`, whose encoder gives every token that was formed.
     """
 
     model: Model
@@ -83,17 +83,17 @@ class MergeTree(NamedTuple):
         return removed
 
     def vocabulary(self) -> Vocabulary:
-        return OwnSubject(self.model).vocabulary()
+        return OwnTokenizer(self.model).vocabulary()
 
-    def start(self, cache_bytes: int) -> Running:
-        running, formed = OwnSubject(self.model).start(cache_bytes), self._formed_on_the_way()
+    def start(self, cache_bytes: int) -> LoadedTokenizer:
+        loaded, formed = OwnTokenizer(self.model).start(cache_bytes), self._formed_on_the_way()
 
         def encode(texts: Strings) -> Encoded:
-            encoded = running.encode(texts)
+            encoded = loaded.encode(texts)
             ids, offsets = Words.from_strings(formed.take(encoded.ids))
             return encoded._replace(ids=ids, offsets=offsets[encoded.offsets])
 
-        return running._replace(encode=encode)
+        return loaded._replace(encode=encode)
 
     def _formed_on_the_way(self) -> Strings:
         """For each token, list its id and those of the tokens that it is built from, but bytes."""

@@ -11,7 +11,7 @@ from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
-from ray_bpe.evaluation.subject import Subject
+from ray_bpe.evaluation.interface import AnyTokenizer
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import PRESETS
@@ -30,9 +30,11 @@ MAX_WHOLE_DOCUMENT_BYTES = 16 << 20
 class Meter:
     """It measures one tokenizer. `separators` end documents, and include its special tokens."""
 
-    def __init__(self, subject: Subject, separators: Sequence[str], allowance: Allowance) -> None:
-        self._vocab_size = len(subject.vocabulary().tokens)
-        self.encode, recipe, added = subject.start(allowance.cache_bytes())
+    def __init__(
+        self, tokenizer: AnyTokenizer, separators: Sequence[str], allowance: Allowance
+    ) -> None:
+        self._vocab_size = len(tokenizer.vocabulary().tokens)
+        self.encode, recipe, added = tokenizer.start(allowance.cache_bytes())
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
         # Documents that are put together again may be cut by any recipe.
@@ -53,7 +55,7 @@ class Meter:
 
     def texts(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Yield the documents without their separators. None is empty."""
-        for documents, continues in self._reader.batches(segment, reading, totals):
+        for documents, continues, _ in self._reader.batches(segment, reading, totals):
             stop_if_cancelled()
             pieces = self._separator.separate(documents)
             chosen = np.flatnonzero(pieces.kinds == TEXT).astype(np.int32)
@@ -68,7 +70,7 @@ class Meter:
     ) -> Iterator[Batch]:
         """Yield each document that begins in the segment, reading past its end for the last."""
         held: list[bytes] = []  # the parts of the last document so far
-        for texts, continues in self.texts(segment, reading, totals):
+        for texts, continues, _ in self.texts(segment, reading, totals):
             documents = texts.to_list()
             if continues:
                 rest = documents.pop(0)
@@ -81,7 +83,7 @@ class Meter:
             return
         if segment.file.format == "text" and segment.end < segment.file.size:
             beyond = segment._replace(start=segment.end, end=segment.file.size)
-            for texts, continues in self.texts(beyond, reading, Totals()):
+            for texts, continues, _ in self.texts(beyond, reading, Totals()):
                 if continues:
                     held = _checked(held + texts.between(0, 1).to_list(), segment)
                 if not continues or texts.size > 1:
@@ -107,9 +109,9 @@ class EvaluationWorker:
     """It holds one encoder at a time, since each has a large cache."""
 
     def __init__(
-        self, subjects: Sequence[Subject], separators: Sequence[str], allowance: Allowance
+        self, tokenizers: Sequence[AnyTokenizer], separators: Sequence[str], allowance: Allowance
     ) -> None:
-        self._meter = functools.lru_cache(1)(lambda i: Meter(subjects[i], separators, allowance))
+        self._meter = functools.lru_cache(1)(lambda i: Meter(tokenizers[i], separators, allowance))
 
     def measure(self, task: Task) -> Usage:
         return self._meter(task.tokenizer).measure(task.split)

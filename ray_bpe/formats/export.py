@@ -1,6 +1,6 @@
-"""This module renders a trained tokenizer's folder, in every format that holds it exactly.
+"""Writing a model: in one format, or as a folder in every format that holds it exactly.
 
-This module computes the views of a model that the formats' writers share, each once.
+A writer is handed an `Export`, which computes each of the views that the writers share only once.
 """
 
 import logging
@@ -13,13 +13,18 @@ import numpy as np
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.added_tokens import entries_of
-from ray_bpe.formats.table import FORMATS, Format, Holds, function_named
+from ray_bpe.formats.table import FORMATS, Features, Format, function_named
 from ray_bpe.formats.vocabulary import spell_all
 from ray_bpe.tokenizer.merge_table import first_ranks
 from ray_bpe.tokenizer.model import Merge, Model
 from ray_bpe.tokenizer.words import Merges
 
 log = logging.getLogger(__name__)
+
+# The format that holds everything comes last: a folder is complete once that file is there.
+_PUBLISHED = sorted(
+    (row for row in FORMATS.values() if row.files), key=lambda row: row.features == Features.ALL
+)
 
 
 class Export:
@@ -33,7 +38,7 @@ class Export:
         """Return each file's content, main file first, or raise FormatError with the reason."""
         if format.writer is None:
             raise ConfigError(f"the format {format.name!r} is only read: choose another --format")
-        if lacked := next(self._needs_beyond(format.holds), None):
+        if lacked := next(self._needs_beyond(format.features), None):
             raise FormatError(f"the tokenizer {lacked}, which this format cannot say")
         files: dict[str, bytes] = function_named(format.writer)(self)
         return files
@@ -42,20 +47,21 @@ class Export:
         for warning in self.warnings:
             log.warning("%s", warning)
 
-    def _needs_beyond(self, holds: Holds) -> Iterator[str]:
+    def _needs_beyond(self, features: Features) -> Iterator[str]:
         """Yield what the model's ids depend on, and a format that holds so much would lose."""
         model = self.model
-        if Holds.RECIPE not in holds:
+        if Features.RECIPE not in features:
             if model.recipe.normalize:
                 yield f"normalises text to {model.recipe.normalize.upper()}"
             if len(model.recipe.steps) > 1:
                 yield f"pretokenizes in {len(model.recipe.steps)} steps"
-        if Holds.ADDED not in holds:
+        if Features.ADDED not in features:
             yield from (f"keeps {text!r} whole, though it is not special" for text in model.added)
             yield from (f"marks {text!r} as {flags[0]}" for text, flags in model.flags.items())
-            if Holds.SPECIALS in holds and len({*self.specials.values()}) < len(self.specials):
+            share_an_id = len({*self.specials.values()}) < len(self.specials)
+            if Features.SPECIALS in features and share_an_id:
                 yield "gives several special tokens one id"
-        if Holds.MISSING_BYTES not in holds:
+        if Features.MISSING_BYTES not in features:
             yield from (f"has no token for the byte {byte[0]:#04x}" for byte in self.missing_bytes)
 
     @cached_property
@@ -139,6 +145,38 @@ class Export:
         return vocabulary
 
 
+def render_folder(model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Return each file's content in the order of writing, and the reason for each left out."""
+    export = Export(model)
+    rendered = _render_all(export, _PUBLISHED)
+    export.log_warnings()
+    return rendered
+
+
+def files_left_out(model: Model) -> dict[str, str]:
+    """Give the reason for each file that the model's folder would lack."""
+    return _render_all(Export(model), _PUBLISHED[:-1])[1]
+
+
+def _render_all(export: Export, rows: list[Format]) -> tuple[dict[str, bytes], dict[str, str]]:
+    files, reasons = dict[str, bytes](), dict[str, str]()
+    for row in rows:
+        try:
+            files |= reversed(export.render(row).items())  # a main file would load without the rest
+        except FormatError as error:
+            reasons |= dict.fromkeys(row.files, str(error))
+    return files, reasons
+
+
+def warn_of_left_out(reasons: Mapping[str, str], is_forecast: bool = False) -> None:
+    """Give each reason once, with all the files that it keeps out."""
+    for reason in dict.fromkeys(reasons.values()):
+        *others, last = (name for name in reasons if reasons[name] == reason)
+        names = f"{', '.join(others)} and {last}" if others else last
+        verb = "will not be" if is_forecast else "are not" if others else "is not"
+        log.warning("%s %s written: %s.", names, verb, reason)
+
+
 def pairs_of(merges: Merges, spellings: list[str]) -> list[tuple[str, str]]:
     lefts, rights = np.array(spellings, object)[merges[:, :2].T].tolist()
     return list(zip(lefts, rights, strict=True))
@@ -151,44 +189,3 @@ def _as_array(merges: tuple[Merge, ...]) -> Merges:
 def _without_repeats(merges: Merges) -> Merges:
     """Of two ranks for one pair we use the first, and other libraries the last."""
     return merges[first_ranks(merges)]
-
-
-# The format that holds everything comes last: a folder is complete once that file is there.
-_PUBLISHED = sorted(
-    (row for row in FORMATS.values() if row.files), key=lambda row: row.holds == Holds.ALL
-)
-FILE_NAMES = tuple(name for row in _PUBLISHED for name in row.files)
-
-
-def render_folder(model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
-    """Return each file's content in the order of writing, and the reason for each left out."""
-    export = Export(model)
-    files: dict[str, bytes] = {}
-    reasons: dict[str, str] = {}
-    for row in _PUBLISHED:
-        try:
-            files |= dict(reversed(export.render(row).items()))  # a main file would load alone
-        except FormatError as error:
-            reasons |= dict.fromkeys(row.files, str(error))
-    export.log_warnings()
-    return files, reasons
-
-
-def files_left_out(model: Model) -> dict[str, str]:
-    """Give the reason for each file that the model's folder would lack."""
-    export, reasons = Export(model), dict[str, str]()
-    for row in _PUBLISHED[:-1]:
-        try:
-            export.render(row)
-        except FormatError as error:
-            reasons |= dict.fromkeys(row.files, str(error))
-    return reasons
-
-
-def warn_of_left_out(reasons: Mapping[str, str], is_forecast: bool = False) -> None:
-    """Give each reason once, with all the files that it keeps out."""
-    for reason in dict.fromkeys(reasons.values()):
-        *others, last = (name for name in reasons if reasons[name] == reason)
-        names = f"{', '.join(others)} and {last}" if others else last
-        verb = "will not be" if is_forecast else "are not" if others else "is not"
-        log.warning("%s %s written: %s.", names, verb, reason)

@@ -1,4 +1,4 @@
-"""This module reads and writes the files beside `tokenizer.json` that `AutoTokenizer` uses.
+"""The files beside `tokenizer.json` that `AutoTokenizer` uses.
 
 They hold the roles of the special tokens, the chat templates and a few settings.
 """
@@ -11,7 +11,7 @@ import msgspec
 
 from ray_bpe.errors import MissingFileError, PassingStorageError, StorageError
 from ray_bpe.formats.added_tokens import Entry, with_entries
-from ray_bpe.formats.found import Found, beside, blaming, read_text
+from ray_bpe.formats.found import Found, beside, errors_naming, read_text
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model
@@ -44,13 +44,18 @@ class _Config(msgspec.Struct):
         return [entry.at(i) for i, entry in sorted(self.added_tokens_decoder.items())]
 
 
-def render(model: Model) -> bytes:
+def render(model: Model, entries: list[Entry]) -> bytes:
     conventions = model.conventions
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **dict(sorted((model.roles | conventions.settings).items())),
+    }
+    # Without this key, transformers would also read older files of special and added tokens.
+    config["added_tokens_decoder"] = {
+        entry.id: {key: getattr(entry, key) for key in Entry.__struct_fields__[1:]}
+        for entry in entries
     }
     templates = [_NamedTemplate(*item) for item in sorted(conventions.chat_templates.items())]
     if templates:
@@ -70,7 +75,7 @@ def with_conventions(model: Model, found: Found) -> Model:
     config = _json(file, dict[str, Any])
     if "added_tokens_decoder" not in config:  # where it is, transformers ignores the older file
         config |= _json(beside(file, "special_tokens_map.json"), dict[str, Any])
-    with blaming(file):
+    with errors_naming(file):
         roles = model.conventions.roles | {
             key: _content(value)
             for key, value in config.items()
@@ -133,7 +138,7 @@ def _chat_templates(file: Location, config: _Config) -> dict[str, str]:
 
 
 def _json(file: Location, kind: type[T]) -> T:
-    with blaming(file):
+    with errors_naming(file):
         return msgspec.json.decode(_text(file) or "{}", type=kind)
 
 

@@ -12,7 +12,7 @@ from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.folder import RUN_FILE, TokenizerFiles
 from ray_bpe.formats.reading import locate, read_given
-from ray_bpe.formats.table import FORMATS, Format, Holds, format_named
+from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import TOKENIZER
@@ -20,12 +20,14 @@ from ray_bpe.tokenizer.model import Conventions
 
 log = logging.getLogger(__name__)
 
+_NOTHING_GIVEN = RecipeOptions()
+
 
 def convert(
     source: Location,
     dest: Location,
     format: str,
-    given: RecipeOptions,
+    given: RecipeOptions = _NOTHING_GIVEN,
     source_format: str | None = None,
     overwrite: bool = False,
 ) -> list[Location]:
@@ -110,13 +112,15 @@ def _is_one_file(dest: Location, format: Format) -> bool:
 def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:
     model, name = export.model, format.name
     preset = model.recipe.preset
-    if Holds.PATTERN not in format.holds and (preset is None or preset != format.assumed_pattern):
+    if Features.PATTERN not in format.features and (
+        preset is None or preset != format.assumed_pattern
+    ):
         pattern = preset or model.pattern
         log.warning("The %s format stores no pattern: give its readers %s", name, pattern)
-    if Holds.SPECIALS not in format.holds and model.specials:
+    if Features.SPECIALS not in format.features and model.specials:
         specials = export.specials
         log.warning("The %s format stores no special tokens: give its readers %s", name, specials)
-    if Holds.CONVENTIONS not in format.holds and model.conventions != Conventions():
+    if Features.CONVENTIONS not in format.features and model.conventions != Conventions():
         log.warning("The %s format stores no roles, templates or settings: they are lost.", name)
     elif not is_whole and model.conventions != Conventions(template=model.conventions.template):
         log.warning("Roles and chat templates go in a second file: name a folder to keep them.")

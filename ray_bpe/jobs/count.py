@@ -8,9 +8,9 @@ from ray_bpe.counts.counting import Counting
 from ray_bpe.counts.sources import find_sources, useful_workers
 from ray_bpe.counts.store import CountedSource, CountFolder, Store
 from ray_bpe.counts.worker import CountWorker
-from ray_bpe.jobs.goal import Goal
+from ray_bpe.jobs.goal import pretokenizer_of
 from ray_bpe.jobs.lifecycle import Job
-from ray_bpe.settings.specs import CountSpec, TrainSpec
+from ray_bpe.settings.specs import CountSpec
 from ray_bpe.storage import own_files
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.location import Location
@@ -22,10 +22,9 @@ class Count(Job[CountSpec, list[CountedSource], None]):
 
     def plan(self) -> Sequence[Output]:
         """Every source is counted once, whatever its weight."""
-        unset = dict.fromkeys(("weight", "share", "parity_text", "parity_ratio"))
-        sources = tuple(replace(source, **unset) for source in self.spec.sources)
+        sources = tuple(replace(source, weight=None, share=None) for source in self.spec.sources)
         spec, root = replace(self.spec, sources=sources), self.to_write(self.spec.output)
-        self._pretokenizer = Goal.of(spec.as_group(TrainSpec)).pretokenizer
+        self._pretokenizer = pretokenizer_of(spec)
         own_urls = own_files.CHECKPOINT.below(root)
         self._corpora, _ = find_sources(spec, (), self._pretokenizer, Store(root), own_urls)
         self._output = CountFolder(root, spec.overwrite, [c.record for c in self._corpora])

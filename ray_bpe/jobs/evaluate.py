@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from ray_bpe.corpus.splits import Split, whole_files
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.figures import Report, evaluated
-from ray_bpe.evaluation.opening import open_subjects
+from ray_bpe.evaluation.interface import OwnTokenizer
+from ray_bpe.evaluation.opening import open_tokenizers
 from ray_bpe.evaluation.page import render_page, samples_of
-from ray_bpe.evaluation.subject import OwnSubject
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.kernels.strings import Strings
@@ -32,13 +32,13 @@ class Evaluate(Measuring[EvalSpec, Report]):
     ) -> None:
         """`recipes` are for the tokenizers that store none, in order. By default, the spec's."""
         super().__init__(spec)
-        self._tokenizers, self._recipes = tokenizers, recipes or [Recipe.given_in(spec)]
+        self._given, self._recipes = tokenizers, recipes or [Recipe.given_in(spec)]
 
     def status_folder(self) -> None:
         """There is no folder of ours, so only the setting `status` can name one."""
 
     def plan(self) -> Sequence[Output]:
-        if not self._tokenizers:
+        if not self._given:
             raise ConfigError("there is no tokenizer to evaluate: give one or more")
         page = self.to_write(self.spec.html) if self.spec.html else None
         if page and page.is_folder():
@@ -47,18 +47,18 @@ class Evaluate(Measuring[EvalSpec, Report]):
         self.plan_sources(re.escape(str(page)) if is_report else None)
         if self.spec.parallel and len(self.sources) < 2:
             raise ConfigError("--parallel compares translations: give each as its own --input")
-        stored = [self.to_read(each) for each in self._tokenizers if isinstance(each, str)]
-        opened = iter(open_subjects(stored, self._recipes, self.spec.special_tokens))
-        self.plan_subjects(
-            [next(opened) if isinstance(t, str) else OwnSubject(t._model) for t in self._tokenizers]
+        stored = [self.to_read(each) for each in self._given if isinstance(each, str)]
+        opened = iter(open_tokenizers(stored, self._recipes, self.spec.special_tokens))
+        self.plan_tokenizers(
+            [next(opened) if isinstance(t, str) else OwnTokenizer(t._model) for t in self._given]
         )
-        self._page = page and OneFile(page, overwrite=True)
+        self._output = page and OneFile(page, overwrite=True)
         if page and not is_report:
             self._refuse_input(page, stored)
-        return [self._page] if self._page else []
+        return [self._output] if self._output else []
 
     def commit(self, made: Usages) -> Report:
-        names = (redact(each) if isinstance(each, str) else repr(each) for each in self._tokenizers)
+        names = (redact(each) if isinstance(each, str) else repr(each) for each in self._given)
         few, parallel = self.spec.min_documents or FEW_DOCUMENTS, self.spec.parallel
         tokenizers = [
             evaluated(name, vocabulary, usages, min_documents=few, parallel=parallel)
@@ -69,9 +69,9 @@ class Evaluate(Measuring[EvalSpec, Report]):
                 count = plural(unknown, "unknown token")
                 log.warning("%s gave %s, which flatter its figures.", tokenizer.name, count)
         report = Report(tokenizers, {name: usage.totals for name, usage in made[0].items()})
-        if self._page:
-            self._page.publish(self._render(report).encode())
-            log.info("Wrote %s", self._page.file)
+        if self._output:
+            self._output.publish(self.page(report).encode())
+            log.info("Wrote %s", self._output.file)
         return report
 
     def _refuse_input(self, page: Location, tokenizers: Sequence[Location]) -> None:
@@ -80,9 +80,11 @@ class Evaluate(Measuring[EvalSpec, Report]):
         if in_tokenizer or page.real_url in (file.real_url for file in (*inputs, *tokenizers)):
             raise ConfigError(f"{page} is an input, which the page would replace: change --html")
 
-    def _render(self, report: Report) -> str:
+    def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
-        meters = [Meter(subject, self.separators, self.allowance) for subject in self.subjects]
+        meters = [
+            Meter(tokenizer, self.separators, self.allowance) for tokenizer in self.tokenizers
+        ]
         samples = {}
         for name, (_, files, reading) in self.sources.items():
             found = samples_of(meters[0], Split(tuple(whole_files(files)), reading))

@@ -17,7 +17,7 @@ from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.settings.specs import TrainSpec
+from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
@@ -200,6 +200,11 @@ class Goal:
                 f"superwords_after {self.spec.superwords_after} leaves no room for superwords: "
                 f"lower it, or ask for over {self.ordinary_size} tokens"
             )
+
+
+def pretokenizer_of(spec: CountSpec) -> Pretokenizer:
+    """Return that of every training run with these recipe and tokens."""
+    return Goal.of(replace(spec.as_group(CountSpec), sources=()).as_group(TrainSpec)).pretokenizer
 
 
 def _identity(model: Model) -> object:

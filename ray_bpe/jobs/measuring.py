@@ -7,7 +7,7 @@ from functools import partial
 from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import check_totals
-from ray_bpe.evaluation.subject import Subject
+from ray_bpe.evaluation.interface import AnyTokenizer
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
 from ray_bpe.jobs.lifecycle import Job, S
@@ -29,8 +29,11 @@ class Measuring(Job[S, Usages, R]):
         listed = list_whole_sources(self.spec, sources or self.spec.sources or plain, own_urls)
         self.sources: dict[str, Listed] = {each.source.name: each for each in listed}
 
-    def plan_subjects(self, subjects: Sequence[Subject]) -> None:
-        self.subjects, self.vocabularies = subjects, [subject.vocabulary() for subject in subjects]
+    def plan_tokenizers(self, tokenizers: Sequence[AnyTokenizer]) -> None:
+        self.tokenizers, self.vocabularies = (
+            tokenizers,
+            [tokenizer.vocabulary() for tokenizer in tokenizers],
+        )
         # All share these, or one would be charged for text that another never sees.
         specials = (special for vocabulary in self.vocabularies for special in vocabulary.specials)
         self.separators = sorted({*specials, *(self.spec.special_tokens or ())})
@@ -46,11 +49,11 @@ class Measuring(Job[S, Usages, R]):
                 (name, s) for s in make_splits(segments_of(files, reading, size), reading, size)
             ]
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
-        tasks = [Task(number, *split) for number in range(len(self.subjects)) for split in splits]
+        tasks = [Task(number, *split) for number in range(len(self.tokenizers)) for split in splits]
         usages = [{n: Usage.empty(len(v.tokens)) for n in self.sources} for v in self.vocabularies]
         # Usages add up only in the corpus's order, so one that arrives early waits.
         due, early = deque(tasks), dict[int, Usage]()
-        make = partial(EvaluationWorker, self.subjects, self.separators, self.allowance)
+        make = partial(EvaluationWorker, self.tokenizers, self.separators, self.allowance)
         with self.workers(make, len(tasks)) as pool:
             self.progress.begin("evaluating", sum(task.stored_bytes for task in tasks))
             for reply in run_tasks(pool, EvaluationWorker.measure, tasks, self.progress):

@@ -12,7 +12,7 @@ from ray_bpe.formats import embedding_maps, native
 from ray_bpe.formats.export import Export, render_folder, warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
 from ray_bpe.formats.reading import locate, read_given, read_model
-from ray_bpe.formats.table import Holds
+from ray_bpe.formats.table import Features
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.logs import plural
@@ -37,10 +37,10 @@ class Prune(Measuring[PruneSpec, Model]):
                 f"{output} holds the tokenizer to prune, which would be lost: change --output"
             )
         # Where a file stores its special tokens, others only separate documents, and get no id.
-        given = replace(spec, special_tokens=None) if found.stores(Holds.SPECIALS) else spec
+        given = replace(spec, special_tokens=None) if found.stores(Features.SPECIALS) else spec
         self._tree = MergeTree.of(old := read_given(tokenizer, given))
         self._size = self._checked_size()
-        self.plan_subjects([self._tree])
+        self.plan_tokenizers([self._tree])
         used = [source for source in spec.sources if source.weight != 0]
         if spec.sources and not used:
             raise ConfigError("every source has weight 0: give one a weight")

@@ -18,7 +18,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_entries
 from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
-from ray_bpe.formats.table import Holds
+from ray_bpe.formats.table import Features
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import TrainSpec
@@ -114,10 +114,10 @@ def _open(spec: TrainSpec, url: str, overriding: bool = False) -> Model:
     location = Location.of(url, spec.input_storage_options)
     found = locate(location, None)
     # Where a format stores no special tokens, the given ones are its own, and keep their ids.
-    are_own = not found.stores(Holds.SPECIALS) and (spec.special_tokens or spec.roles)
+    are_own = not found.stores(Features.SPECIALS) and (spec.special_tokens or spec.roles)
     return read_model(
         location,
-        pattern=None if overriding and found.stores(Holds.PATTERN) else Recipe.given_in(spec),
+        pattern=None if overriding and found.stores(Features.PATTERN) else Recipe.given_in(spec),
         specials=[*(spec.special_tokens or ()), *spec.roles.values()] if are_own else None,
         special_ids=spec.ids_of_specials,
     )

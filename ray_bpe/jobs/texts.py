@@ -9,7 +9,6 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from ray_bpe.counts.store import (
 )
 from ray_bpe.counts.texts import NAME, Counted, TextCounting
 from ray_bpe.errors import ConfigError, StorageError
-from ray_bpe.jobs.goal import Goal
+from ray_bpe.jobs.goal import pretokenizer_of
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.jobs.train import Train
@@ -62,8 +61,7 @@ class CountTexts(Job[CountSpec, CountedSource, None]):
 
     def work(self) -> CountedSource:
         self._folder = self.until_the_end.enter_context(self._output.held())
-        spec = replace(self.spec, sources=()).as_group(TrainSpec)
-        return _count(self._texts, self._source, spec, self._folder)
+        return _count(self._texts, self._source, self.spec, self._folder)
 
     def commit(self, made: CountedSource) -> None:
         self._output.publish(self._folder, [made])
@@ -111,9 +109,9 @@ def _source_of(texts: Any, spec: CountSpec) -> Source:
     return source
 
 
-def _count(texts: Any, source: Source, spec: TrainSpec, root: Leased) -> CountedSource:
+def _count(texts: Any, source: Source, spec: CountSpec, root: Leased) -> CountedSource:
     """No count file serves a later run, so each run has a folder of its own."""
-    pretokenizer, path = Goal.of(spec).pretokenizer, f"counts/{NAME}-{os.urandom(8).hex()}"
+    pretokenizer, path = pretokenizer_of(spec), f"counts/{NAME}-{os.urandom(8).hex()}"
     settings, workers = stored_settings(source, spec, pretokenizer), spec.workers or usable_cpus()
     folder = Store(root).begin(SourceRecord(NAME, settings, []), root / path)
     counting = TextCounting(

@@ -49,7 +49,9 @@ class Location:
     path: str
 
     @staticmethod
-    def of(url: Url, options: Mapping[str, Any] | None = None) -> "Location":
+    def of(url: "Url | Location", options: Mapping[str, Any] | None = None) -> "Location":
+        if isinstance(url, Location):
+            return url
         url, options = os.fspath(url), expand_variables(options or {})
         if UNDECODED.search(url):
             raise ConfigError(f"the name {redact(url)!r} is not UTF-8: rename it, or use another")

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.bpe import coordinator_server
 from ray_bpe.runtime.base import WorkerLostError
 from ray_bpe.runtime.threads import ThreadEngine
 
@@ -13,7 +13,7 @@ def sabotage(monkeypatch):
 
     A fault is "worker" or "coordinator", to kill the latest of those, or "run", to end it all.
     """
-    ask, latest = ShardServer.ask, {}
+    ask, latest = coordinator_server.ask, {}
     for kind in ("worker", "coordinator"):
         start = getattr(ThreadEngine, f"start_{kind}")
 
@@ -34,6 +34,6 @@ def sabotage(monkeypatch):
                 latest[fault].kill(WorkerLostError("it was killed"))
             return ask(server, *args)
 
-        monkeypatch.setattr(ShardServer, "ask", asking)
+        monkeypatch.setattr(coordinator_server, "ask", asking)
 
     return sabotage

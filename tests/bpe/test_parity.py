@@ -11,9 +11,7 @@ import ray_bpe
 from ray_bpe.bpe import rounds
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.vocabulary import spell
-from ray_bpe.jobs.count import run_count
 from ray_bpe.pretokenize.patterns import PRESETS
-from ray_bpe.settings.config import make_config
 from ray_bpe.storage.location import Location
 
 import naive
@@ -83,7 +81,7 @@ def test_the_commands_train_from_stored_counts(settings, tmp_path):
     from tokenizers import Tokenizer
 
     (config := tmp_path / "run.yaml").write_text(json.dumps(settings))
-    run_count(make_config(config, output=tmp_path / "counts"))
+    ray_bpe.count(config=config, output=tmp_path / "counts")
     for source in settings["sources"]:
         (tmp_path / source.pop("paths")).unlink()
     config.write_text(json.dumps(settings))
@@ -165,7 +163,7 @@ def test_what_is_not_supported_is_refused_before_any_work(
 
 
 def test_stored_counts_that_are_no_language_are_refused(settings, tmp_path):
-    run_count(make_config(inputs=tmp_path / "en.txt", output=tmp_path / "counts"))
+    ray_bpe.count(inputs=tmp_path / "en.txt", output=tmp_path / "counts")
     with pytest.raises(ConfigError, match="stored counts of 'default' are none"):
         ray_bpe.train(**settings, counts=tmp_path / "counts")
 
@@ -195,7 +193,7 @@ def test_a_filter_on_the_corpus_leaves_the_parallel_texts_whole(tmp_path):
 
 def test_superwords_refuse_counts_of_a_corpus_that_has_changed(tmp_path):
     (path := tmp_path / "corpus.txt").write_text(TEXTS["en"])
-    run_count(make_config(inputs=path, output=tmp_path / "counts"))
+    ray_bpe.count(inputs=path, output=tmp_path / "counts")
     settings = {"counts": tmp_path / "counts", "vocab_size": 300, "superwords_after": 280}
     assert ray_bpe.train(path, **settings).vocab_size == 300
     path.write_text(PARALLEL["en"])

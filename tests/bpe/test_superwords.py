@@ -10,9 +10,7 @@ import ray_bpe
 from ray_bpe.bpe.core.word_limit import WordLimit
 from ray_bpe.bpe.superwords import SentenceShard
 from ray_bpe.errors import ConfigError
-from ray_bpe.jobs.count import run_count
 from ray_bpe.pretokenize.patterns import PRESETS
-from ray_bpe.settings.config import make_config
 
 import naive
 from helpers import END, run_cli, run_facts, spelled, tokenizer_files
@@ -156,7 +154,7 @@ def test_stored_counts_serve_only_beside_their_corpus(rng, tmp_path):
     corpus = written(tmp_path / "in.txt", documents := random_documents(rng))
     other = written(tmp_path / "other.txt", ["more"])
     settings = {"vocab_size": 290, "superwords_after": 270}
-    run_count(make_config(inputs=corpus, output=tmp_path / "counts", **settings))
+    ray_bpe.count(inputs=corpus, output=tmp_path / "counts", **settings)
     flags = "--vocab-size", 290, "--superwords-after", 270, "-o", tmp_path / "out"
     error = run_cli("train", "--counts", tmp_path / "counts", *flags, code=2).stderr
     assert "superwords_after reads the corpus again" in error

@@ -10,9 +10,9 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.cli.runs import train
-from ray_bpe.cli.tokenize import tokenize
+from ray_bpe.cli.jobs import evaluate, tokenize, train
 from ray_bpe.settings.config import Config, make_config
+from ray_bpe.settings.fields import settings_of
 from ray_bpe.storage.credentials import redact
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
@@ -101,8 +101,15 @@ def test_help_imports_nothing_heavy():
 
 
 def test_every_key_is_a_flag_and_is_documented():
-    keys = set(Config.__struct_fields__)
-    assert {flag.name for flag in (*train.params, *tokenize.params)} ^ keys == {"config", "sources"}
+    keys = set(settings_of(Config))
+    flags = (*train.params, *tokenize.params, *evaluate.params)
+    assert {flag.name for flag in flags} ^ keys == {
+        "config",
+        "sources",
+        "tokenizers",
+        "as_json",
+        "forms",
+    }
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert [key for key in keys if f"`{key}`" not in manual] == []
 

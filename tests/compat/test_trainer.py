@@ -204,10 +204,10 @@ def test_the_window_bounds_what_is_resident_and_its_statistics_are_measured(real
 
 @pytest.mark.parametrize(("threshold", "expected"), [(None, 1), (4, 1), (3, 5)])
 def test_threads_start_at_the_threshold(threshold, expected, monkeypatch):
-    counts, shards = [], trainer_module.LocalShards
+    counts, shards = [], trainer_module.shards_of
     monkeypatch.setattr("ray_bpe.compat.trainer.usable_cpus", lambda: 5)
     monkeypatch.setattr(
-        trainer_module, "LocalShards", lambda words, n: counts.append(n) or shards(words, n)
+        trainer_module, "shards_of", lambda words, n: counts.append(n) or shards(words, n)
     )
     trainer = trainer_of(TIED, parallel_merge_min_occurs_in=threshold)
     trainer.train(300)

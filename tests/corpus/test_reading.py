@@ -319,7 +319,7 @@ def test_the_format_can_be_given(save):
 
 
 def test_no_input_is_an_error_before_any_worker_starts(save, tmp_path, monkeypatch):
-    monkeypatch.setattr("ray_bpe.jobs.session.start_engine", pytest.fail)
+    monkeypatch.setattr("ray_bpe.jobs.lifecycle.started_engine", pytest.fail)
     with pytest.raises(RayBpeError, match="no file matches"):
         ray_bpe.train(tmp_path / "*.txt", vocab_size=300)
     with pytest.raises(RayBpeError, match="the corpus is empty"):

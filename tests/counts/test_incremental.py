@@ -11,10 +11,8 @@ import pytest
 import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.counts.worker import CountWorker
-from ray_bpe.jobs import count as job_count
-from ray_bpe.jobs import stage
-from ray_bpe.jobs.count import run_count
-from ray_bpe.settings.config import make_config
+from ray_bpe.jobs import stages
+from ray_bpe.jobs.count import Count
 from ray_bpe.storage import lease
 
 import naive
@@ -119,10 +117,10 @@ def expected_counts(folder):
 
 def test_count_adds_a_file_to_its_output(folder, tmp_path, caplog):
     settings = {"inputs": folder, "output": tmp_path / "counts", "overwrite": True}
-    run_count(make_config(**settings))
+    ray_bpe.count(**settings)
     before = set(tmp_path.rglob("*.parquet"))
     (folder / "new.txt").write_text("brand new words")
-    run_count(make_config(**settings))
+    ray_bpe.count(**settings)
     assert before < set(tmp_path.rglob("*.parquet"))
     assert stored_counts(tmp_path / "counts") == expected_counts(folder)
 
@@ -139,7 +137,7 @@ def test_racing_counts_leave_usable_counts(folder, tmp_path, rng):
     expected, clean = expected_counts(folder), ray_bpe.train(folder, vocab_size=300)
     for output in (tmp_path / str(number) for number in range(6)):
         configs = [
-            make_config(
+            dict(
                 inputs=folder,
                 output=output,
                 split_size=rng.choice([3000, 10_000, 10**6]),
@@ -147,25 +145,22 @@ def test_racing_counts_leave_usable_counts(folder, tmp_path, rng):
             )
             for _ in range(3)
         ]
-        assert race(*(lambda config=config: run_count(config) for config in configs)) == []
+        assert race(*(lambda config=config: ray_bpe.count(**config) for config in configs)) == []
         assert stored_counts(output) == expected
         assert ray_bpe.train(counts=output, vocab_size=300).merges == clean.merges
 
 
 def test_of_racing_counts_of_other_inputs_one_wins_whole(folder, tmp_path, monkeypatch):
-    commit, other = job_count._commit, make_config(inputs=folder / "03.txt", output=tmp_path / "c")
+    work = Count.work
 
-    def overtaken(*args):
-        monkeypatch.setattr(job_count, "_commit", commit)
-        kept = {path: path.read_bytes() for path in tmp_path.rglob("*.parquet")}
-        run_count(other)
-        for path, data in kept.items():  # as if this run had written them just now
-            path.write_bytes(data)
-        return commit(*args)
+    def overtaken(job):
+        monkeypatch.setattr(Count, "work", work)
+        ray_bpe.count(folder / "03.txt", output=tmp_path / "c")
+        return work(job)
 
-    monkeypatch.setattr(job_count, "_commit", overtaken)
-    with pytest.raises(RayBpeError, match="another run has just stored"):
-        run_count(make_config(inputs=folder, output=tmp_path / "c"))
+    monkeypatch.setattr(Count, "work", overtaken)
+    with pytest.raises(RayBpeError, match="from other inputs or settings"):
+        ray_bpe.count(inputs=folder, output=tmp_path / "c")
     text = (folder / "03.txt").read_text("utf-8")
     assert stored_counts(tmp_path / "c") == naive.count([text], PATTERNS["gpt2"])
 
@@ -193,9 +188,9 @@ def test_of_racing_runs_with_other_settings_one_wins_whole(folder, tmp_path):
 def test_the_lease_of_a_dead_run_is_taken_over(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / lease.LEASE_FILE).write_text("another")
+    (tmp_path / "out/.lease-0a").write_text("another")
     ray_bpe.train(folder, vocab_size=300, output=tmp_path / "out")
-    assert lease.LEASE_FILE not in tokenizer_files(tmp_path / "out")
+    assert ".lease-0a" not in tokenizer_files(tmp_path / "out")
 
 
 def test_a_poller_can_tell_which_run_a_status_describes(folder, tmp_path, monkeypatch):
@@ -203,9 +198,11 @@ def test_a_poller_can_tell_which_run_a_status_describes(folder, tmp_path, monkey
         return json.loads((tmp_path / "out.checkpoint/_status.json").read_text())
 
     ray_bpe.train(folder, vocab_size=300, output=tmp_path / "out")
-    old, seen, find_sources = status(), [], stage.find_sources
+    old, seen, find_sources = status(), [], stages.find_sources
     assert old["run"] == run_facts(tmp_path / "out")["run"]
-    monkeypatch.setattr(stage, "find_sources", lambda *a: seen.append(status()) or find_sources(*a))
+    monkeypatch.setattr(
+        stages, "find_sources", lambda *a: seen.append(status()) or find_sources(*a)
+    )
     ray_bpe.train(folder, vocab_size=300, output=tmp_path / "out")
     assert (seen[0]["phase"], status()["phase"]) == ("planning", "done")
     assert seen[0]["run"] == status()["run"] != old["run"]

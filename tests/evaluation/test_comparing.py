@@ -18,10 +18,11 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, FormatError, InputError
 from ray_bpe.evaluation import worker
-from ray_bpe.evaluation.subject import unreachable_ids
+from ray_bpe.evaluation.interface import unreachable_ids
 from ray_bpe.evaluation.table import render_table
-from ray_bpe.jobs.evaluate import Evaluation
-from ray_bpe.settings.config import make_config
+from ray_bpe.jobs.evaluate import Evaluate
+from ray_bpe.settings.config import make_spec
+from ray_bpe.settings.specs import EvalSpec
 from ray_bpe.tokenizer.model import Merge, Model
 
 from helpers import END, run_cli
@@ -82,8 +83,13 @@ def folder(tmp_path_factory):
     return folder
 
 
+def usages(job):
+    job.plan()
+    return job.work()
+
+
 def evaluation(paths, inputs, **settings):
-    return Evaluation(list(map(str, paths)), make_config(inputs=inputs, **settings))
+    return Evaluate(make_spec(EvalSpec, inputs=inputs, **settings), list(map(str, paths)))
 
 
 def their_ids(path, documents=DOCUMENTS):
@@ -104,7 +110,7 @@ def assert_counts_are_theirs(folder, path, monkeypatch, sizes=(19, 150, 10**6)):
     for size in sizes:
         settings = {"split_size": size, "workers": 2, "special_tokens": [END]}
         ((usage,),) = (
-            u.values() for u in evaluation([path], folder / "text.txt", **settings).usages()
+            u.values() for u in usages(evaluation([path], folder / "text.txt", **settings))
         )
         assert Counter(dict(enumerate(usage.frequencies.tolist()))) == uses
         assert Counter(dict(enumerate(usage.document_frequencies.tolist()))) == documents
@@ -175,14 +181,14 @@ def test_a_missing_library_names_the_extra(folder, monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with pytest.raises(ConfigError, match=r"pip install 'ray-bpe\[compare\]'"):
-        evaluation([folder / kind], folder / "text.txt")
+        evaluation([folder / kind], folder / "text.txt").run()
 
 
 @pytest.mark.parametrize("name", ["unigram/tokenizer.json", "sentencepiece/tokenizer.model"])
 def test_a_truncated_file_is_named(folder, tmp_path, name):
     (path := tmp_path / (folder / name).name).write_bytes((folder / name).read_bytes()[:300])
     with pytest.raises(FormatError, match=path.name):
-        evaluation([path], folder / "text.txt")
+        evaluation([path], folder / "text.txt").run()
 
 
 def test_a_document_too_long_for_another_library_is_refused(folder, monkeypatch):
@@ -210,7 +216,7 @@ def test_parallel_sources_get_relative_tokens_and_gini(folder, tmp_path):
     for name, text in texts.items():
         (tmp_path / name).write_bytes(text.encode())
     sources = [{"name": name, "paths": tmp_path / name} for name in texts]
-    report = evaluation([folder / "bpe"], None, sources=sources).run(parallel=True)
+    report = evaluation([folder / "bpe"], None, sources=sources, parallel=True).run()
     costs = list(map(len, their_ids(folder / "bpe", list(texts.values()))))
     gini = sum(abs(a - b) for a, b in product(costs, costs)) / (2 * len(costs) * sum(costs))
     parity = report.tokenizers[0].parity
@@ -221,12 +227,12 @@ def test_parallel_sources_get_relative_tokens_and_gini(folder, tmp_path):
     assert [line.split()[0] for line in relative] == [*texts, "(Gini)"]
     assert len(relative[2]) + len("日本語") == len(relative[0])  # each of these takes two cells
     with pytest.raises(ConfigError, match="--parallel"):
-        evaluation([folder / "bpe"], folder / "text.txt").run(parallel=True)
+        evaluation([folder / "bpe"], folder / "text.txt", parallel=True).run()
 
 
 def test_tokens_that_never_occur_or_come_from_few_documents(folder):
-    made = evaluation([folder / "bpe"], folder / "text.txt", split_size=50)
-    waste = made.run(min_documents=9).tokenizers[0].waste
+    made = evaluation([folder / "bpe"], folder / "text.txt", split_size=50, min_documents=9)
+    waste = made.run().tokenizers[0].waste
     documents = Counter(i for ids in their_ids(folder / "bpe") for i in set(ids))
     assert waste.unused.ids == [i for i in range(329) if i not in documents]
     assert waste.in_few_documents.ids == sorted(i for i, n in documents.items() if n < 9) != []

@@ -18,13 +18,14 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.figures import evaluated
+from ray_bpe.evaluation.interface import OwnTokenizer
 from ray_bpe.evaluation.page import spans_of
-from ray_bpe.evaluation.subject import OwnSubject
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.evaluation.usage import Usage
-from ray_bpe.jobs.evaluate import Evaluation
-from ray_bpe.jobs.prune import run_pruning
-from ray_bpe.settings.config import make_config
+from ray_bpe.jobs.evaluate import Evaluate
+from ray_bpe.jobs.prune import Prune
+from ray_bpe.settings.config import make_spec
+from ray_bpe.settings.specs import EvalSpec, PruneSpec
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Merge, Model
 
@@ -64,7 +65,7 @@ def folder(tmp_path_factory):
 
 
 def evaluation(tokenizers, inputs=None, **settings):
-    return Evaluation(list(map(str, tokenizers)), make_config(inputs=inputs, **settings))
+    return Evaluate(make_spec(EvalSpec, inputs=inputs, **settings), list(map(str, tokenizers)))
 
 
 def naive_tokens(tokenizer, merges=None):
@@ -123,7 +124,7 @@ def test_there_is_no_curve_where_it_would_be_a_guess(merges, whole_words):
     model = Model(tokens, tuple(Merge(*m, 0) for m in merges), {}, None, whole_words=whole_words)
     usage = Usage.empty(len(tokens))
     usage.frequencies[258] = 1
-    vocabulary = OwnSubject(model).vocabulary()
+    vocabulary = OwnTokenizer(model).vocabulary()
     assert evaluated("edited", vocabulary, {"text": usage}, 1, False).total.curve is None
 
 
@@ -159,7 +160,7 @@ def test_named_sources_in_every_format(folder, tmp_path):
 def test_the_pattern_is_for_formats_that_store_none(folder):
     tokenizers = [folder / "o200k", folder / "o200k/tokenizer.tiktoken", folder / "gpt2"]
     with pytest.raises(ConfigError, match="--pattern"):
-        evaluation(tokenizers, folder / "text.txt")
+        evaluation(tokenizers, folder / "text.txt").run()
     whole, bare, other = (
         evaluation(tokenizers, folder / "text.txt", pattern="o200k").run().tokenizers
     )
@@ -200,7 +201,7 @@ def test_bad_text_is_refused_or_reported(folder, tmp_path, caplog):
 )
 def test_refusals(folder, settings, message):
     with pytest.raises(ConfigError, match=message):
-        evaluation([folder / "gpt2"], **settings)
+        evaluation([folder / "gpt2"], **settings).run()
 
 
 def test_sources_without_words_or_text(folder, tmp_path):
@@ -289,5 +290,7 @@ def test_ray_prunes_as_threads_do(cluster, folder, tmp_path):
     on_ray = {"address": cluster.address, "workers": 2, "split_size": 1000}
     for name, engine in {"threads": {"workers": 1}, "ray": on_ray}.items():
         settings = {"inputs": folder / "text.txt", "vocab_size": 320, "output": tmp_path / name}
-        run_pruning(str(folder / "gpt2"), make_config(**settings, **engine), min_documents=2)
+        Prune(
+            make_spec(PruneSpec, tokenizer=folder / "gpt2", min_documents=2, **settings, **engine)
+        ).run()
     assert tokenizer_files(tmp_path / "ray") == tokenizer_files(tmp_path / "threads")

@@ -1,17 +1,19 @@
 """Other libraries load what we write and give our ids, or the file is refused with its reason."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import tokenizers
 
-from ray_bpe.formats.export import FILE_NAMES, render_folder
+from ray_bpe.formats.export import render_folder
 from ray_bpe.formats.vocabulary import spell, spell_all, unspell
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import END_OF_TEXT, Model
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
@@ -55,8 +57,12 @@ def test_spelling():
 
 def test_folder_has_every_file_with_model_json_last():
     files, reasons = render_folder(trained())
-    assert (tuple(files), reasons) == (FILE_NAMES, {})
-    assert FILE_NAMES[-1] == "model.json"
+    hugging_face, gpt2 = ["tokenizer_config.json", "tokenizer.json"], ["merges.txt", "vocab.json"]
+    assert (list(files), reasons) == (
+        [*hugging_face, *gpt2, "tokenizer.tiktoken", "model.json"],
+        {},
+    )
+    assert all(re.fullmatch(TOKENIZER.files, name) for name in files)
     reordered = replace(trained(), specials=dict(reversed(trained().specials.items())))
     assert render_folder(reordered)[0] == files
 

@@ -145,7 +145,7 @@ def test_a_waiter_shows_a_heartbeat_and_outlasts_a_stopped_builder(folder, monke
     seen = []
 
     def wait():
-        seen.extend([len(cache.cached_bytes("table", random_table)), heartbeat.current().beats])
+        seen.extend([len(cache.cached_bytes("table", random_table)), heartbeat.CURRENT.get().beats])
 
     with FileLock(entry.with_suffix(".lock")):
         (thread := threading.Thread(target=wait)).start()

@@ -4,7 +4,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from ray_bpe.cli.convert import convert as command
+from ray_bpe.cli.tools import convert as command
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.table import WRITABLE
 from ray_bpe.jobs.convert import convert
@@ -112,7 +112,7 @@ def test_refusals_write_nothing(tmp_path):
 
 
 def test_the_command_loads_nothing_heavy():
-    script = "import sys, ray_bpe.cli.convert; print({'numpy', 'fsspec'} & set(sys.modules))"
+    script = "import sys, ray_bpe.cli.tools; print({'numpy', 'fsspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 import ray_bpe
-from ray_bpe.cli.prune import prune as command
+from ray_bpe.cli.jobs import prune as command
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.tokenizer.model import Conventions, Merge
 from ray_bpe.tokenizer.tokenizer import Tokenizer
@@ -197,7 +197,9 @@ def test_it_replaces_a_tokenizer_only_when_told_to(old, tmp_path):
             prune(tmp_path / name, tmp_path, "--vocab-size", 290, "--overwrite")
     assert tokenizer_files(tmp_path / "new") == before
     assert len(prune(old, tmp_path, "--vocab-size", 290, "--overwrite")[0].tokens) == 290
-    assert {file.name for file in (tmp_path / "new").iterdir()} == {*before} - {"new_tokens.json"}
+    assert {file.name for file in (tmp_path / "new").iterdir()} == {*before, "run.json"} - {
+        "new_tokens.json"
+    }
 
 
 @pytest.mark.parametrize(
@@ -210,8 +212,7 @@ def test_it_replaces_a_tokenizer_only_when_told_to(old, tmp_path):
         ("{vocab_size: 300, pattern: qwen2}", "has the pattern 'gpt2'"),
         ("{vocab_size: 300, counts: there}", "counts does not apply"),
         ("{vocab_size: 300, pad_to_multiple: 64}", "pad_to_multiple does not apply"),
-        ("sources: [{name: a, paths: a.txt, weight: 2}]", "'a' has a weight"),
-        ("sources: [{name: a, paths: a.txt, share: 1}]", "'a' has a share"),
+        ("{vocab_size: 300, sources: [{name: a, paths: a.txt, weight: 0}]}", "has weight 0"),
         ("{vocab_size: 300, sources: [{name: a, paths: a.txt, max_bytes: 9}]}", "has max_bytes"),
     ],
 )
@@ -221,6 +222,19 @@ def test_it_refuses_by_name_before_any_work(old, tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         command.main(list(map(str, arguments)), standalone_mode=False)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_weight_counts_as_the_text_so_many_times(old, tmp_path):
+    sources = []
+    for name, documents, weight in ("a", DOCUMENTS[:50], 1), ("b", DOCUMENTS[50:], 9):
+        (path := tmp_path / f"{name}.txt").write_bytes(END.join(documents).encode())
+        sources.append({"name": name, "paths": str(path), "weight": weight})
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"sources": sources}))
+    flags = [old, "--config", config, "--special", END, "--vocab-size", 330, "-o", tmp_path / "new"]
+    command.main(list(map(str, flags)), standalone_mode=False)
+    old_ids = json.loads((tmp_path / "new/id_map.json").read_bytes())["old_ids"]
+    assert old_ids == naive_prune(read(old), DOCUMENTS[:50] + DOCUMENTS[50:] * 9, 330)
+    assert old_ids != naive_prune(read(old), DOCUMENTS, 330)
 
 
 def test_a_corpus_of_too_few_documents_is_refused(old, tmp_path):

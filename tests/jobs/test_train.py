@@ -168,7 +168,7 @@ def test_a_result_that_lacks_a_file_is_completed(text_file, tmp_path):
 
 
 def test_an_unwritable_output_fails_before_counting(text_file, monkeypatch):
-    monkeypatch.setattr("ray_bpe.jobs.session.start_engine", pytest.fail)
+    monkeypatch.setattr("ray_bpe.jobs.lifecycle.started_engine", pytest.fail)
     path = text_file("abab")
     with pytest.raises(RayBpeError, match="cannot"):
         ray_bpe.train(path, vocab_size=258, output=path / "out")

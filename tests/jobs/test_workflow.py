@@ -11,8 +11,6 @@ from tiktoken.load import load_tiktoken_bpe
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.jobs.count import run_count
-from ray_bpe.settings.config import make_config
 
 import naive
 from helpers import END, run_facts, spelled, stored_counts, tokenizer_files
@@ -20,7 +18,7 @@ from texts import PATTERNS
 
 
 def count(**settings):
-    run_count(make_config(**settings))
+    ray_bpe.count(**settings)
 
 
 @pytest.fixture

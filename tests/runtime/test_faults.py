@@ -1,4 +1,4 @@
-"""Stalls, stragglers, throttling and blame, on threads."""
+"""Stalls, stragglers, throttling and failures, on threads."""
 
 import itertools
 import threading
@@ -8,16 +8,18 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError, heartbeat
+from ray_bpe.bpe import coordinator_server
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.shard_server import ShardServer
 from ray_bpe.bpe.supervisor import ShardSupervisor
-from ray_bpe.counts import scheduler
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.errors import PassingStorageError
-from ray_bpe.runtime import pool
+from ray_bpe.evaluation.worker import EvaluationWorker
+from ray_bpe.runtime import pool, tasks
 from ray_bpe.runtime.base import WorkerLostError
 from ray_bpe.runtime.failures import Failure, Failures
 from ray_bpe.runtime.threads import ThreadEngine
+from ray_bpe.token_shards.worker import TokenizingWorker
 
 from helpers import run_facts, tokenizer_files
 
@@ -25,9 +27,10 @@ METHODS = {
     "count": CountWorker,
     "flush": CountWorker,
     "load": ShardServer,
-    "ask": ShardServer,
+    "ask": coordinator_server,
     "round": CoordinatorServer,
 }
+OF_OTHER_JOBS = {"make": TokenizingWorker, "measure": EvaluationWorker}
 
 
 @pytest.fixture
@@ -46,13 +49,13 @@ def before(monkeypatch):
     """Have a function run before a worker's method, with the number of that call from 0."""
 
     def before(name, function):
-        method, calls = getattr(METHODS[name], name), itertools.count()
+        method, calls = getattr((METHODS | OF_OTHER_JOBS)[name], name), itertools.count()
 
         def patched(*args):
             function(next(calls))
             return method(*args)
 
-        monkeypatch.setattr(METHODS[name], name, patched)
+        monkeypatch.setattr((METHODS | OF_OTHER_JOBS)[name], name, patched)
 
     return before
 
@@ -89,7 +92,7 @@ def test_slow_honest_work_is_no_stall(method, kind, run, before):
 def test_an_idle_worker_repeats_a_hung_straggler_long_before_the_timeout(
     run, before, hang, monkeypatch, caplog
 ):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(tasks, "PATIENCE_SECONDS", 0.2)
     caplog.set_level("INFO", "ray_bpe")
     before("count", lambda call: call == 4 and hang())
     run(stall_timeout=10_000)
@@ -97,7 +100,7 @@ def test_an_idle_worker_repeats_a_hung_straggler_long_before_the_timeout(
 
 
 def test_a_straggler_that_finishes_second_is_not_counted_twice(run, monkeypatch):
-    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(tasks, "PATIENCE_SECONDS", 0.2)
     count, repeated, numbers = CountWorker.count, threading.Event(), []
 
     def slow_to_answer(self, target, number, *more):
@@ -198,13 +201,40 @@ def test_counts_that_go_with_a_bad_node_are_counted_again(run, started, monkeypa
     assert run(workers=3, no_checkpoint=True, split_size="20kB")["workers_lost"] == 2
 
 
-def test_work_that_failed_waits_for_another_node_and_then_blames_its_own():
-    blame, workers = Failures(), [("a1", "a"), ("a2", "a"), ("b1", "b")]
-    assert blame.charge("split", Failure("a1", "a", last_alive=1, noticed=2)) == 1
-    assert blame.charge("split", Failure("a2", "a", last_alive=1, noticed=3)) == 1
-    assert [blame.suits("split", worker, workers) for worker in workers] == [False, False, True]
-    assert [blame.suits("split", worker, workers[:2]) for worker in workers[:2]] == [False, True]
+def test_work_that_failed_waits_for_another_node_and_then_failuress_its_own():
+    failures, workers = Failures(), [("a1", "a"), ("a2", "a"), ("b1", "b")]
+    assert failures.charge("split", Failure("a1", "a", last_alive=1, noticed=2)) == 1
+    assert failures.charge("split", Failure("a2", "a", last_alive=1, noticed=3)) == 1
+    assert [failures.suits("split", worker, workers) for worker in workers] == [False, False, True]
+    assert [failures.suits("split", worker, workers[:2]) for worker in workers[:2]] == [False, True]
     for moment in (4, 6):
-        assert blame.suspect_node("split") is None
-        blame.charge("split", Failure(f"a{moment}", "a", moment, moment + 1))
-    assert blame.suspect_node("split") == "a"
+        assert failures.suspect_node("split") is None
+        failures.charge("split", Failure(f"a{moment}", "a", moment, moment + 1))
+    assert failures.suspect_node("split") == "a"
+
+
+@pytest.mark.parametrize("job", ["tokenize", "evaluate"])
+def test_other_jobs_outlive_a_lost_worker_and_a_straggler(
+    job, corpus, clean_files, before, hang, tmp_path, monkeypatch, caplog
+):
+    def run(**more):
+        settings = {
+            "split_size": "100kB",
+            "shard_size": "100kB",
+            "layout": "megatron",
+            "workers": 2,
+        }
+        return getattr(ray_bpe, job)(tmp_path / "model.json", corpus, **settings, **more)
+
+    def fault(call):
+        if call == 1:
+            raise MemoryError
+        return call == 4 and hang()
+
+    (tmp_path / "model.json").write_bytes(clean_files["model.json"])
+    expected = run(output=tmp_path / "clean")
+    monkeypatch.setattr(tasks, "PATIENCE_SECONDS", 0.2)
+    caplog.set_level("INFO", "ray_bpe")
+    before({"tokenize": "make", "evaluate": "measure"}[job], fault)
+    assert run(output=tmp_path / "out") == expected
+    assert "out of memory" in caplog.text and "Another worker repeats" in caplog.text

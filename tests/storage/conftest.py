@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_bpe.storage import location
+from ray_bpe.storage import requests
 
 import stores
 
@@ -15,7 +15,7 @@ def hurried(module, sleep):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(location, "BACKOFF_SECONDS", (0, 0))
+    monkeypatch.setattr(requests, "BACKOFF_SECONDS", (0, 0))
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from ray_bpe import heartbeat
 from ray_bpe.corpus.files import list_files
 from ray_bpe.errors import ConfigError, InputError, PassingStorageError, StorageError
-from ray_bpe.storage import location
+from ray_bpe.storage import location, requests
 from ray_bpe.storage.drivers.base import Driver
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.streams import read_whole
@@ -80,9 +80,8 @@ def test_entries_have_sizes_and_times_and_stamps_are_those_of_the_first_release(
     touch(tmp_path / "a.txt")
     (tmp_path / "b").mkdir()
     os.utime(tmp_path / "a.txt", (5, 1234.5))
-    file, folder = Location.of(tmp_path).entries()
-    assert file == (Location.of(tmp_path / "a.txt"), 4, 1234.5, False) and folder.is_folder
-    assert Location.of(tmp_path / "none").entries() == []
+    assert [child.name for child in Location.of(tmp_path).children()] == ["a.txt", "b"]
+    assert Location.of(tmp_path / "none").children() == []
     assert list_files([str(tmp_path)], {})[0].stamp == "1234.5"
 
 
@@ -106,11 +105,11 @@ def test_a_listing_that_hangs_is_given_up(tmp_path, monkeypatch):
 
 
 def test_a_worker_beats_while_it_waits_to_try_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(location, "BACKOFF_SECONDS", (0.01,))
+    monkeypatch.setattr(requests, "BACKOFF_SECONDS", (0.01,))
     beats = []
 
     def request():
-        beats.append((heartbeat.current().beats, time.monotonic()))
+        beats.append((heartbeat.CURRENT.get().beats, time.monotonic()))
         raise TimeoutError
 
     with pytest.raises(PassingStorageError):

@@ -148,7 +148,7 @@ def test_a_change_of_the_same_size_is_counted_again(store, tmp_path):
 def test_a_slow_download_beats_and_a_hung_one_does_not(store):
     store.put("a.txt", bytes(20_000))
     (file,) = listed(store, "a.txt")
-    store.pause, own = 0.01, heartbeat.current()
+    store.pause, own = 0.01, heartbeat.CURRENT.get()
     before = own.beats
     assert content(file) == bytes(20_000)
     assert own.beats - before > 5
@@ -172,9 +172,6 @@ def test_s3_reads_are_conditional_and_need_no_look_up(store):
     store.fault = lambda request: conditions.append(request.headers["If-Match"])
     assert content(file) == b"text"
     assert conditions == [f'"{file.stamp}"']
-    (entry,) = Location.of(store.root, store.options).entries()
-    assert (entry.location.name, entry.size, entry.is_folder) == ("a.txt", 4, False)
-    assert entry.modified > 1.7e9
 
 
 @only("s3", "gcs")

@@ -9,9 +9,9 @@ from datatrove.data import Document
 from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokenizer
 
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.storage.location import Location
+from ray_bpe.storage import versioned
 from ray_bpe.token_shards import layouts
-from ray_bpe.token_shards.folder import read_manifest
+from ray_bpe.token_shards.folder import Manifest
 
 from helpers import END, ROOT
 from shard_readers import read_documents, read_shards, shard_files, tokenize, write_jsonl
@@ -104,6 +104,8 @@ def test_a_length_that_the_index_cannot_hold_is_an_error(small, corpus, tmp_path
 
 def test_version_1_of_the_manifest_opens():
     folder = ROOT / "tests/fixtures/shards-v1"
-    manifest = read_manifest(Location.of(folder))
+    manifest = versioned.parse(
+        "manifest", 1, (folder / "manifest.json").read_bytes(), Manifest, folder
+    )
     assert (manifest.layout, manifest.documents, manifest.tokens) == ("megatron", 2, 6)
     assert read_shards(folder) == [[[256, 257, manifest.eos_id], [48, 97, manifest.eos_id]]]

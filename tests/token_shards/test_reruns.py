@@ -12,10 +12,8 @@ import pytest
 import s3fs
 
 from ray_bpe.cli import cli
-from ray_bpe.errors import ConfigError, InputError, StorageError
-from ray_bpe.storage.location import Location
+from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.storage.versioned import NewerFormatError
-from ray_bpe.token_shards.folder import ShardFolder
 from ray_bpe.token_shards.worker import TokenizingWorker
 
 import stores
@@ -133,12 +131,6 @@ def test_of_two_racing_runs_one_has_the_folder(small, texts, tmp_path):
         ]
     assert {type(run.exception()) for run in runs} == {type(None), ConfigError}
     assert len(read_documents(tmp_path / "o")) == 80
-
-
-def test_a_worker_of_an_older_run_may_not_write(run, tmp_path):
-    run()
-    with pytest.raises(StorageError, match="another run has taken over"):
-        ShardFolder(Location.of(tmp_path / "o"), "older").check_claim()
 
 
 def test_a_job_on_ray_from_s3_to_s3_outlives_a_worker(small, texts, run, tmp_path):

@@ -1,4 +1,4 @@
-"""This module defines what a round starts from: the merges so far, and the rules.
+"""What a round starts from: the merges so far, and the rules.
 
 Training works on symbols, not ids. Symbols are numbered in tie order: characters beyond ASCII by
 code point, then the starting vocabulary by id, then merges as they are learned. So the smallest
@@ -80,7 +80,7 @@ class Rules:
 
     tie_break: TieBreak | Literal["first_seen"] = "smallest_pair_id"
     floor: int = 1  # pairs that count less are never merged
-    taken: frozenset[bytes] = field(default_factory=frozenset)  # no merge may spell one of these
+    existing_tokens: frozenset[bytes] = frozenset()  # no merge may spell one of these
     window_size: int | None = None  # K, the number of leading pairs; by default it grows
     bounds: CoordinatorBounds = field(default_factory=CoordinatorBounds)
     byte_ranks: bytes = bytes(range(256))  # by byte: its place in the order of `largest_content`

@@ -6,9 +6,10 @@ import pytest
 from ray_bpe.bpe.core.coordinator import Coordinator
 from ray_bpe.bpe.core.history import Rules
 from ray_bpe.bpe.core.learner import Learner
-from ray_bpe.bpe.core.local import LocalShards
+from ray_bpe.bpe.core.shard import shards_of
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.runtime.threads import LocalGroup
 from ray_bpe.tokenizer.model import Model
 
 UNTRAINED = Model.untrained(None, unit="unicode")
@@ -16,7 +17,7 @@ UNTRAINED = Model.untrained(None, unit="unicode")
 
 def learner_of(words, base=UNTRAINED, cap=None):
     inventory = Counts(Strings.of_texts(words), np.array(list(words.values())))
-    coordinator = Coordinator(LocalShards(inventory, 2))
+    coordinator = Coordinator(LocalGroup(shards_of(inventory, 2)))
     code_points, totals = coordinator.character_counts()
     characters = dict(zip(code_points.tolist(), totals.tolist(), strict=True))
     return Learner(base, lambda r: coordinator.round(r).merges, Rules(), characters, cap)
