@@ -177,8 +177,9 @@ def _check_same_source(
     source: Source, spec: Spec, pretokenizer: Pretokenizer, found: list[Stored]
 ) -> None:
     """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
-    asked = vars(source)
-    keys = [key for key in ("max_bytes", "text_field", "format", "encoding") if asked[key]]
+    keys = [
+        key for key in ("max_bytes", "text_field", "format", "encoding") if getattr(source, key)
+    ]
     if source.where is not None or spec.where:
         keys.append("where")
     wanted = stored_settings(source, spec, pretokenizer) | {"paths": _paths(source, spec)}

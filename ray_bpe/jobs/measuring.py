@@ -7,6 +7,7 @@ from functools import partial
 from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import check_totals
+from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.interface import AnyTokenizer
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
@@ -26,6 +27,8 @@ class Measuring(Job[S, Usages, R]):
         """By default they are the spec's, and each plain input is one, named by its path."""
         plain = [Source(name=redact(url), paths=(url,)) for url in self.spec.inputs]
         check_distinct("the input", (source.name for source in plain))
+        if not (plain or self.spec.sources):
+            raise ConfigError("there is no input: pass --input, or set sources in the config file")
         listed = list_whole_sources(self.spec, sources or self.spec.sources or plain, own_urls)
         self.sources: dict[str, Listed] = {each.source.name: each for each in listed}
 

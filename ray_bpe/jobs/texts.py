@@ -73,10 +73,10 @@ class TrainOnTexts(Train):
     def __init__(self, spec: TrainSpec, texts: Any) -> None:
         super().__init__(spec)
         self._texts = texts
+        if spec.superwords_after:
+            raise ConfigError("superwords_after reads the corpus twice: save the texts as files")
 
     def stored_counts(self) -> list[Location]:
-        if self.spec.superwords_after:
-            raise ConfigError("superwords_after reads the corpus twice: save the texts as files")
         source, root = (
             _source_of(self._texts, self.spec),
             checkpoint_of(self.spec) or self._scratch(),

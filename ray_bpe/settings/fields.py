@@ -42,7 +42,9 @@ class Group:
 
     def as_group(self, group: type[G]) -> G:
         """Return the settings that another group shares, with its defaults for the rest."""
-        return group(**{key: vars(self)[key] for key in settings_of(group) if key in vars(self)})
+        return group(
+            **{key: getattr(self, key) for key in settings_of(group) if hasattr(self, key)}
+        )
 
 
 class About(NamedTuple):

@@ -61,7 +61,7 @@ class Output(abc.ABC):
         unwanted = self.present() - {record, *kept}
         (folder / record).write(claim) if claim else (folder / record).delete()
         for some in unwanted.intersection(self.main_files), unwanted.difference(self.main_files):
-            list(side_by_side(Leased.delete, (folder / name for name in some)))
+            list(side_by_side(lambda name: (folder / name).delete(), some))
 
     def commit(
         self,

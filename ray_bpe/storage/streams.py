@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from ray_bpe.errors import ChangedFileError, MissingFileError, StorageError
+from ray_bpe.storage.drivers import Memory
 from ray_bpe.storage.drivers.base import Driver, Target, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.location import Location
@@ -98,7 +99,7 @@ class _Version:
 
     def _is_listed_so(self) -> bool:
         """Some file systems spell a time in one way in a listing, and in another in a look-up."""
-        if self.location.is_local or type(self.location.driver) is not Driver:
+        if self.location.is_local or type(self.location.driver) not in (Driver, Memory):
             return False
         listing = self.location.parent.listing()
         wanted = (self.location.path, self.target.stamp)

@@ -10,8 +10,8 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.bpe import shard_server as workers
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
+from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.supervisor import assign
 from ray_bpe.counts.buckets import into_buckets
 from ray_bpe.counts.files import NewFile, read_counts
@@ -71,13 +71,13 @@ def test_the_latest_split_can_be_told_from_the_earlier_ones(rng, monkeypatch):
 def test_each_pretoken_is_held_by_one_shard(
     no_checkpoint, corpus, real_documents, tmp_path, monkeypatch
 ):
-    held, shard = [], workers.Shard
+    held, shard = [], Shard.__init__
 
-    def recorded(words, bounds):
+    def recorded(self, words, bounds):
         held.append(as_counter(words := list(words)))
-        return shard(words, bounds)
+        shard(self, words, bounds)
 
-    monkeypatch.setattr(workers, "Shard", recorded)
+    monkeypatch.setattr(Shard, "__init__", recorded)
     settings = {"workers": 5, "split_size": "50kB", "no_checkpoint": no_checkpoint}
     ray_bpe.train(corpus, vocab_size=260, output=tmp_path / "out", **settings)
     expected = naive.count(real_documents, PATTERNS["gpt2"])

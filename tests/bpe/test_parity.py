@@ -115,7 +115,7 @@ def test_lost_workers_and_an_interruption_change_nothing(settings, sabotage, cap
 def test_a_stored_log_of_turns_resumes(settings, tmp_path, monkeypatch):
     """The fixture holds the first 40 merges of this run. Never make it again."""
     stored = ROOT / "tests/fixtures/parity-merges-v1.json"
-    read = rounds._read_ledger
+    read = rounds.read_merges
     assert len(read(Location.of(stored)).turns) == 40
 
     def planted(file):
@@ -123,7 +123,7 @@ def test_a_stored_log_of_turns_resumes(settings, tmp_path, monkeypatch):
         shutil.copy(stored, file.path)
         return read(file)
 
-    monkeypatch.setattr(rounds, "_read_ledger", planted)
+    monkeypatch.setattr(rounds, "read_merges", planted)
     assert result_of(settings, parity_window=9) == expected(window=9)
     assert sum(r["merges"] for r in run_facts(tmp_path / "out")["round_details"]) == MERGES - 40
 

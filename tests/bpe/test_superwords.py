@@ -134,7 +134,7 @@ def test_lost_workers_and_an_interruption_change_nothing(rng, tmp_path, sabotage
     settings = {"vocab_size": 327, "superwords_after": 276, "hot_pair_window_size": 4, "workers": 2}
 
     def holds_sentences(server):
-        return any(isinstance(shard, SentenceShard) for shard in server._shards)
+        return any(isinstance(shard, SentenceShard) for shard in server.shards)
 
     sabotage({12: "run"}, holds_sentences)
     with pytest.raises(ZeroDivisionError):

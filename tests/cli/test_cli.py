@@ -11,8 +11,9 @@ import pytest
 import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.cli.jobs import evaluate, tokenize, train
-from ray_bpe.settings.config import Config, make_config
+from ray_bpe.settings.config import Config, make_config, make_spec
 from ray_bpe.settings.fields import settings_of
+from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.credentials import redact
 
 from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
@@ -146,7 +147,7 @@ def test_flags_override_the_file(encoding, tmp_path):
 def test_a_bad_file_names_its_cause(text, cause, tmp_path):
     (tmp_path / "c.yaml").write_bytes(text)
     with pytest.raises(RayBpeError, match=cause):
-        make_config(tmp_path / "c.yaml")
+        make_spec(TrainSpec, tmp_path / "c.yaml")
 
 
 def test_python_settings_are_checked_alike(corpus):

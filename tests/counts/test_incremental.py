@@ -137,12 +137,12 @@ def test_racing_counts_leave_usable_counts(folder, tmp_path, rng):
     expected, clean = expected_counts(folder), ray_bpe.train(folder, vocab_size=300)
     for output in (tmp_path / str(number) for number in range(6)):
         configs = [
-            dict(
-                inputs=folder,
-                output=output,
-                split_size=rng.choice([3000, 10_000, 10**6]),
-                checkpoint_interval=rng.choice([0, 0.01, 100]),
-            )
+            {
+                "inputs": folder,
+                "output": output,
+                "split_size": rng.choice([3000, 10_000, 10**6]),
+                "checkpoint_interval": rng.choice([0, 0.01, 100]),
+            }
             for _ in range(3)
         ]
         assert race(*(lambda config=config: ray_bpe.count(**config) for config in configs)) == []

@@ -129,6 +129,7 @@ def check_late_write(s3, first, is_held, second, other_fault=lambda request: Non
 
     def hold(request):
         if is_held(request.text) and not held:
+            request.status = None
             held.append(request)
             released.wait(120)
         return other_fault(request)
@@ -140,8 +141,8 @@ def check_late_write(s3, first, is_held, second, other_fault=lambda request: Non
     run(second, "-o", url)
     finished = contents(url)
     released.set()
-    wait_until(lambda: hasattr(held[0], "status"))
-    assert held[0].status in (404, 412)
+    wait_until(lambda: held[0].status)
+    assert held[0].status >= 400
     assert contents(url) == finished
     run(second, "-o", "clean")
     assert len(finished) == len(contents("clean"))

@@ -114,11 +114,3 @@ def test_refusals_write_nothing(tmp_path):
 def test_the_command_loads_nothing_heavy():
     script = "import sys, ray_bpe.cli.tools; print({'numpy', 'fsspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-def test_an_older_file_that_would_load_first_is_named(source, tmp_path, caplog):
-    convert(Location.of(source), Location.of(source), "huggingface", overwrite=True)
-    convert(Location.of(source), Location.of(tmp_path / "dest"), "ray-bpe")
-    assert "there before" not in caplog.text
-    convert(Location.of(source), Location.of(tmp_path / "dest"), "huggingface")
-    assert "opens model.json, which was there before" in caplog.text

@@ -1,19 +1,18 @@
 """What `ray-bpe submit` ships and refuses. These tests need no cluster."""
 
+import dataclasses
 import socket
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
-import msgspec
 import pytest
 from packaging.requirements import Requirement
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.jobs import job_package
 from ray_bpe.settings.config import make_config
-from ray_bpe.settings.inputs import ReadOptions
 
 from helpers import ROOT, run_cli
 
@@ -56,7 +55,7 @@ def test_settings_arrive_unchanged_but_for_the_address(tmp_path):
     )
     job_package.pack(config, tmp_path)
     arrived = make_config(tmp_path / job_package.SETTINGS_FILE)
-    assert arrived == msgspec.structs.replace(config, address=None)
+    assert arrived == dataclasses.replace(config, address=None)
 
 
 def test_every_module_is_packed_and_no_bytecode(tmp_path):
@@ -154,4 +153,4 @@ def test_help_imports_no_heavy_library():
 def test_a_csv_is_read_on_the_cluster_as_it_would_be_here(given, tmp_path):
     job_package.pack(make_config(inputs="s3://b/news.csv", **given), tmp_path)
     arrived = make_config(tmp_path / job_package.SETTINGS_FILE)
-    assert arrived.options(ReadOptions).names_fields == bool(given)
+    assert arrived.names_fields == bool(given)

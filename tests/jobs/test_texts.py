@@ -128,7 +128,7 @@ def test_a_failing_iterable_leaves_the_earlier_counts(counted, tmp_path):
     before = counted(TEXTS)
     with pytest.raises(KeyError, match="mine"):
         counted(failing(), worker_memory=1000)
-    with pytest.raises(RayBpeError, match="holds counts already"):
+    with pytest.raises(RayBpeError, match="holds counts of 'texts'"):
         ray_bpe.count(texts=failing(), output=tmp_path / "counts")
     assert stored_counts(tmp_path / "counts") == before
 

@@ -72,7 +72,7 @@ def test_a_prefix_that_fails_is_an_error(store, status):
     fill(store)
     store.fault = lambda request: "web/b" in request.text and "*" not in request.text and status
     folder = Location.of(f"{store.root}/web/b", store.options)
-    for ask in (lambda: listed(store, "web/*/*.txt"), folder.children, folder.entries):
+    for ask in (lambda: listed(store, "web/*/*.txt"), folder.children, folder.listing):
         with pytest.raises(StorageError, match="web/b") as failure:
             ask()
         error = pickle.loads(pickle.dumps(failure.value))
