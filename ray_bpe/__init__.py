@@ -20,21 +20,14 @@ if TYPE_CHECKING:
     from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _HOMES = {
-    "BpeModel": "compat.model",
-    "BpeTrainer": "compat.trainer",
-    "Config": "settings.config",
-    "PreTokenizer": "compat.words",
-    "RayBpeError": "errors",
-    "Tokenizer": "tokenizer.tokenizer",
-    "WordCounter": "compat.words",
-    "count": "api",
-    "evaluate": "api",
-    "load": "api",
-    "load_merges": "compat.textbook",
-    "save_merges": "compat.textbook",
-    "tokenize": "api",
-    "train": "api",
-    "train_bpe": "compat.textbook",
+    "api": ("count", "evaluate", "load", "tokenize", "train"),
+    "compat.model": ("BpeModel",),
+    "compat.textbook": ("load_merges", "save_merges", "train_bpe"),
+    "compat.trainer": ("BpeTrainer",),
+    "compat.words": ("PreTokenizer", "WordCounter"),
+    "errors": ("RayBpeError",),
+    "settings.config": ("Config",),
+    "tokenizer.tokenizer": ("Tokenizer",),
 }
 
 __all__ = [
@@ -57,9 +50,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ray_bpe' has no attribute {name!r}")
-    return getattr(import_module(f"ray_bpe.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ray_bpe.{home}"), name)
+    raise AttributeError(f"module 'ray_bpe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

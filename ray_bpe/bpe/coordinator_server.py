@@ -3,47 +3,37 @@
 It imports no reader and no storage, since that actor starts while the workers already count.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from ray_bpe.bpe.core.coordinator import Coordinator, Round
 from ray_bpe.bpe.core.history import Request
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.jit import Int64s
-from ray_bpe.runtime.base import Group, P, R
+from ray_bpe.runtime.base import Group, R
+from ray_bpe.runtime.host import Call
 
 
 class HasShards(Protocol):
     shards: list[Shard]
 
 
-class Shards(NamedTuple):
+@dataclass
+class Shards(Group[Shard]):
     """The shards that have certain numbers, on all workers."""
 
     workers: Group[HasShards]
     numbers: Sequence[int] = (0,)
 
-    def reduce(
-        self,
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[Shard, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        return self.workers.reduce(total, ask, self.numbers, total, method, *args, **kwargs)
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
+        return self.workers.reduce(total, ask, self.numbers, total, call)
 
 
 def ask(
-    worker: HasShards,
-    numbers: Sequence[int],
-    total: Callable[[Iterable[R]], R],
-    method: Callable[Concatenate[Shard, P], R],
-    /,
-    *args: P.args,
-    **kwargs: P.kwargs,
+    worker: HasShards, numbers: Sequence[int], total: Callable[[Iterable[R]], R], call: Call
 ) -> R:
-    replies = (method(worker.shards[number], *args, **kwargs) for number in numbers)
+    replies: Iterator[R] = (call.on(worker.shards[number]) for number in numbers)
     return next(replies) if len(numbers) == 1 else total(replies)
 
 

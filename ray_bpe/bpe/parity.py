@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Group, R
+from ray_bpe.runtime.host import Call
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.words import NO_MERGES
 
@@ -80,18 +81,16 @@ class TextShard(Shard):
         return length
 
 
-class Text:
+class Text(Group[Shard]):
     """All shards of one text. Whatever floor a caller names, they get those of all languages."""
 
     def __init__(self, shards: Group[Shard]) -> None:
         self.floors = Thresholds(())
         self._shards = shards
 
-    def reduce(
-        self, total: Callable[[Iterable[R]], R], method: Any, /, *args: Any, **kwargs: Any
-    ) -> R:
-        history, _, *rest = args
-        return self._shards.reduce(total, method, history, self.floors, *rest, **kwargs)
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
+        history, _, *rest = call.args
+        return self._shards.total_of(total, call._replace(args=(history, self.floors, *rest)))
 
     def length(self, history: History) -> int:
         shards = cast(Group[TextShard], self._shards)
@@ -127,10 +126,8 @@ class InTurns:
             fragments, thresholds, is_whole = self._gather(asked, log, stats)
             asked = request if is_whole else replace(request, wanted=1)
             room = asked.wanted * self._balance.languages + self._balance.window
-            turns, started = (
-                Turns.after(log, room, self._balance, first_lengths),
-                time.perf_counter(),
-            )
+            turns = Turns.after(log, room, self._balance, first_lengths)
+            started = time.perf_counter()
             learned, starved = learn_in_turns(fragments, asked, thresholds.counts, turns, lengths)
             stats.coordinator_seconds += time.perf_counter() - started
             merges, log = learned.merges, turns.log[: turns.size[0]]
@@ -195,7 +192,7 @@ class InTurns:
             left = max(budget - symbols, 0)
             arguments = request.history, text.floors, keys, thresholds, left
             total = partial(sum_fragments, most_bytes=left * packing.width)
-            if (fragments := text.reduce(total, Shard.fragments, *arguments)) is None:
+            if (fragments := text.total_of(total, Call(Shard.fragments, arguments, {}))) is None:
                 symbols = budget + 1
             else:
                 words = packing.unpack(fragments.strings)
@@ -219,7 +216,8 @@ class InTurns:
         fragments = [_NO_FRAGMENTS] * len(self._texts)
         for language, (keys, _, _) in enumerate(hot):
             text = self._texts[language]
-            counts = text.reduce(sum_arrays, Shard.pair_counts, request.history, text.floors, keys)
+            call = Call(Shard.pair_counts, (request.history, text.floors, keys), {})
+            counts = text.total_of(sum_arrays, call)
             # A key is the bytes of its two symbols.
             pairs = Strings(keys.view(np.uint8), keys.itemsize * np.arange(len(keys) + 1))
             fragments[language] = Counts(pairs, counts)
@@ -230,8 +228,8 @@ class ParityCoordinator(Coordinator):
     """Any ordinary rounds come first, on the sum of the languages."""
 
     def __init__(self, balance: Balance, shards: Shards) -> None:
-        super().__init__(shards._replace(numbers=range(balance.languages)))
-        texts = [shards._replace(numbers=[text]) for text in range(balance.texts)]
+        super().__init__(Shards(shards.workers, range(balance.languages)))
+        texts = [Shards(shards.workers, [text]) for text in range(balance.texts)]
         self._after, self._in_turns = balance.after, InTurns(texts, balance)
 
     def round(self, request: Request) -> Round:

@@ -33,8 +33,7 @@ def flags(*each: Flag) -> Callable[[Command], Command]:
 
 
 def flags_of(group: type[Group], without: Collection[str] = ()) -> list[Flag]:
-    settings = settings_of(group).values()
-    return [_flag_of(s) for s in settings if s.about.help and s.key not in without]
+    return [_flag_of(k, s) for k, s in settings_of(group).items() if s.help and k not in without]
 
 
 def spec_of(kind: type[S], given: dict[str, Any]) -> S:
@@ -66,13 +65,13 @@ def _without_unset(given: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value not in ((), {}, False)}
 
 
-def _flag_of(setting: Setting) -> Flag:
-    about, choices = setting.about, setting.choices
-    names = f"{about.flag or '--' + setting.key.replace('_', '-')} {setting.key}"
+def _flag_of(key: str, setting: Setting) -> Flag:
+    choices = setting.choices
+    names = f"{setting.flag or '--' + key.replace('_', '-')} {key}"
     if setting.default == {}:
-        return storage_flag(names, about.help)
-    repeats = setting.is_list and about.repeats
-    help = about.help.replace("{choices}", ", ".join(choices))
+        return storage_flag(names, setting.help)
+    repeats = setting.is_list and setting.repeats
+    help = setting.help.replace("{choices}", ", ".join(choices))
     if repeats:
         text, bracket, default = help.partition("  [")
         help = f"{text} Repeatable.{bracket}{default}"
@@ -80,8 +79,8 @@ def _flag_of(setting: Setting) -> Flag:
         return click.option(*names.split(), is_flag=True, help=help)
     if setting.default not in (None, ()):
         help += f"  [default: {str(setting.default).removesuffix('.0')}]"
-    metavar = about.metavar or "|".join(choices)
-    if setting.key in ("pattern", "regex"):
+    metavar = setting.metavar or "|".join(choices)
+    if key in ("pattern", "regex"):
         return _one_pattern_flag(*names.split(), metavar=metavar, help=help)
     return click.option(*names.split(), metavar=metavar, multiple=repeats, help=help)
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ray_bpe.corpus.files import COLUMNAR, File
@@ -41,6 +42,21 @@ class Split(NamedTuple):
         (file, start, end, *_), *others = self.segments
         place = f" (bytes {start:,} to {end:,})" if end - start < file.size else ""
         return f"{file.location}{place}" + (f" and {len(others)} more" if others else "")
+
+
+@dataclass(frozen=True, eq=False)
+class SplitTask:
+    """The base of tasks that read one split."""
+
+    split: Split
+
+    @property
+    def description(self) -> str:
+        return self.split.description
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.split.stored_bytes
 
 
 def default_split_size(files: Sequence[File]) -> int:

@@ -1,7 +1,7 @@
 """The count files that a worker holds, and reading any count file, wherever it is."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ray_bpe.counts.buckets import rows_for, within
 from ray_bpe.counts.files import CountFile, NewFile, read_counts
@@ -9,12 +9,9 @@ from ray_bpe.jit import Int64s
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Peer, WorkerLostError
+from ray_bpe.runtime.host import Call
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
-
-
-class HasCache(Protocol):
-    cache: "CountCache"
 
 
 class CountRef(NamedTuple):
@@ -22,7 +19,7 @@ class CountRef(NamedTuple):
 
     file: CountFile
     folder: Location | None
-    holder: Peer[HasCache] | None
+    holder: Peer | None
     multiplier: int = 1
 
 
@@ -61,7 +58,7 @@ class CountCache:
         held = self.held_rows(file, hashes)
         if held is None and holder:
             try:
-                held = holder.peek(_held_rows, file, hashes)
+                held = holder.peek(Call(_held_rows, (file, hashes), {}))
             except WorkerLostError:
                 if folder is None:
                     raise
@@ -88,5 +85,6 @@ def rows_in(kept: InMemory | OnDisk, rows: range) -> Counts:
     return Counts(strings, kept.slice(counts, rows.start, rows.stop))
 
 
-def _held_rows(worker: HasCache, file: CountFile, hashes: HashRange) -> Counts | None:
-    return worker.cache.held_rows(file, hashes)
+def _held_rows(worker: Any, file: CountFile, hashes: HashRange) -> Counts | None:
+    cache: CountCache = worker.cache
+    return cache.held_rows(file, hashes)

@@ -79,9 +79,11 @@ def carry_over(
         for at, record in corpus.earlier.items()
         if record.folder_settings == corpus.record.folder_settings and coverage.gaps()
         for old in _old_parts(at, record, files, reading)
-        if old.part.serves(reading.on_invalid) and coverage.has_room_for(old.part.segments)
+        if old.part.serves(reading.on_invalid)
     ]
     found.sort(key=lambda old: -old.part.stored_bytes)
+    gaps = Coverage(coverage.gaps())
+    found = [old for old in found if gaps.claim(old.part.segments)]
     copy = partial(_copy_if_sound, target=Target(0, folder, reading.on_invalid, pool.wanted))
     for reply in run_tasks(pool, copy, found):
         old, copies = reply.task.part, reply.result

@@ -91,24 +91,13 @@ class Coverage:
 
     def claim(self, segments: Sequence[Covered]) -> bool:
         """Take a part's segments out of the gaps, if every one of them lies within a gap."""
-        changed = self._gaps_without(segments)
-        self._gaps.update(changed or {})
-        return changed is not None
-
-    def has_room_for(self, segments: Sequence[Covered]) -> bool:
-        return self._gaps_without(segments) is not None
+        changed = {key: self._gaps.get(key, []).copy() for key in set(map(_key, segments))}
+        if fits := all(_take_out(changed[_key(segment)], segment) for segment in segments):
+            self._gaps.update(changed)
+        return fits
 
     def gaps(self) -> list[Segment]:
         return [gap for gaps in self._gaps.values() for gap in gaps]
-
-    def _gaps_without(self, segments: Sequence[Covered]) -> dict[Hashable, list[Segment]] | None:
-        changed: dict[Hashable, list[Segment]] = {}
-        for segment in segments:
-            if (key := _key(segment)) not in changed:
-                changed[key] = self._gaps.get(key, []).copy()
-            if not _take_out(changed[key], segment):
-                return None
-        return changed
 
 
 def _key(segment: Covered) -> Hashable:

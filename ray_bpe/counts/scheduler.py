@@ -12,9 +12,9 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from ray_bpe.corpus.splits import Split
+from ray_bpe.corpus.splits import Split, SplitTask
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.worker import CountWorker, Saved, Target
 from ray_bpe.runtime.base import Actor
@@ -25,19 +25,11 @@ from ray_bpe.runtime.tasks import Reply, TaskRunner
 Worker = Actor[CountWorker]
 
 
-class _Count(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Count(SplitTask):
     number: int
     source: int
-    split: Split
     is_flush: bool = False  # then it saves this split and those that followed it
-
-    @property
-    def description(self) -> str:
-        return self.split.description
-
-    @property
-    def stored_bytes(self) -> int:
-        return 0 if self.is_flush else self.split.stored_bytes
 
 
 class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
@@ -58,7 +50,7 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
         return not (self.waiting or self._tries or self._unflushed)
 
     def add(self, source: int, splits: Sequence[Split]) -> None:
-        self.waiting += (_Count(next(self._numbers), source, split) for split in splits)
+        self.waiting += (_Count(split, next(self._numbers), source) for split in splits)
 
     def run(self, progress: Progress | None = None, resumed_bytes: int = 0) -> None:
         """Count all that waits. If that fails, what was finished is saved first."""
@@ -78,20 +70,20 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
             return None
         first, since = self._unflushed[worker]
         is_due = is_idle or time.monotonic() - since >= self._interval
-        return first._replace(is_flush=True) if is_due else None
+        return replace(first, is_flush=True) if is_due else None
 
     def has_chores(self) -> bool:
         return bool(self._unflushed)
 
     def _call(self, worker: Worker, task: _Count) -> Future[list[Saved]]:
-        accepted, (number, source, split, is_flush) = self._accepted.get(worker), task
-        if is_flush:
+        accepted, source, split = self._accepted.get(worker), task.source, task.split
+        if task.is_flush:
             return worker.call(CountWorker.flush, accepted)
         self._unflushed.setdefault(worker, (task, time.monotonic()))
         self.unstored_since.setdefault(worker, time.monotonic())
         folder = self._corpora[source].folder
         target = Target(source, folder, split.reading.on_invalid, self._pool.wanted)
-        return worker.call(CountWorker.count, target, number, split, accepted)
+        return worker.call(CountWorker.count, target, task.number, split, accepted)
 
     def _record(self, reply: Reply[CountWorker, _Count, list[Saved]]) -> None:
         worker, task, saved, is_first = reply

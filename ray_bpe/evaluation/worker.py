@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ray_bpe import limits
 from ray_bpe.corpus.reader import Reader, check_lengths
-from ray_bpe.corpus.splits import Segment, Split
+from ray_bpe.corpus.splits import Segment, Split, SplitTask
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.interface import AnyTokenizer
@@ -91,18 +92,10 @@ class Meter:
         yield _batch([b"".join(held)], segment)
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Task(SplitTask):
     tokenizer: int
     source: str
-    split: Split
-
-    @property
-    def description(self) -> str:
-        return self.split.description
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.split.stored_bytes
 
 
 class EvaluationWorker:

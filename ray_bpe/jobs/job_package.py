@@ -88,7 +88,7 @@ def _urls(spec: Spec) -> Iterator[tuple[str, str]]:
     yield from (("sources", url) for source in spec.sources for url in source.paths)
     yield from (("sources", source.parity_text) for source in spec.sources if source.parity_text)
     for key, setting in settings_of(type(spec)).items():
-        if setting.about.is_url and (value := getattr(spec, key)):
+        if setting.is_url and (value := getattr(spec, key)):
             yield from ((key, url) for url in (value if setting.is_list else [value]))
 
 

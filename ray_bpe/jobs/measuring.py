@@ -52,18 +52,18 @@ class Measuring(Job[S, Usages, R]):
                 (name, s) for s in make_splits(segments_of(files, reading, size), reading, size)
             ]
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
-        tasks = [Task(number, *split) for number in range(len(self.tokenizers)) for split in splits]
+        tasks = [Task(s, i, name) for i in range(len(self.tokenizers)) for name, s in splits]
         usages = [{n: Usage.empty(len(v.tokens)) for n in self.sources} for v in self.vocabularies]
         # Usages add up only in the corpus's order, so one that arrives early waits.
-        due, early = deque(tasks), dict[int, Usage]()
+        due, early = deque(tasks), dict[Task, Usage]()
         make = partial(EvaluationWorker, self.tokenizers, self.separators, self.allowance)
         with self.workers(make, len(tasks)) as pool:
             self.progress.begin("evaluating", sum(task.stored_bytes for task in tasks))
             for reply in run_tasks(pool, EvaluationWorker.measure, tasks, self.progress):
-                early[id(reply.task)] = reply.result
-                while due and id(due[0]) in early:
+                early[reply.task] = reply.result
+                while due and due[0] in early:
                     task = due.popleft()
-                    usages[task.tokenizer][task.source] += early.pop(id(task))
+                    usages[task.tokenizer][task.source] += early.pop(task)
         for name, usage in usages[0].items():
             check_totals(name, usage.totals)
         return usages

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, Generic, cast
+from typing import Any, Generic, NamedTuple, cast
 
 import ray
 from ray import exceptions
@@ -21,7 +21,7 @@ from ray_bpe.logs import log_to_stderr
 from ray_bpe.runtime.base import (
     BEAT_SECONDS,
     Actor,
-    P,
+    Group,
     Placement,
     R,
     W,
@@ -97,15 +97,12 @@ def _sum_replies(total: Callable[[Iterable[Any]], Any], *replies: Any) -> Any:
     return total(replies)
 
 
-class RayPeer(Generic[W]):
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+class RayPeer(NamedTuple):
+    handle: Any
 
-    def peek(
-        self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R:
-        (reply,) = _when_ready([self._handle.peek.remote(Call(method, args, kwargs))])
-        return cast(R, _value_of(reply))
+    def peek(self, call: Call) -> Any:
+        (reply,) = _when_ready([self.handle.peek.remote(call)])
+        return _value_of(reply)
 
 
 class RayActor(Actor[W]):
@@ -113,7 +110,7 @@ class RayActor(Actor[W]):
         super().__init__()
         self.handle = handle
 
-    def peer(self) -> RayPeer[W]:
+    def peer(self) -> RayPeer:
         return RayPeer(self.handle)
 
     def _run(self, number: int, call: Call) -> Future[Any]:
@@ -132,19 +129,12 @@ class RayActor(Actor[W]):
         return _translate(error)
 
 
-class RayGroup(Generic[W]):
+class RayGroup(Group[W]):
     def __init__(self, handles: Sequence[Any], fan_in: int) -> None:
         self._handles, self._fan_in = handles, fan_in
 
-    def reduce(
-        self,
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[W, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        stored_once = ray.put(Call(method, args, kwargs))
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
+        stored_once = ray.put(call)
         # Only the driver numbers and cancels calls, so these have a number that it never reaches.
         replies = [handle.run.remote(math.inf, stored_once) for handle in self._handles]
         if len(sums := replies) <= (fan_in := self._fan_in):

@@ -23,13 +23,11 @@ class WorkerLostError(Exception):
     """A worker died, stalled or ran out of memory. Unlike bad data, that is worth another try."""
 
 
-class Peer(Protocol[W_co]):
+class Peer(Protocol):
     """An actor as other actors see it."""
 
-    def peek(
-        self, method: Callable[Concatenate[W_co, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R:
-        """Call a method that only reads, beside whatever the worker is doing, and wait for it."""
+    def peek(self, call: Call) -> Any:
+        """Make a call that only reads, beside whatever the worker is doing, and wait for it."""
 
 
 class Actor(abc.ABC, Generic[W_co]):
@@ -46,8 +44,11 @@ class Actor(abc.ABC, Generic[W_co]):
         self, method: Callable[Concatenate[W_co, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[R]:
         """For example: `actor.call(CountWorker.measure, split)`."""
+        return self.send(Call(method, args, kwargs))
+
+    def send(self, call: Call) -> Future[Any]:
         self._calls += 1
-        return self._track(self._run(self._calls, Call(method, args, kwargs)))
+        return self._track(self._run(self._calls, call))
 
     def vitals(self) -> Future[Vitals]:
         """The answer comes once the actor has started, and does not wait for its calls."""
@@ -66,7 +67,7 @@ class Actor(abc.ABC, Generic[W_co]):
             self._end()
 
     @abc.abstractmethod
-    def peer(self) -> Peer[W_co]: ...
+    def peer(self) -> Peer: ...
 
     @abc.abstractmethod
     def _run(self, number: int, call: Call) -> Future[Any]: ...
@@ -114,6 +115,9 @@ class Group(Protocol[W_co]):
         **kwargs: P.kwargs,
     ) -> R:
         """Call a method of every worker, and `total` the replies, in any order and grouping."""
+        return self.total_of(total, Call(method, args, kwargs))
+
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R: ...
 
 
 class Shared(Protocol[R_co]):

@@ -22,6 +22,9 @@ class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
+    def on(self, worker: object) -> Any:
+        return self.method(worker, *self.args, **self.kwargs)
+
 
 class Place(NamedTuple):
     node: str  # the engine's id for it
@@ -69,7 +72,7 @@ class Host:
             self._running = None
 
     def peek(self, call: Call) -> Any:
-        return call.method(self._worker, *call.args, **call.kwargs)
+        return call.on(self._worker)
 
     def cancel(self, through: float) -> None:
         """Stop the calls with numbers up to this one, even if they have not arrived yet."""

@@ -155,6 +155,7 @@ class TaskRunner(Generic[W, T, R]):
             usual = task.stored_bytes * self._seconds_spent / self._bytes_done
             if (
                 0 < _STRAGGLING_FACTOR * usual < seconds
+                and not attempt.is_chore
                 and future not in self._cancelled
                 and self._live_tries_of(task) == 1
                 and self._pool.suits(task.description, worker)

@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic
+from typing import Any, Generic
 
 from ray_bpe.limits import usable_cpus
 from ray_bpe.runtime.base import (
     BEAT_SECONDS,
     Actor,
-    P,
+    Group,
     Placement,
     R,
     W,
@@ -37,13 +37,10 @@ class ThreadActor(Actor[W]):
     def peer(self) -> "ThreadActor[W]":
         return self
 
-    def peek(
-        self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R:
+    def peek(self, call: Call) -> Any:
         if (host := self._host) is None:
             raise WorkerLostError("it was stopped")
-        reply: R = host.peek(Call(method, args, kwargs))
-        return reply
+        return host.peek(call)
 
     def _run(self, number: int, call: Call) -> Future[Any]:
         future: Future[Any] = Future()
@@ -80,19 +77,12 @@ def _answer(host: Host, future: Future[Any], number: int, call: Call) -> None:
         future.set_exception(error)
 
 
-class _ThreadGroup(Generic[W]):
+class _ThreadGroup(Group[W]):
     def __init__(self, workers: Sequence[Actor[W]]) -> None:
         self._workers = workers
 
-    def reduce(
-        self,
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[W, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
-        calls = (worker.call(method, *args, **kwargs) for worker in self._workers)
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
+        calls = (worker.send(call) for worker in self._workers)
         # More threads at work than CPUs would only evict each other's tables from the caches.
         reply = total(_as_they_arrive(calls, at_once=usable_cpus()))
         deque(calls, maxlen=0)  # a total may stop early, and every worker is asked all the same
@@ -109,26 +99,19 @@ def _as_they_arrive(calls: Iterator[Future[R]], at_once: int) -> Iterator[R]:
             yield arrived.pop().result()
 
 
-class LocalGroup(Generic[W]):
+class LocalGroup(Group[W]):
     """Objects that are in memory already. Several get a thread each, while a call lasts."""
 
     def __init__(self, workers: Sequence[W]) -> None:
         self.workers = workers
 
-    def reduce(
-        self,
-        total: Callable[[Iterable[R]], R],
-        method: Callable[Concatenate[W, P], R],
-        /,
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> R:
+    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
         if len(self.workers) == 1:
-            return total([method(self.workers[0], *args, **kwargs)])
+            return total([call.on(self.workers[0])])
         with contextlib.closing(ThreadEngine()) as engine:
             actors = [engine.start_coordinator(_InMemory(worker).get) for worker in self.workers]
-            wait(calls := [actor.call(method, *args, **kwargs) for actor in actors])
-        return total(call.result() for call in calls)
+            wait(replies := [actor.send(call) for actor in actors])
+        return total(reply.result() for reply in replies)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     """Settings override the YAML file. A setting of None is not given."""
     _check_keys(settings, Config)
     given = {key: value for key, value in settings.items() if value is not None}
-    overridden = {rival for key in given for rival in settings_of(Config)[key].about.overrides}
+    overridden = {rival for key in given for rival in settings_of(Config)[key].overrides}
     stored = read_yaml(file) if file is not None else {}
     merged = {key: value for key, value in stored.items() if key not in overridden} | given
     for key in given.keys() & stored.keys():
@@ -122,7 +122,7 @@ def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
         elif setting.is_list and key != "sources":
             items = value if isinstance(value, list | tuple) else [value]
             value = [_plain(item) for item in items]
-        elif setting.about.metavar == SIZE:
+        elif setting.metavar == SIZE:
             value = parse_size(key, value)
         elif (choices := setting.choices) and value not in choices:
             raise ConfigError(f"{key}: {value!r} is unknown; {did_you_mean(value, choices)}")
@@ -153,6 +153,6 @@ def _check_keys(settings: Mapping[str, Any], kind: type) -> None:
     for key in settings:
         if key not in known:
             # A flag's name, such as `special`, stands for its own key and not for the likeliest.
-            meant = [k for k, setting in known.items() if setting.about.flag == f"--{key}"]
+            meant = [k for k, setting in known.items() if setting.flag == f"--{key}"]
             advice = did_you_mean(meant[0] if meant else key, known)
             raise ConfigError(f"unknown key {key!r}; {advice}")

@@ -1,16 +1,15 @@
 """How a setting is described, and how those descriptions are read from a group."""
 
+import copy
 import dataclasses
 import functools
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import (
     Annotated,
     Any,
     Literal,
     NamedTuple,
     TypeVar,
-    Union,
     dataclass_transform,
     get_args,
     get_origin,
@@ -47,23 +46,23 @@ class Group:
         )
 
 
-class About(NamedTuple):
-    """What a setting's type does not tell. A setting without help has no flag."""
-
-    help: str = ""
+class Setting(NamedTuple):
+    default: Any
+    help: str = ""  # with none, there is no flag
     metavar: str | None = None  # by default the choices, or none for a switch
     flag: str | None = None  # by default the key with dashes; several are separated by spaces
     overrides: tuple[str, ...] = ()  # keys of the config file that give way when this one is given
     is_url: bool = False  # whether it names something that a submitted job must reach
     repeats: bool = True  # for a list: whether its flag is given once for each item
+    # These follow from the field's type.
+    is_list: bool = False
+    choices: tuple[str, ...] = ()
 
 
-class Setting(NamedTuple):
-    key: str
-    default: Any
-    about: About
-    is_list: bool
-    choices: tuple[str, ...]
+def setting(default: Any, *args: Any, **options: Any) -> Any:
+    """Describe a field, with the arguments of `Setting`."""
+    about = {"setting": Setting(default, *args, **options)}
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=about)
 
 
 def settings_of(group: Any) -> dict[str, Setting]:
@@ -85,22 +84,14 @@ def keep_one(group: Group, *rivals: str) -> None:
 
 @functools.cache
 def _setting(field: dataclasses.Field[Any]) -> Setting:
-    kinds = list(_alternatives(field.type))
-    return Setting(
-        field.name,
-        field.default_factory() if callable(field.default_factory) else field.default,
-        next((note for note in get_args(field.type) if isinstance(note, About)), About()),
+    kinds = list(_parts_of(field.type))
+    described: Setting = field.metadata.get("setting") or Setting(field.default)
+    return described._replace(
         is_list=any(get_origin(kind) is tuple for kind in kinds),
         choices=tuple(c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)),
     )
 
 
-def _alternatives(kind: Any) -> Iterator[Any]:
-    """The plain types within any `Annotated` and `|`."""
-    if get_origin(kind) is Annotated:
-        yield from _alternatives(get_args(kind)[0])
-    elif get_origin(kind) in (Union, types.UnionType):
-        for member in get_args(kind):
-            yield from _alternatives(member)
-    else:
-        yield kind
+def _parts_of(kind: Any) -> list[Any]:
+    """Return a type, and those within it at any depth."""
+    return [kind, *(part for inner in get_args(kind) for part in _parts_of(inner))]

@@ -2,12 +2,11 @@
 
 import codecs
 import enum
-from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ray_bpe.settings.fields import SIZE, About, Group, Name, Positive, check_distinct
+from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.filters import Filters, canonical, conditions_of
 
 Format = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv", "unquoted-tsv"]
@@ -32,7 +31,7 @@ class Source(Group):
     encoding: Name | None = None
     weight: Annotated[float, Meta(ge=0, le=2**62)] | None = None
     share: Annotated[float, Meta(gt=0, le=1)] | None = None
-    max_bytes: Annotated[Positive | None, About(metavar=SIZE)] = None
+    max_bytes: Positive | None = setting(None, metavar=SIZE)
     parity_text: Name | None = None
     parity_ratio: Annotated[float, Meta(gt=0)] | None = None
 
@@ -45,15 +44,17 @@ class Source(Group):
 class ReadOptions(Group):
     """How to get text out of files."""
 
-    format: Annotated[Format | None, About("[default: by file name]")] = None
-    text_field: Annotated[
-        Fields, About("The field or column with the text; a.b if nested, a[].b in a list.", "NAME")
-    ] = _Default.TEXT_FIELD
-    where: Annotated[
-        Filters, About("Read only records like 'language: en' or 'score: {min: 3}'.", "YAML")
-    ] = ()
-    encoding: Annotated[Name, About("Of text, JSON Lines and CSV.", "NAME")] = "utf-8"
-    on_invalid: Annotated[OnInvalid, About("For bad text and records.")] = "error"
+    format: Format | None = setting(None, "[default: by file name]")
+    text_field: Fields = setting(
+        _Default.TEXT_FIELD,
+        "The field or column with the text; a.b if nested, a[].b in a list.",
+        "NAME",
+    )
+    where: Filters = setting(
+        (), "Read only records like 'language: en' or 'score: {min: 3}'.", "YAML"
+    )
+    encoding: Name = setting("utf-8", "Of text, JSON Lines and CSV.", "NAME")
+    on_invalid: OnInvalid = setting("error", "For bad text and records.")
 
     def check(self) -> None:
         _check_reading(self)
@@ -101,15 +102,13 @@ class ReadOptions(Group):
 class InputOptions(Group):
     """Where the corpus is, and how it is divided into work."""
 
-    inputs: Annotated[tuple[Name, ...], About(overrides=("sources",), is_url=True)] = ()
+    inputs: tuple[Name, ...] = setting((), overrides=("sources",), is_url=True)
     sources: tuple[Source, ...] = ()
-    seed: Annotated[int, About("For the sample of a source with max_bytes.", "N")] = 0
-    split_size: Annotated[
-        Positive | None, About("A unit of work.  [default: 64MB, less for a small corpus]", SIZE)
-    ] = None
-    input_storage_options: Annotated[
-        dict[str, Any], About("the inputs", flag="--input-storage-option")
-    ] = field(default_factory=dict)
+    seed: int = setting(0, "For the sample of a source with max_bytes.", "N")
+    split_size: Positive | None = setting(
+        None, "A unit of work.  [default: 64MB, less for a small corpus]", SIZE
+    )
+    input_storage_options: dict[str, Any] = setting({}, "the inputs", flag="--input-storage-option")
 
     def check(self) -> None:
         if self.inputs and self.sources:
@@ -124,10 +123,9 @@ class InputOptions(Group):
 class MixOptions(Group):
     """How much each source counts, beyond its own weight or share."""
 
-    temperature: Annotated[
-        Annotated[float, Meta(ge=0.01, le=1e9)] | None,
-        About("Give each source a share in proportion to its size to the power 1/T.", "T"),
-    ] = None
+    temperature: Annotated[float, Meta(ge=0.01, le=1e9)] | None = setting(
+        None, "Give each source a share in proportion to its size to the power 1/T.", "T"
+    )
 
 
 def _listed(fields: str | list[str]) -> tuple[str, ...]:

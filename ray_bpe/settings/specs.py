@@ -4,10 +4,10 @@ One config file serves all jobs. Each passes over the keys of the others, but fo
 `cannot_obey`, which a user could expect to change its result.
 """
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.settings.fields import SIZE, About, Group, Name, Positive, check_distinct, keep_one
+from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, keep_one, setting
 from ray_bpe.settings.inputs import InputOptions, MixOptions, ReadOptions
 from ray_bpe.settings.running import CheckpointOptions, OutputOptions, RunOptions, SavingOptions
 from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, RecipeOptions, TokenOptions
@@ -15,30 +15,24 @@ from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, RecipeOptio
 LayoutName = Literal["megatron", "datatrove", "parquet"]
 IDS_COLUMN = "input_ids"
 FEW_DOCUMENTS = 3  # by default, `eval` lists the tokens that occur in fewer
-_Tokenizer = Annotated[Name | None, About(is_url=True)]  # the command's first argument
 
 
 class TokenizeOptions(Group):
     """How token ids are laid out in files."""
 
-    tokenizer: _Tokenizer = None
-    layout: Annotated[LayoutName | None, About("The files to write.")] = None
-    shard_size: Annotated[
-        Positive | None,
-        About(
-            "The most ids in a shard, in bytes.  [default: 256MB, less for a small corpus]", SIZE
-        ),
-    ] = None
-    id_bits: Annotated[
-        int | None, About("The width of an id.  [default: as the layout has it]", "16|32")
-    ] = None
-    no_eos: Annotated[bool, About("Put no token after a document.")] = False
-    match_specials: Annotated[
-        bool, About("Encode a special token's spelling in a record as that token.")
-    ] = False
-    keep: Annotated[
-        tuple[Name, ...], About("A field to carry into Parquet, beside the ids.", "FIELD")
-    ] = ()
+    tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
+    layout: LayoutName | None = setting(None, "The files to write.")
+    shard_size: Positive | None = setting(
+        None, "The most ids in a shard, in bytes.  [default: 256MB, less for a small corpus]", SIZE
+    )
+    id_bits: int | None = setting(
+        None, "The width of an id.  [default: as the layout has it]", "16|32"
+    )
+    no_eos: bool = setting(False, "Put no token after a document.")
+    match_specials: bool = setting(
+        False, "Encode a special token's spelling in a record as that token."
+    )
+    keep: tuple[Name, ...] = setting((), "A field to carry into Parquet, beside the ids.", "FIELD")
 
     def check(self) -> None:
         if self.id_bits not in (None, 16, 32):
@@ -53,12 +47,11 @@ class TokenizeOptions(Group):
 class ReportOptions(Group):
     """What `eval` reports."""
 
-    parallel: Annotated[bool, About("The sources are translations: compare their tokens.")] = False
-    min_documents: Annotated[
-        Positive | None,
-        About(f"List the tokens that occur in fewer documents.  [default: {FEW_DOCUMENTS}]", "N"),
-    ] = None
-    html: Annotated[Name | None, About("Also write a self-contained page.", "URL")] = None
+    parallel: bool = setting(False, "The sources are translations: compare their tokens.")
+    min_documents: Positive | None = setting(
+        None, f"List the tokens that occur in fewer documents.  [default: {FEW_DOCUMENTS}]", "N"
+    )
+    html: Name | None = setting(None, "Also write a self-contained page.", "URL")
 
 
 class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
@@ -86,9 +79,9 @@ class CountSpec(SavingOptions, TokenOptions, Spec):
 
 class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, CountSpec):
     required = ("vocab_size",)
-    counts: Annotated[
-        tuple[Name, ...], About("Stored counts, or a (word, count) table.", "URL", is_url=True)
-    ] = ()
+    counts: tuple[Name, ...] = setting(
+        (), "Stored counts, or a (word, count) table.", "URL", is_url=True
+    )
 
     def check(self) -> None:
         keep_one(self, "vocab_size", "add")
@@ -110,9 +103,9 @@ class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, Coun
 
 class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
     required, cannot_obey = ("tokenizer", "output", "layout"), ("add_bos",)
-    eos_token: Annotated[
-        Name | None, About("The token after each document.  [default: the tokenizer's]", "TOKEN")
-    ] = None
+    eos_token: Name | None = setting(
+        None, "The token after each document.  [default: the tokenizer's]", "TOKEN"
+    )
 
     def check(self) -> None:
         keep_one(self, "eos_token", "no_eos")
@@ -124,13 +117,13 @@ class EvalSpec(ReportOptions, Spec):
 
 class PruneSpec(CheckpointOptions, MixOptions, Spec):
     required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
-    tokenizer: _Tokenizer = None
-    vocab_size: Annotated[
-        tuple[int, ...], About("Remove the rarest tokens, down to this size.", "N", repeats=False)
-    ] = ()
-    min_documents: Annotated[
-        Positive | None, About("Remove the tokens that occur in fewer documents.", "N")
-    ] = None
+    tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
+    vocab_size: tuple[int, ...] = setting(
+        (), "Remove the rarest tokens, down to this size.", "N", repeats=False
+    )
+    min_documents: Positive | None = setting(
+        None, "Remove the tokens that occur in fewer documents.", "N"
+    )
 
     def check(self) -> None:
         if len(self.vocab_size) > 1:

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.limits import MAX_VOCAB_SIZE
-from ray_bpe.settings.fields import About, Group, Name, Positive, check_distinct, keep_one
+from ray_bpe.settings.fields import Group, Name, Positive, check_distinct, keep_one, setting
 from ray_bpe.settings.inputs import Source
 
 Preset = Literal[
@@ -18,6 +18,8 @@ Normalize = Literal["nfc", "nfkc"]
 Unit = Literal["byte", "unicode"]
 InitialAlphabet = Literal["raw", "byte_level"]
 TieBreak = Literal["smallest_pair_id", "largest_content"]
+_Size = Annotated[int, Meta(ge=256, le=MAX_VOCAB_SIZE)]
+_CountOrZero = Annotated[int, Meta(ge=0, le=MAX_VOCAB_SIZE)]
 _Count = Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
 
 # The settings of SuperBPE's paper. The text that this pattern skips, whole sentences, is kept too.
@@ -29,31 +31,26 @@ _WINDOW_STEPS = 100  # as in the paper on parity
 class RecipeOptions(Group):
     """What decides the pretokens of a text, or completes a tokenizer's file that does not say."""
 
-    pattern: Annotated[
-        Preset | None,
-        About("One of {choices}.  [default: gpt2]", "PRESET", overrides=("regex", "steps")),
-    ] = None
-    regex: Annotated[
-        Name | None, About("A pattern of your own.", "RE", overrides=("pattern", "steps"))
-    ] = None
-    steps: Annotated[
-        tuple[Name, ...],
-        About(
-            "A pattern or preset that divides the pieces of the step before it.",
-            "RE",
-            "--step",
-            overrides=("pattern", "regex"),
-        ),
-    ] = ()
-    normalize: Annotated[Normalize | None, About("Give text this normal form first.")] = None
-    special_tokens: Annotated[
-        tuple[Name, ...] | None,
-        About("A special token.  [default: <|endoftext|>]", "TOKEN", "--special"),
-    ] = None
-    special_token_ids: Annotated[
-        tuple[Name, ...],
-        About("A special token that the old file lacks, at its id.", "TOKEN=ID", "--special-id"),
-    ] = ()
+    pattern: Preset | None = setting(
+        None, "One of {choices}.  [default: gpt2]", "PRESET", overrides=("regex", "steps")
+    )
+    regex: Name | None = setting(
+        None, "A pattern of your own.", "RE", overrides=("pattern", "steps")
+    )
+    steps: tuple[Name, ...] = setting(
+        (),
+        "A pattern or preset that divides the pieces of the step before it.",
+        "RE",
+        "--step",
+        overrides=("pattern", "regex"),
+    )
+    normalize: Normalize | None = setting(None, "Give text this normal form first.")
+    special_tokens: tuple[Name, ...] | None = setting(
+        None, "A special token.  [default: <|endoftext|>]", "TOKEN", "--special"
+    )
+    special_token_ids: tuple[Name, ...] = setting(
+        (), "A special token that the old file lacks, at its id.", "TOKEN=ID", "--special-id"
+    )
 
     def check(self) -> None:
         keep_one(self, "pattern", "regex", "steps")
@@ -69,33 +66,27 @@ class RecipeOptions(Group):
 class TokenOptions(RecipeOptions):
     """The tokens that a new tokenizer has before any is learned. Counts depend on these too."""
 
-    added_tokens: Annotated[
-        tuple[Name, ...], About("A token that is kept whole, and not special.", "TOKEN", "--added")
-    ] = ()
-    bos_token: Annotated[Name | None, About("The special token that begins a text.", "TOKEN")] = (
-        None
+    added_tokens: tuple[Name, ...] = setting(
+        (), "A token that is kept whole, and not special.", "TOKEN", "--added"
     )
-    eos_token: Annotated[Name | None, About("The special token that ends a text.", "TOKEN")] = None
-    pad_token: Annotated[Name | None, About("The special token that pads a batch.", "TOKEN")] = None
-    from_tokenizer: Annotated[
-        Name | None,
-        About(
-            "Extend this tokenizer, keeping its ids.",
-            "TOKENIZER",
-            "--from",
-            overrides=("like",),
-            is_url=True,
-        ),
-    ] = None
-    like: Annotated[
-        Name | None,
-        About(
-            "Take this tokenizer's recipe, special tokens, roles and templates.",
-            "TOKENIZER",
-            overrides=("from_tokenizer",),
-            is_url=True,
-        ),
-    ] = None
+    bos_token: Name | None = setting(None, "The special token that begins a text.", "TOKEN")
+    eos_token: Name | None = setting(None, "The special token that ends a text.", "TOKEN")
+    pad_token: Name | None = setting(None, "The special token that pads a batch.", "TOKEN")
+    from_tokenizer: Name | None = setting(
+        None,
+        "Extend this tokenizer, keeping its ids.",
+        "TOKENIZER",
+        "--from",
+        overrides=("like",),
+        is_url=True,
+    )
+    like: Name | None = setting(
+        None,
+        "Take this tokenizer's recipe, special tokens, roles and templates.",
+        "TOKENIZER",
+        overrides=("from_tokenizer",),
+        is_url=True,
+    )
 
     def check(self) -> None:
         keep_one(self, "from_tokenizer", "like")
@@ -129,82 +120,67 @@ def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:
 class LearnOptions(Group):
     """What is learned from the counts, and what the tokenizer has besides."""
 
-    vocab_size: Annotated[
-        tuple[Annotated[int, Meta(ge=256, le=MAX_VOCAB_SIZE)], ...],
-        About(
-            "Bytes, merges and specials. Several go to OUTPUT/N/.",
-            "N[,N...]",
-            overrides=("add",),
-            repeats=False,
-        ),
-    ] = ()
-    add: Annotated[
-        tuple[_Count, ...],
-        About(
-            "With --from: so many more tokens, in place of a size.",
-            "N[,N...]",
-            overrides=("vocab_size",),
-            repeats=False,
-        ),
-    ] = ()
-    first_new_id: Annotated[
-        _Count | None, About("With --from: leave the ids below this one as they are.", "ID")
-    ] = None
-    reserved: Annotated[
-        int, Meta(ge=0, le=MAX_VOCAB_SIZE), About("Spare special tokens, within the size.", "N")
-    ] = 0
-    pad_to_multiple: Annotated[
-        _Count | None, About("Fill up with spare special tokens, past the size.", "N")
-    ] = None
-    specials_first: Annotated[bool, About("Give the special tokens the first ids.")] = False
-    add_bos: Annotated[bool, About("Have the template begin each text with the BOS token.")] = False
-    chat_template: Annotated[
-        Name | None, About("A Jinja file, for apply_chat_template.", "FILE", is_url=True)
-    ] = None
-    unit: Annotated[Unit | None, About("What words start as.  [default: byte]")] = None
-    primary_vocab_ratio: Annotated[
-        Annotated[float, Meta(ge=0, le=1)] | None,
-        About("With Unicode units: the fraction that is learned before byte fallback.", "R"),
-    ] = None
-    tie_break: Annotated[TieBreak, About("Among equal counts.")] = "smallest_pair_id"
-    initial_alphabet: Annotated[
-        InitialAlphabet | None, About("The order of the byte ids.  [default: raw]")
-    ] = None
-    min_frequency: Annotated[
-        int, Meta(ge=0, le=2**62), About("Stop when the best pair counts less.", "N")
-    ] = 1
-    max_token_length: Annotated[Positive | None, About("Learn no longer token.", "BYTES")] = None
-    hot_pair_window_size: Annotated[
-        Annotated[int, Meta(ge=1, le=2**40)] | None,
-        About("Leading pairs in a round. Never changes the result.", "K"),
-    ] = None
+    vocab_size: tuple[_Size, ...] = setting(
+        (),
+        "Bytes, merges and specials. Several go to OUTPUT/N/.",
+        "N[,N...]",
+        overrides=("add",),
+        repeats=False,
+    )
+    add: tuple[_Count, ...] = setting(
+        (),
+        "With --from: so many more tokens, in place of a size.",
+        "N[,N...]",
+        overrides=("vocab_size",),
+        repeats=False,
+    )
+    first_new_id: _Count | None = setting(
+        None, "With --from: leave the ids below this one as they are.", "ID"
+    )
+    reserved: _CountOrZero = setting(0, "Spare special tokens, within the size.", "N")
+    pad_to_multiple: _Count | None = setting(
+        None, "Fill up with spare special tokens, past the size.", "N"
+    )
+    specials_first: bool = setting(False, "Give the special tokens the first ids.")
+    add_bos: bool = setting(False, "Have the template begin each text with the BOS token.")
+    chat_template: Name | None = setting(
+        None, "A Jinja file, for apply_chat_template.", "FILE", is_url=True
+    )
+    unit: Unit | None = setting(None, "What words start as.  [default: byte]")
+    primary_vocab_ratio: Annotated[float, Meta(ge=0, le=1)] | None = setting(
+        None, "With Unicode units: the fraction that is learned before byte fallback.", "R"
+    )
+    tie_break: TieBreak = setting("smallest_pair_id", "Among equal counts.")
+    initial_alphabet: InitialAlphabet | None = setting(
+        None, "The order of the byte ids.  [default: raw]"
+    )
+    min_frequency: Annotated[int, Meta(ge=0, le=2**62)] = setting(
+        1, "Stop when the best pair counts less.", "N"
+    )
+    max_token_length: Positive | None = setting(None, "Learn no longer token.", "BYTES")
+    hot_pair_window_size: Annotated[int, Meta(ge=1, le=2**40)] | None = setting(
+        None, "Leading pairs in a round. Never changes the result.", "K"
+    )
 
 
 class MethodOptions(Group):
     """Which method picks the merges."""
 
-    superwords_after: Annotated[
-        Annotated[int, Meta(ge=256, le=MAX_VOCAB_SIZE)] | None,
-        About("Past so many bytes and merges, let merges cross spaces.", "N"),
-    ] = None
-    superwords_regex: Annotated[
-        Name | None, About("The pattern for superwords.  [default: SuperBPE's]", "RE")
-    ] = None
-    max_words: Annotated[
-        Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)] | None,
-        About(f"The most words in a superword.  [default: {MAX_WORDS}]", "N"),
-    ] = None
-    parity: Annotated[bool, About("Give each merge to the source that is compressed least.")] = (
-        False
+    superwords_after: _Size | None = setting(
+        None, "Past so many bytes and merges, let merges cross spaces.", "N"
     )
-    parity_after: Annotated[
-        int, Meta(ge=0, le=MAX_VOCAB_SIZE), About("With parity: ordinary merges first.", "N")
-    ] = 0
+    superwords_regex: Name | None = setting(
+        None, "The pattern for superwords.  [default: SuperBPE's]", "RE"
+    )
+    max_words: _Count | None = setting(
+        None, f"The most words in a superword.  [default: {MAX_WORDS}]", "N"
+    )
+    parity: bool = setting(False, "Give each merge to the source that is compressed least.")
+    parity_after: _CountOrZero = setting(0, "With parity: ordinary merges first.", "N")
     # In a config file or from Python, a number gives the window's length in steps.
-    parity_window: Annotated[
-        bool | Annotated[int, Meta(ge=1, le=1 << 20)],
-        About("With parity: pass over a source that got many recent merges."),
-    ] = False
+    parity_window: bool | Annotated[int, Meta(ge=1, le=1 << 20)] = setting(
+        False, "With parity: pass over a source that got many recent merges."
+    )
 
     def check(self) -> None:
         for key in ("superwords_regex", "max_words"):

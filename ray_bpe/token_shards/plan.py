@@ -109,7 +109,7 @@ def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
     ]
     digits = max(5, len(str(len(splits))))
     return [
-        Task(f"{number:0{digits}}", source, split, _fingerprint(settings, source, split))
+        Task(split, f"{number:0{digits}}", source, _fingerprint(settings, source, split))
         for number, (source, split) in enumerate(splits)
     ]
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import tempfile
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ray_bpe.corpus.splits import Split
+from ray_bpe.corpus.splits import SplitTask
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import RayBpeError, StorageError
 from ray_bpe.runtime.memory import Allowance
@@ -14,19 +15,11 @@ from ray_bpe.token_shards.folder import Receipt, read_receipt, write_receipt
 from ray_bpe.token_shards.writer import Packing, ShardWriter, is_stored
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Task(SplitTask):
     name: str  # the split's number, padded so that names sort
     source: str
-    split: Split
     fingerprint: str  # of all that its shards depend on
-
-    @property
-    def description(self) -> str:
-        return self.split.description
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.split.stored_bytes
 
 
 class Outcome(NamedTuple):

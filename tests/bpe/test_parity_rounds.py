@@ -16,6 +16,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.formats.vocabulary import spell, unspell
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.pretokenize.patterns import PRESETS
+from ray_bpe.runtime.base import Group
 from ray_bpe.tokenizer.model import Model
 
 import naive
@@ -70,7 +71,7 @@ def test_the_naive_loop_equals_hugging_face(rng):
         assert [merge[:2] for merge in merges] == [tuple(map(unspell, pair)) for pair in theirs]
 
 
-class Shards:
+class Shards(Group):
     def __init__(self, inventory, count):
         parts = [dict(list(inventory.items())[i::count]) for i in range(count)]
         self.shards = [
@@ -78,8 +79,8 @@ class Shards:
             for part in parts
         ]
 
-    def reduce(self, total, method, *args):
-        return total([method(shard, *args) for shard in self.shards])
+    def total_of(self, total, call):
+        return total([call.on(shard) for shard in self.shards])
 
 
 def learn(rng, inventories, balance, rules, wanted, cap=None):
