@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ray_bpe.errors import ConfigError, StorageError
 from ray_bpe.jit import cache
-from ray_bpe.jit.compile_pool import COMPILE_POOL, Order
+from ray_bpe.jit.compile_pool import COMPILE_POOL
 from ray_bpe.jit.kernel_code import KERNELS, Kernel, all_levels, announce, this_level
 
 _PACKAGE = Path(__file__).parents[1]
@@ -27,7 +27,7 @@ class WarmCache(NamedTuple):
 
 def compile_imported() -> None:
     """Start compiling the imported kernels that the cache lacks, and return at once."""
-    start_compiling([kernel for kernel in KERNELS if kernel.name.startswith("ray_bpe.")])
+    start_compiling(KERNELS)
 
 
 def finish_compiling() -> None:
@@ -58,12 +58,12 @@ def kernels_in(*places: str) -> list[Kernel]:
 
 
 def every_kernel() -> list[Kernel]:
+    """Import each module that has a kernel."""
     for path in sorted(_PACKAGE.rglob("*.py")):
         if _DECORATES.search(path.read_text("utf-8")):
-            importlib.import_module(
-                ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts)
-            )
-    return [kernel for kernel in KERNELS if kernel.name.startswith("ray_bpe.")]
+            parts = path.relative_to(_PACKAGE.parent).with_suffix("").parts
+            importlib.import_module(".".join(parts))
+    return KERNELS
 
 
 def start_compiling(kernels: Sequence[Kernel], levels: Sequence[str] = ()) -> None:
@@ -71,7 +71,7 @@ def start_compiling(kernels: Sequence[Kernel], levels: Sequence[str] = ()) -> No
     wanted = tuple(levels) or (this_level(),)
     if missing := [k for k in kernels if not all(cache.has(k.entry_name(at)) for at in wanted)]:
         announce()
-        COMPILE_POOL.order(Order(kernel.name, wanted) for kernel in missing)
+        COMPILE_POOL.submit((kernel.name, *wanted) for kernel in missing)
 
 
 def kernel_bundle() -> Callable[[], None]:

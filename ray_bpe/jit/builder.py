@@ -1,4 +1,4 @@
-"""This module is the program that `compile_pool.py` starts. It compiles kernels into the cache.
+"""The program that `compile_pool.py` starts, which compiles kernels into the cache.
 
 Each line of its input names a kernel and levels of CPU, and is answered with an empty line. It ends
 with its input, so it outlives a parent that is killed by one kernel at most.

@@ -1,4 +1,4 @@
-"""This module keeps compiled kernels and built tables on disk, so that a node makes them once.
+"""Keeps compiled kernels and built tables on disk, so that a node makes them once.
 
 An entry's name is a digest of all that it was built from, so it serves under any path of the
 package and is never stale. It begins with a checksum of the rest, so a damaged one is built again.
@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from ray_bpe import heartbeat
-from ray_bpe.jit.origins import origin_of
+from ray_bpe.jit.fingerprints import fingerprint_of
 
 log = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "RAY_BPE_CACHE"
 # A builder that takes longer has probably been stopped, so those who wait build for themselves.
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 _CHECKSUM_BYTES = 32
 
 
@@ -34,7 +34,7 @@ def cached_bytes(name: str, build: Callable[[], bytes]) -> bytes:
 
     `name` is part of a file name, and must hold the version of any library that shapes the result.
     """
-    return fetch(entry_name(name, origin_of(build)), build)
+    return fetch(entry_name(name, fingerprint_of(build)), build)
 
 
 def entry_name(name: str, key: object) -> str:
@@ -44,7 +44,9 @@ def entry_name(name: str, key: object) -> str:
 def fetch(name: str, build: Callable[[], bytes]) -> bytes:
     """Return an entry. If it is absent, one process of this node builds it and the others wait."""
     if (data := read(name)) is None:
-        with turn(_lock_of(name)):
+        from filelock import FileLock
+
+        with locked_if_possible(FileLock(writable_folder() / f"{name}.lock")):
             if (data := read(name)) is None:
                 write(name, data := build())
     return data
@@ -72,12 +74,6 @@ def write(name: str, data: bytes) -> None:
         log.warning("Compiled kernels cannot be kept (%s): set %s.", error, FOLDER_VARIABLE)
 
 
-def _lock_of(name: str) -> Any:
-    from filelock import FileLock
-
-    return FileLock(writable_folder() / f"{name}.lock")
-
-
 @functools.cache
 def named_folder() -> Path:
     """Return the folder that the environment names. It may be read-only, as in an image."""
@@ -99,9 +95,9 @@ def writable_folder() -> Path:
 
 
 @contextlib.contextmanager
-def turn(lock: Any) -> Iterator[None]:
-    """Hold a lock if it can be had. It only saves work, so the block runs without it too."""
-    is_held, deadline = False, time.monotonic() + PATIENCE_SECONDS
+def locked_if_possible(lock: Any) -> Iterator[None]:
+    """The lock only saves work, so the block runs without it too."""
+    is_held, deadline = False, time.monotonic() + TIMEOUT_SECONDS
     with contextlib.suppress(OSError, NotImplementedError):  # a disk that offers no locks
         while not is_held and time.monotonic() < deadline:
             heartbeat.beat()

@@ -1,6 +1,6 @@
-"""This module compiles kernels in other processes, since Numba compiles one at a time in each.
+"""Compiles kernels in other processes, since Numba compiles one at a time in each.
 
-A thread of ours hands orders to each process, which is `builder.py`, and ends it when none is left.
+A thread of ours hands tasks to each process, which is `builder.py`, and ends it when none is left.
 The results arrive through the cache. All this only saves time: whoever does not find an entry there
 afterwards compiles it, and so sees the error if there is one.
 """
@@ -14,7 +14,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from ray_bpe import heartbeat
 from ray_bpe.jit import cache
@@ -23,45 +22,42 @@ from ray_bpe.limits import usable_cpus
 # Each takes most of a second to start and 200 MB, and the largest kernel bounds the gain of more.
 _MOST_PROCESSES = 4
 
-
-class Order(NamedTuple):
-    kernel: str  # its module's name and its own
-    levels: tuple[str, ...]
+Task = tuple[str, ...]  # a kernel's full name, and then levels of CPU
 
 
 class CompilePool:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[Order] = deque()
-        self._unfinished: set[Order] = set()
+        self._queue: deque[Task] = deque()
+        self._unfinished: set[Task] = set()
         self._processes: set[subprocess.Popen[str]] = set()
 
-    def order(self, orders: Iterable[Order]) -> None:
-        """Have these compiled in turn, and return at once."""
+    def submit(self, tasks: Iterable[Task]) -> None:
+        """Queue these, and return at once."""
         with self._changed:
-            new = [order for order in orders if order not in self._unfinished]
+            new = [task for task in tasks if task not in self._unfinished]
             self._queue += new
             self._unfinished.update(new)
             wanted = min(len(self._unfinished), usable_cpus(), _MOST_PROCESSES)
             with contextlib.suppress(OSError, RuntimeError):  # at a limit on processes or threads
                 while self._queue and len(self._processes) < wanted:
-                    self._hire()
-            self._drop_orphans()
+                    self._add_process()
+            self._drop_unserved_tasks()
 
-    def hurry(self, order: Order) -> None:
-        """If processes are at work, have them take this order next, and wait for it."""
+    def prioritize(self, task: Task) -> None:
+        """If processes are at work, have them take this task next, and wait for it."""
         with self._changed:
-            if self._processes and (order in self._queue or order not in self._unfinished):
-                self._queue = deque([order, *(other for other in self._queue if other != order)])
-                self._unfinished.add(order)
-            self._wait_until(lambda: order not in self._unfinished)
+            if self._processes and (task in self._queue or task not in self._unfinished):
+                self._queue = deque([task, *(other for other in self._queue if other != task)])
+                self._unfinished.add(task)
+            self._wait_until(lambda: task not in self._unfinished)
 
     def finish(self) -> None:
-        """Wait until all orders are done and the processes have ended."""
+        """Wait until all tasks are done and the processes have ended."""
         with self._changed:
             self._wait_until(lambda: not self._processes)
 
-    def dismiss(self) -> None:
+    def terminate(self) -> None:
         """End the processes now."""
         with self._changed:
             for process in self._processes:
@@ -69,17 +65,17 @@ class CompilePool:
         self.finish()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        """Give up on processes that do not finish one order within `PATIENCE_SECONDS`."""
-        deadline = time.monotonic() + cache.PATIENCE_SECONDS
+        """Give up on processes that do not finish one task within `TIMEOUT_SECONDS`."""
+        deadline = time.monotonic() + cache.TIMEOUT_SECONDS
         while not condition():
             heartbeat.beat()
             if self._changed.wait(0.5):
-                deadline = time.monotonic() + cache.PATIENCE_SECONDS
+                deadline = time.monotonic() + cache.TIMEOUT_SECONDS
             elif time.monotonic() > deadline:
                 for process in self._processes:
                     process.kill()
 
-    def _hire(self) -> None:
+    def _add_process(self) -> None:
         """A process is listed only once it has a thread, since nothing else would unlist it."""
         process = _start_builder()
         try:
@@ -96,16 +92,16 @@ class CompilePool:
                 if not (is_alive and self._queue):
                     _end(process)
                     self._processes.discard(process)
-                    self._drop_orphans()
+                    self._drop_unserved_tasks()
                     self._changed.notify_all()
                     return
-                order = self._queue.popleft()
-            is_alive = _carry_out(order, process)
+                task = self._queue.popleft()
+            is_alive = _run(task, process)
             with self._changed:
-                self._unfinished.remove(order)
+                self._unfinished.remove(task)
                 self._changed.notify_all()
 
-    def _drop_orphans(self) -> None:
+    def _drop_unserved_tasks(self) -> None:
         if not self._processes:
             self._queue.clear()
             self._unfinished.clear()
@@ -128,11 +124,11 @@ def _start_builder() -> subprocess.Popen[str]:
     )
 
 
-def _carry_out(order: Order, process: subprocess.Popen[str]) -> bool:
+def _run(task: Task, process: subprocess.Popen[str]) -> bool:
     """Return whether the process is still alive."""
     assert process.stdin and process.stdout
     try:
-        print(order.kernel, *order.levels, file=process.stdin, flush=True)
+        print(*task, file=process.stdin, flush=True)
     except OSError:
         return False
     return bool(process.stdout.readline())
@@ -144,6 +140,6 @@ def _end(process: subprocess.Popen[str]) -> None:
 
 
 COMPILE_POOL = CompilePool()
-atexit.register(COMPILE_POOL.dismiss)
+atexit.register(COMPILE_POOL.terminate)
 # The processes and their threads stay with the parent.
 os.register_at_fork(after_in_child=lambda: CompilePool.__init__(COMPILE_POOL))

@@ -1,9 +1,8 @@
-"""This module compiles a kernel to an object file, which `loader.py` can run in any process.
+"""Compiles a kernel to an object file, which `loader.py` can run in any process.
 
-This module has Numba turn Python functions into LLVM IR, and stops it there.
-
-Left alone, Numba optimises each function three times and gives it machine code, and then does the
-same again in each caller. Here a kernel and all its parts are optimised once, together.
+Numba turns the Python functions into LLVM IR, and is stopped there. Left alone, it would optimise
+each function three times and give it machine code, and then do the same again in each caller. Here
+a kernel and all its parts are optimised once, together.
 """
 
 import copy
@@ -38,7 +37,7 @@ _PASSES = (
 
 
 class Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
-    """This holds the IR of one function as it was written, and the libraries that it calls."""
+    """The IR of one function as it was written, and the libraries that it calls."""
 
     def _optimize_functions(self, module: Any) -> None:
         pass

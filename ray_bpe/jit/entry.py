@@ -1,4 +1,4 @@
-"""This module writes the function through which Python calls a kernel, in LLVM IR.
+"""Writes the function through which Python calls a kernel, in LLVM IR.
 
 It is a built-in function of the METH_FASTCALL kind. It checks and unpacks the arguments, runs the
 kernel without the GIL, and packs the result. It needs nothing of Numba when it runs. The Python

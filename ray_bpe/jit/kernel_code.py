@@ -1,28 +1,30 @@
-"""This module finds a kernel's machine code in the cache, or has it compiled.
+"""Finds a kernel's machine code in the cache, or has it compiled.
 
-This module sorts CPUs into a few levels, so that code made on one machine serves on others.
+Code is made for one of a few levels of CPU, so that what one machine compiles serves on others.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import platform
+import signal
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numpy as np
 
 from ray_bpe.jit import cache, loader
-from ray_bpe.jit.compile_pool import COMPILE_POOL, Order
-from ray_bpe.jit.loader import parameters_of
-from ray_bpe.jit.origins import origin_of
+from ray_bpe.jit.compile_pool import COMPILE_POOL
+from ray_bpe.jit.fingerprints import fingerprint_of
 
 log = logging.getLogger(__name__)
 
-GENERIC = "generic"
 # What the x86-64 psABI asks of each level beyond the one before, in LLVM's names.
 _X86_LEVELS = {
     "x86-64-v2": "cx16 sahf popcnt sse3 ssse3 sse4.1 sse4.2",
@@ -30,10 +32,16 @@ _X86_LEVELS = {
     "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
 }
 
+# Every kernel of ray_bpe whose module has been imported.
+KERNELS: list["Kernel"] = []
+_ANNOUNCED = threading.Lock()  # taken once and kept
+# Numba compiles one kernel at a time, and a thread that waits for its lock could show no heartbeat.
+_COMPILER = threading.Lock()
+
 
 def all_levels() -> list[str]:
     """Return the levels of this architecture. Each can run the code of those before it."""
-    return [GENERIC, *(_X86_LEVELS if platform.machine().lower() in ("x86_64", "amd64") else ())]
+    return ["generic", *(_X86_LEVELS if platform.machine().lower() in ("x86_64", "amd64") else ())]
 
 
 @functools.cache
@@ -51,23 +59,17 @@ def this_level() -> str:
     return level
 
 
-# Every kernel whose module has been imported.
-KERNELS: list["Kernel"] = []
-_ANNOUNCED = threading.Lock()  # taken once and kept
-# Numba compiles one kernel at a time, and a thread that waits for its lock could show no heartbeat.
-_COMPILER = threading.Lock()
-
-
 class Kernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name = function, f"{function.__module__}.{function.__name__}"
         # This reads the sources now, so that a later edit cannot mislabel the code.
-        self._origin = origin_of(function)
-        KERNELS.append(self)
+        self._fingerprint = fingerprint_of(function)
+        if self.name.startswith("ray_bpe."):
+            KERNELS.append(self)
 
     def entry_name(self, level: str) -> str:
         """Return the name of its entry in the cache, which is its symbol too."""
-        return cache.entry_name(self.function.__name__, (self._origin, _platform(), level))
+        return cache.entry_name(self.function.__name__, (self._fingerprint, _platform(), level))
 
     def code(self, level: str) -> bytes:
         """Return its object code. If that must be compiled, the other workers of this node wait."""
@@ -76,14 +78,14 @@ class Kernel:
     def load(self) -> Any:
         """Return it as a function, for this CPU."""
         level = this_level()
-        if not cache.has(self.entry_name(level)) and self.name.startswith("ray_bpe."):
-            COMPILE_POOL.hurry(Order(self.name, (level,)))
-        parameters = parameters_of(self.function)
+        if not cache.has(self.entry_name(level)) and self in KERNELS:
+            COMPILE_POOL.prioritize((self.name, level))
+        parameters = loader.parameters_of(self.function)
         return loader.load(self.code(level), self.entry_name(level), self.name, parameters)
 
     def _compile(self, level: str) -> bytes:
         announce()
-        with cache.turn(_COMPILER):
+        with cache.locked_if_possible(_COMPILER), _interrupt_deferred():
             from ray_bpe.jit.compiler import object_code
 
             return object_code(self.function, self.entry_name(level), level)
@@ -94,9 +96,29 @@ def announce() -> None:
         log.info("Compiling kernels for this machine. Later runs skip this.")
 
 
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Numba stays broken if Ctrl-C cuts short its import or the filling of its registries."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
 @functools.cache
 def _platform() -> tuple[object, ...]:
-    """Return what else shapes the code. Each minor version of Numba has its own of llvmlite."""
+    """Return what else shapes the code."""
+    # This file holds Numba's version. Importing Numba, or `importlib.metadata`, takes far longer.
+    files = (Path(folder, "numba/_version.py") for folder in sys.path)
+    numba = next((file.read_bytes() for file in files if os.access(file, os.R_OK)), None)
     python_abi, numpy_abi = EXTENSION_SUFFIXES[0], np.__version__.partition(".")[0]
     is_checked = os.environ.get("NUMBA_BOUNDSCHECK")
-    return platform.machine(), python_abi, numpy_abi, llvmlite.__version__, is_checked
+    return platform.machine(), python_abi, numpy_abi, numba, llvmlite.__version__, is_checked

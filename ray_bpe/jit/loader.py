@@ -1,6 +1,6 @@
-"""This module makes a Python function of a kernel's machine code, with llvmlite and no Numba.
+"""Makes a Python function of a kernel's machine code, with llvmlite and without Numba.
 
-This module reads what a kernel takes from its annotations, without importing Numba.
+What the function takes is read from the kernel's annotations, as `Parameter`s.
 """
 
 import ctypes
@@ -12,9 +12,14 @@ from typing import Annotated, Any, NamedTuple, NoReturn, get_args, get_origin, g
 
 import numpy as np
 
+# The items of an entry function's `self`. The expected class or dtype of each parameter ends it.
+NDARRAY, NUMPY_BOOL, REFUSE, RAISE_PICKLED, FIRST_EXPECTED = range(5)
+_METH_FASTCALL = 0x80
+_LOADING = threading.Lock()
+
 
 class Array(NamedTuple):
-    """This marks a contiguous array of one dimension: `Annotated[NDArray[...], Array(...)]`."""
+    """Marks a contiguous array of one dimension: `Annotated[NDArray[...], Array(...)]`."""
 
     dtype: Any
     is_written: bool = False
@@ -59,12 +64,6 @@ def _parameter(name: str, hint: Any) -> Parameter:
     return Parameter(name, hint, parameters_of(hint, f"{name}."))
 
 
-# The items of an entry function's `self`. The expected class or dtype of each parameter ends it.
-NDARRAY, NUMPY_BOOL, REFUSE, RAISE_PICKLED, FIRST_EXPECTED = range(5)
-_METH_FASTCALL = 0x80
-_LOADING = threading.Lock()
-
-
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -83,8 +82,7 @@ def load(code: bytes, symbol: str, name: str, parameters: tuple[Parameter, ...])
     def refuse(number: int, value: object) -> NoReturn:
         if number < 0:
             raise TypeError(f"{name}() takes {len(parameters)} arguments")
-        parameter = numbered[number]
-        raise TypeError(f"{name}() needs {_wanted(parameter)}, and got {_described(value)}")
+        raise TypeError(f"{name}() needs {_wanted(numbered[number])}, and got {_described(value)}")
 
     with _LOADING:
         engine = _engine()
@@ -111,8 +109,7 @@ def _engine() -> Any:
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     module = llvm.parse_assembly("", llvm.create_context())
-    engine = llvm.create_mcjit_compiler(module, machine)
-    return _forever(engine)
+    return _forever(llvm.create_mcjit_compiler(module, machine))
 
 
 def _forever(value: Any) -> Any:

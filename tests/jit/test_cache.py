@@ -1,4 +1,4 @@
-"""The kernel cache notices every change in a kernel's origins, and rebuilds damaged entries."""
+"""The kernel cache notices every change in a kernel's sources, and rebuilds damaged entries."""
 
 import ast
 import os
@@ -7,13 +7,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+from pathlib import Path
 
+import numba
 import pytest
 from filelock import FileLock
 
 from ray_bpe import heartbeat
-from ray_bpe.jit import cache, inline
-from ray_bpe.jit.origins import files_behind, origin_of
+from ray_bpe.jit import cache, inline, kernel_code
+from ray_bpe.jit.fingerprints import fingerprint_of, source_files
 
 from helpers import ROOT
 
@@ -60,7 +62,7 @@ def test_a_kernel_is_compiled_again_only_when_it_must_be(tmp_path):
     assert run(first) == (21, True)
 
     first.rename(moved)
-    (moved / "ray_bpe/training/heap.py").write_text("# An unrelated kernel was edited.\n")
+    (moved / "ray_bpe/bpe/core/heap.py").write_text("# An unrelated kernel was edited.\n")
     assert run(moved) == (21, False)
 
     (entry,) = tmp_path.glob("answer-*.bin")
@@ -72,10 +74,47 @@ def test_a_kernel_is_compiled_again_only_when_it_must_be(tmp_path):
     assert run(moved) == (41, True)
 
 
+def test_another_version_of_numba_has_other_entries(tmp_path, monkeypatch):
+    def entry_name():
+        monkeypatch.setattr(kernel_code, "_platform", platform.__wrapped__)
+        return kernel_code.Kernel(random_table).entry_name("generic")
+
+    platform = kernel_code._platform
+    installed = entry_name()
+    source = Path(numba.__file__).with_name("_version.py").read_text()
+    (tmp_path / "numba").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "numba/_version.py").write_text(source)
+    assert entry_name() == installed
+    (tmp_path / "numba/_version.py").write_text(source.replace(numba.__version__, "0.1.0"))
+    assert entry_name() != installed
+
+
+def test_ctrl_c_while_numba_loads_spoils_no_later_compile(tmp_path):
+    program = """
+import signal, sys, numpy as np, pytest
+from ray_bpe.kernels.strings import Strings
+once = ["numba.core.types.npytypes"]
+def interrupt(event, args):
+    if event == "import" and args[0] in once:
+        once.clear()
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+with pytest.raises(KeyboardInterrupt):
+    Strings.of([b"a", b"bc"]).concatenate(np.int32([1, 0]))
+assert bytes(Strings.of([b"a", b"bc"]).concatenate(np.int32([1, 0]))) == b"bca"
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+"""
+    settings = os.environ | {"RAY_BPE_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=settings, check=True, timeout=100)
+
+
 def test_processes_that_need_one_kernel_at_once_compile_it_once(tmp_path):
     program = (
-        "import numpy as np; from ray_bpe.kernels import compiled, strings\n"
-        "compiled.announce = print  # one newline for each kernel that is compiled\n"
+        "import numpy as np; from ray_bpe.kernels import strings\n"
+        "from ray_bpe.jit import kernel_code\n"
+        "kernel_code.announce = print  # one newline for each kernel that is compiled\n"
         "strings.Strings.of([b'a']).concatenate(np.zeros(1, np.int32))"
     )
     settings = {"env": os.environ | {"RAY_BPE_CACHE": str(tmp_path)}, "stdout": subprocess.PIPE}
@@ -105,16 +144,16 @@ def test_every_import_that_python_sees_is_followed():
             elif isinstance(node, ast.Import):
                 modules |= {name.name for name in node.names}
         files = {ROOT / f"{module.replace('.', '/')}.py" for module in modules}
-        assert {file for file in files if file.exists()} <= files_behind(path)
+        assert {file for file in files if file.exists()} <= source_files(path)
 
 
 def test_functions_from_one_factory_differ_by_what_they_close_over():
     def adding(amount):
         return lambda x: x + amount
 
-    assert origin_of(adding(1)) == origin_of(adding(1)) != origin_of(adding(2))
-    assert origin_of(adding(adding(1))) != origin_of(adding(adding(2)))
-    assert origin_of(adding(inline(adding(1)))) != origin_of(adding(inline(adding(2))))
+    assert fingerprint_of(adding(1)) == fingerprint_of(adding(1)) != fingerprint_of(adding(2))
+    assert fingerprint_of(adding(adding(1))) != fingerprint_of(adding(adding(2)))
+    assert fingerprint_of(adding(inline(adding(1)))) != fingerprint_of(adding(inline(adding(2))))
 
 
 def random_table():
@@ -138,7 +177,7 @@ def test_a_cache_that_was_removed_during_a_run_costs_only_time(folder):
 
 
 def test_a_waiter_shows_a_heartbeat_and_outlasts_a_stopped_builder(folder, monkeypatch):
-    monkeypatch.setattr(cache, "PATIENCE_SECONDS", 0.8)
+    monkeypatch.setattr(cache, "TIMEOUT_SECONDS", 0.8)
     cache.cached_bytes("table", random_table)
     (entry,) = folder.glob("*.bin")
     entry.unlink()

@@ -4,18 +4,18 @@ import threading
 
 import psutil
 
-from ray_bpe.jit.compile_pool import CompilePool, Order
+from ray_bpe.jit.compile_pool import CompilePool
 
 
-def test_a_crew_that_gets_no_thread_leaves_no_process_and_no_wait(monkeypatch):
+def test_a_pool_that_gets_no_thread_leaves_no_process_and_no_wait(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
     compile_pool, before = CompilePool(), set(psutil.Process().children())
-    order = Order("ray_bpe.kernels.tally.add_up", ("generic",))
+    task = "ray_bpe.kernels.tally.add_up", "generic"
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        compile_pool.order([order])
+        compile_pool.submit([task])
     assert set(psutil.Process().children()) <= before
-    compile_pool.hurry(order)
+    compile_pool.prioritize(task)
     compile_pool.finish()

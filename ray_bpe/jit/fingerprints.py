@@ -1,4 +1,4 @@
-"""This module digests the source that a function was made from, wherever the package lies.
+"""Digests the source that a function was made from, wherever the package lies.
 
 That source is the function's module and every module of ours that it imports, directly or not,
 since compiled code holds their constants and inlined functions.
@@ -20,7 +20,7 @@ _IMPORT = re.compile(
 )
 
 
-def origin_of(function: Callable[..., Any]) -> str:
+def fingerprint_of(function: Callable[..., Any]) -> str:
     """Each file is read once a process, so call this on import, before anyone can edit it."""
     function = getattr(function, "__wrapped__", function)
     digest = hashlib.sha256(f"{function.__module__}.{function.__qualname__}".encode())
@@ -28,11 +28,11 @@ def origin_of(function: Callable[..., Any]) -> str:
     for cell in function.__closure__ or ():
         value = cell.cell_contents
         is_function = hasattr(getattr(value, "__wrapped__", value), "__code__")
-        digest.update(origin_of(value).encode() if is_function else pickle.dumps(value))
+        digest.update(fingerprint_of(value).encode() if is_function else pickle.dumps(value))
     return digest.hexdigest()
 
 
-def files_behind(start: Path) -> set[Path]:
+def source_files(start: Path) -> set[Path]:
     """Return a module's file, and the files of all that it imports from this package."""
     found, unread = {start}, [start]
     while unread:
@@ -44,7 +44,7 @@ def files_behind(start: Path) -> set[Path]:
 
 @functools.cache
 def _digest_with_imports(path: Path) -> bytes:
-    return b"".join(sorted(_read(file)[0] for file in files_behind(path)))
+    return b"".join(sorted(_read(file)[0] for file in source_files(path)))
 
 
 @functools.cache
