@@ -28,7 +28,7 @@ from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.pretokenize.scanner import NO_SPACE, room_for_offsets
+from ray_bpe.pretokenize.stages import NO_SPACE, room_for_offsets
 from ray_bpe.settings.filters import EACH
 from ray_bpe.settings.inputs import Format, ReadOptions
 

@@ -1,1 +1,1 @@
-"""This package holds what compiled code shares: compiler options, string arrays and hash tables."""
+"""What compiled code shares: machine operations, arrays of strings, and hash tables."""

@@ -1,4 +1,4 @@
-"""This module converts `Strings` to Arrow arrays and back, without copying the text."""
+"""Converts `Strings` to Arrow arrays and back, without copying the text."""
 
 from typing import Any
 

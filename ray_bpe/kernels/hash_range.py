@@ -1,4 +1,4 @@
-"""This module divides the values of a 32-bit hash, and so any set of keys, into even ranges."""
+"""Divides the values of a 32-bit hash, and so any set of keys, into even ranges."""
 
 from itertools import pairwise
 from typing import NamedTuple

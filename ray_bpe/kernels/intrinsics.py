@@ -1,4 +1,4 @@
-"""This module gives kernels the machine operations that Numba lacks, in portable LLVM IR.
+"""The machine operations that Numba lacks, in portable LLVM IR.
 
 Only compiled code can call them. LLVM lowers the vectors to whatever the CPU has. Loads and stores
 obey `NUMBA_BOUNDSCHECK`.
@@ -13,19 +13,6 @@ from llvmlite import ir
 
 from ray_bpe.jit import Bytes, Int32s, MutBytes, MutInt32s, inline, intrinsic
 
-
-class _OnFirstUse:
-    """This stands for a module of Numba's, which only a process that compiles needs."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self._name), attribute)
-
-
-types, cgutils = _OnFirstUse("numba.core.types"), _OnFirstUse("numba.core.cgutils")
-
 # Casts. Indexing with `unsigned(i)` spares the check for a negative index in the hottest loops.
 signed: Any = np.int64
 unsigned: Any = np.uint64
@@ -37,8 +24,22 @@ NONE, ONE = np.uint64(0), np.uint64(1)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _COPY_WIDTH = 32
+SPARE_INT32S = 2 * _COPY_WIDTH // 4
 LEAST_BITS = 5
 LEAST_WIDTH = 1 << LEAST_BITS
+
+
+class _OnFirstUse:
+    """Stands for a module of Numba's, which only a process that compiles needs."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+types, cgutils = _OnFirstUse("numba.types"), _OnFirstUse("numba.core.cgutils")
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, to: Any) -> Any:
@@ -99,9 +100,8 @@ def least(_: Any, data: Any, start: Any, count: Any) -> Any:
         name = f"llvm.vector.reduce.smin.v{LEAST_WIDTH}i32"
         prototype = ir.FunctionType(_I32, [vector])
         function = cgutils.get_or_insert_function(builder.module, prototype, name)
-        return builder.sext(
-            builder.call(function, [builder.select(wanted, numbered, greatest)]), _I64
-        )
+        found = builder.call(function, [builder.select(wanted, numbered, greatest)])
+        return builder.sext(found, _I64)
 
     return types.int64(data, types.int64, types.int64), generate
 
@@ -231,9 +231,6 @@ def copy_stride(target: MutBytes, to: int, source: Bytes, start: int) -> None:
     """Copy STRIDE bytes, for which both arrays must have room."""
     _copy_vector(target, to, source, start)
     _copy_vector(target, to + _COPY_WIDTH, source, start + _COPY_WIDTH)
-
-
-SPARE_INT32S = 2 * _COPY_WIDTH // 4
 
 
 @inline

@@ -1,4 +1,4 @@
-"""This module is a hash table from pairs of symbols to positive integers: counts, or ranks."""
+"""A hash table from pairs of symbols to positive integers: counts, or ranks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +51,7 @@ class PairTable:
         """Make one from distinct keys, with room for at least `expected`."""
         table = PairTable(max(len(keys), expected))
         table.size = len(keys)
-        _fill(table.slots, keys, values)
+        _add(table.slots, len(keys), keys, values)
         return table
 
     def clear(self) -> None:
@@ -76,7 +76,7 @@ class PairTable:
     ) -> bool:
         """As `count_adjacent`, for the pairs in a range of hashes. The table does not grow."""
         keys, weights = np.empty((2, len(symbols)), np.int64)
-        chosen = _pairs_within(symbols, counts, end, *hashes, keys, weights)
+        chosen = _pairs_within(symbols, counts, end, hashes, keys, weights)
         room = _add(self.slots, self._capacity - self.size, keys[:chosen], weights)
         self.size = self._capacity - room
         return room >= 0
@@ -114,7 +114,7 @@ class PairTable:
         """Return the keys whose value is at least `least`, and those values, in no useful order."""
         slots = self.slots[stretch]
         keys, values = np.empty((2, min(self.size, len(slots) // 2) + 1), np.int64)
-        count = _items(slots, least, *hashes, keys, values)
+        count = _items(slots, least, hashes, keys, values)
         return keys[:count], values[:count]
 
     @property
@@ -126,28 +126,25 @@ class PairTable:
             return False
         grown = zeroed(2 * len(self.slots), np.int64)
         for stretch in self.stretches(_INT64S_IN_CACHE):
-            _fill(grown, *self.items(1, stretch))
+            _add(grown, self.size, *self.items(1, stretch))
         self.slots = grown
         return True
 
 
 @inline
 def pair_key(left: int, right: int) -> int:
-    key: int = signed(right) << 32 | signed(left)
-    return key
+    return int(signed(right) << 32 | signed(left))
 
 
 @inline
 def mix(key: int) -> np.uint64:
     """A hash whose high bits are good."""
-    mixed: np.uint64 = unsigned(key * MIX)
-    return mixed
+    return np.uint64(key * MIX)
 
 
 @inline
 def _home(slots: Int64s, key: int) -> int:
-    slot: int = 2 * signed(mix(key) >> (leading_zeros(len(slots)) + 2))
-    return slot
+    return int(2 * signed(mix(key) >> (leading_zeros(len(slots)) + 2)))
 
 
 @inline
@@ -172,13 +169,6 @@ def value_of(slots: Int64s, key: int) -> int:
 @inline
 def expect_lookup(slots: Int64s, key: int) -> None:
     prefetch(slots, _home(slots, key))
-
-
-@kernel
-def _fill(slots: MutInt64s, keys: Int64s, values: Int64s) -> None:
-    for i in range(len(keys)):
-        slot = _find(slots, keys[i])
-        slots[slot], slots[slot + 1] = keys[i], values[i]
 
 
 @kernel
@@ -210,19 +200,18 @@ def _get(slots: Int64s, keys: Int64s, values: MutInt64s) -> None:
 
 
 @inline
-def _is_within(key: int, first: int, end: int) -> bool:
+def _is_within(key: int, hashes: HashRange) -> bool:
     """Pairs that share a symbol differ in 32 bits only, so the key is folded before it is mixed."""
     hashed = signed(unsigned((key ^ key >> 29) * _RANGE_MIX) >> unsigned(64 - HASH_BITS))
-    return bool(unsigned(hashed - first) < unsigned(end - first))
+    return bool(unsigned(hashed - hashes.first) < unsigned(hashes.end - hashes.first))
 
 
 @kernel
 def _pairs_within(
     symbols: Int32s,
     counts: Int64s,
-    word_end: int,
-    first: int,
     end: int,
+    hashes: HashRange,
     keys: MutInt64s,
     weights: MutInt64s,
 ) -> int:
@@ -230,8 +219,8 @@ def _pairs_within(
     while word < len(counts):
         key = keys[unsigned(chosen)] = load_int64(symbols, position)
         weights[unsigned(chosen)] = counts[unsigned(word)]
-        chosen += _is_within(key, first, end)
-        word += key & 0xFFFFFFFF == word_end
+        chosen += _is_within(key, hashes)
+        word += key & 0xFFFFFFFF == end
         position += 1
     return chosen
 
@@ -263,12 +252,10 @@ def _number(slots: MutInt64s, size: int, keys: Int64s, numbers: MutInt64s) -> in
 
 
 @kernel
-def _items(
-    slots: Int64s, least: int, first: int, end: int, keys: MutInt64s, values: MutInt64s
-) -> int:
+def _items(slots: Int64s, least: int, hashes: HashRange, keys: MutInt64s, values: MutInt64s) -> int:
     count = 0
     for slot in range(len(slots) // 2):
         key, value = slots[2 * slot], slots[2 * slot + 1]
         keys[unsigned(count)], values[unsigned(count)] = key, value
-        count += (value >= least) & _is_within(key, first, end)
+        count += (value >= least) & _is_within(key, hashes)
     return count

@@ -1,4 +1,4 @@
-"""This module holds many byte strings in two arrays, laid out as Arrow lays them out."""
+"""Many byte strings in two arrays, laid out as Arrow lays them out."""
 
 import operator
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Strings(NamedTuple):
 
     @staticmethod
     def of_text(text: str) -> "Strings":
-        """This equals `of_texts([text])`, without the cost of joining."""
+        """The same as `of_texts([text])`, without the cost of joining."""
         data = np.frombuffer(utf8_of(text), np.uint8)
         return Strings(data, np.array([0, len(data)]))
 

@@ -1,4 +1,4 @@
-"""This module is a hash table that counts byte strings, such as pretokens and fragments.
+"""A hash table that counts byte strings, such as pretokens and fragments.
 
 Counting is bound by cache misses. So a key of up to 11 bytes sits whole in its 16-byte slot, and
 the slots of a batch of keys are prefetched before any is read. The counts lie apart, in order of
@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.jit import (
-    Bytes,
-    Int32s,
-    Int64s,
-    MutBytes,
-    MutInt32s,
-    MutInt64s,
-    inline,
-    kernel,
-)
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import (
     copy_bytes,
     leading_zeros,
@@ -176,8 +167,7 @@ def _key(data: Bytes, start: int, end: int) -> tuple[int, int]:
 @inline
 def _home(slots: Int64s, low: int, high: int) -> int:
     mixed = unsigned(low * _MIX_LOW + (high >> 32) * _MIX_HIGH)
-    slot: int = signed(mixed >> 1 >> leading_zeros(len(slots))) & -_SLOT_INT64S
-    return slot
+    return int(signed(mixed >> 1 >> leading_zeros(len(slots))) & -_SLOT_INT64S)
 
 
 @inline
@@ -187,8 +177,7 @@ def _after(slots: Int64s, slot: int, steps: int) -> int:
 
 @inline
 def _differences(slots: Int64s, slot: int, low: int, high: int) -> int:
-    bits: int = slots[unsigned(slot)] ^ low | (slots[unsigned(slot + 1)] ^ high) >> 32
-    return bits
+    return int(slots[unsigned(slot)] ^ low | (slots[unsigned(slot + 1)] ^ high) >> 32)
 
 
 @inline

@@ -1,4 +1,4 @@
-"""This module checks, reads and writes UTF-8, for kernels and for NumPy."""
+"""Checks, reads and writes UTF-8, for kernels and for NumPy."""
 
 import numpy as np
 
@@ -38,10 +38,8 @@ def _check_strides(data: Bytes, offsets: Int64s) -> int:
             three, four = range_mask(data, at, 0xE0, 0xF4), range_mask(data, at, 0xF0, 0xF4)
             wrong = (follows ^ (owed | two << 1 | three << 2 | four << 3)) | high & ~(two | follows)
             # The second byte shows overlong forms, surrogates and what lies above U+10FFFF.
-            below_a0, below_90 = (
-                range_mask(data, at + 1, 0, 0x9F),
-                range_mask(data, at + 1, 0, 0x8F),
-            )
+            below_a0 = range_mask(data, at + 1, 0, 0x9F)
+            below_90 = range_mask(data, at + 1, 0, 0x8F)
             wrong |= range_mask(data, at, 0xE0, 0xE0) & below_a0
             wrong |= range_mask(data, at, 0xED, 0xED) & ~below_a0
             wrong |= range_mask(data, at, 0xF0, 0xF0) & below_90

@@ -1,1 +1,1 @@
-"""This package divides text into pretokens: at special tokens first, then by a recipe's steps."""
+"""Divides text into pretokens: at added tokens first, then by a recipe's steps."""

@@ -1,10 +1,11 @@
-"""This module holds what the mask scanner must know of each character, in one byte of flags.
+"""Classes of characters, as tables with one byte of flags for each code point.
 
 The flags come from `regex`, so that every scanner follows the same version of Unicode.
 """
 
 import functools
 import hashlib
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from ray_bpe.jit.cache import cached_bytes
 
 CODE_POINTS = 0x110000
 
-# A character is exactly one of the first four. UPPER and LOWER are the two overlapping sets of
-# `o200k`: caseless letters and marks are in both, and a mark is also OTHER.
+# The mask scanner's flags. A character is exactly one of the first four. UPPER and LOWER are the
+# overlapping sets of `o200k`: caseless letters and marks are in both, and a mark is also OTHER.
 LETTER, NUMBER, SPACE, OTHER, NEWLINE, UPPER, LOWER = (1 << bit for bit in range(7))
 MARK = OTHER | UPPER | LOWER
 
@@ -59,10 +60,16 @@ def _every_character() -> str:
     return np.arange(CODE_POINTS, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-def _flags() -> bytes:
+def flag_table(members: Mapping[int, str]) -> Bytes:
+    """Give each flag to the code points that its regex matches."""
     table = np.zeros(CODE_POINTS, np.uint8)
-    for flag, members in _MEMBERS.items():
-        for start, end in runs_of(members):
+    for flag, charset in members.items():
+        for start, end in runs_of(charset):
             table[start:end] |= flag
+    return table
+
+
+def _flags() -> bytes:
+    table = flag_table(_MEMBERS)
     table[table & (LETTER | NUMBER | SPACE) == 0] |= OTHER
     return table.tobytes()

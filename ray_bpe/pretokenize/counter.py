@@ -1,4 +1,4 @@
-"""This module counts pretokens, with a fast path for the common short ones that fill most text.
+"""Counts pretokens, with a fast path for the common short ones that fill most text.
 
 Those sit in a small direct-mapped table whose keys are one int64 each, where a hit costs a third of
 the instructions and stays in the cache. All others go on to the tally.
@@ -33,8 +33,8 @@ _TOO_LONG, _NO_KEY = -1, -2
 _FILLINGS = np.array([-1 << 8 * length for length in range(_LONGEST_KEY)] + [0, _TOO_LONG])
 _SLOT_BITS = 16
 _KEYS_AT_ONCE = 4 * STRIDE
-_FIRST_ELECTION = 100_000  # in pretokens
-_ELECTION_GROWTH = 4
+_FIRST_REFILL = 100_000  # in pretokens
+_REFILL_GROWTH = 4
 
 
 class _Common(NamedTuple):
@@ -44,7 +44,7 @@ class _Common(NamedTuple):
 
 
 class PretokenCounter:
-    """It takes valid UTF-8. Entries are in order of first appearance, without the `ignored`."""
+    """Takes valid UTF-8. Entries are in order of first appearance, without the `ignored`."""
 
     def __init__(self, ignored: Iterable[bytes] = ()) -> None:
         self.tally = Tally(ignored)
@@ -55,14 +55,13 @@ class PretokenCounter:
         )
         self._common.slots[::2] = _NO_KEY
         self._starts, self._ends = np.empty((2, 0), np.int64)  # scratch, for the other pretokens
-        self._seen, self._next_election = 0, _FIRST_ELECTION
+        self._seen, self._next_refill = 0, _FIRST_REFILL
 
     def add(self, pretokens: Strings) -> None:
-        if self._seen >= self._next_election:
-            # Each election reads the whole tally, so they grow rare.
-            self._next_election = _ELECTION_GROWTH * self._seen
-            strings, counts = self.counts()
-            _elect(*strings, counts, self._common.slots, np.zeros(1 << _SLOT_BITS, np.int64))
+        if self._seen >= self._next_refill:
+            # Each refill reads the whole tally, so they grow rare.
+            self._next_refill = _REFILL_GROWTH * self._seen
+            _refill(self.counts(), self._common.slots, np.zeros(1 << _SLOT_BITS, np.int64))
         self._seen += pretokens.size
         starts = self._starts = with_room(self._starts, 0, pretokens.size)
         ends = self._ends = with_room(self._ends, 0, pretokens.size)
@@ -82,14 +81,12 @@ class PretokenCounter:
 
 @inline
 def _key(data: Bytes, start: int, end: int) -> int:
-    key: int = load_int64(data, start) | _FILLINGS[unsigned(min(end - start, _LONGEST_KEY + 1))]
-    return key
+    return int(load_int64(data, start) | _FILLINGS[unsigned(min(end - start, _LONGEST_KEY + 1))])
 
 
 @inline
 def _slot(key: int) -> np.uint64:
-    slot: np.uint64 = mix(key) >> unsigned(64 - _SLOT_BITS) << ONE
-    return slot
+    return np.uint64(mix(key) >> unsigned(64 - _SLOT_BITS) << ONE)
 
 
 @inline
@@ -148,8 +145,9 @@ def _take_hits(slots: MutInt64s, starts: MutInt64s, ends: MutInt64s, hits: MutIn
 
 
 @kernel
-def _elect(data: Bytes, offsets: Int64s, counts: Int64s, slots: MutInt64s, best: MutInt64s) -> None:
+def _refill(pretokens: Counts, slots: MutInt64s, best: MutInt64s) -> None:
     """Give each slot to its most frequent pretoken."""
+    (data, offsets), counts = pretokens
     for i in range(len(counts)):
         start, end = offsets[i], offsets[i + 1]
         if 0 < end - start <= _LONGEST_KEY and start + _LONGEST_KEY <= len(data):

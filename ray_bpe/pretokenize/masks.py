@@ -1,4 +1,4 @@
-r"""This module finds where pretokens start in a stride of 64 bytes at once, by arithmetic on masks.
+r"""The mask scanner: it finds where pretokens start in 64 bytes at once, by arithmetic on masks.
 
 Bit i of a mask speaks of byte i. The drawings put bit 0 on the left, so `mask << 1` moves each bit
 to the next byte, and a sum carries to the right. In their text `_` is a blank and `$` a newline.
@@ -10,7 +10,10 @@ contractions, are marked `hard`, and the scalar scanner takes over there.
 
 from typing import NamedTuple
 
-from ray_bpe.jit import inline
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_bpe.jit import Bytes, Int64s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import (
     NONE,
     ONE,
@@ -22,16 +25,41 @@ from ray_bpe.kernels.intrinsics import (
     trailing_zeros,
     unsigned,
 )
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import LETTER, LOWER, MARK, NUMBER, SPACE, UPPER
 from ray_bpe.pretokenize.patterns import GPT2_FAMILY, O200K_FAMILY, Dialect
-from ray_bpe.pretokenize.scalar import APOSTROPHE, BLANK, CR, LF, SLASH, Piece
+from ray_bpe.pretokenize.pieces import TEXT
+from ray_bpe.pretokenize.scalar import APOSTROPHE, BLANK, CR, LF, SLASH, Piece, pretoken_end
+from ray_bpe.pretokenize.stages import append_starts, room_for_offsets
 
 _TAB, _VERTICAL_TAB = b"\t\v"
 
 
+class MaskScanner(NamedTuple):
+    classes: Bytes
+    dialect: Dialect
+
+    def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s) -> Strings:
+        offsets = room_for_offsets(strings, space)
+        return Strings(strings.data, offsets[: self.scan_into(*strings, kinds, offsets)])
+
+    def scan_into(self, data: Bytes, bounds: Int64s, kinds: Int64s, offsets: MutInt64s) -> int:
+        """Return the number of offsets. There must be room as `room_for_offsets` makes it."""
+        return _scan(data, bounds, kinds, self, offsets)
+
+    def cuts_between(self, codes: Int64s) -> NDArray[np.bool_]:
+        """Cut after a letter that no letter, mark or apostrophe follows, and after the last of a
+        run of numbers. Stored counts and seeded samples depend on this rule.
+        """
+        flags = self.classes[codes]
+        letter, number = flags & LETTER != 0, flags & NUMBER != 0
+        extends_word = letter | (flags == MARK) | (codes == APOSTROPHE)
+        return np.asarray((letter[:-1] & ~extends_word[1:]) | (number[:-1] & ~number[1:]))
+
+
 class _Stride(NamedTuple):
-    """These masks class a stride's bytes. All bytes of a character have its bits."""
+    """The classes of a stride's bytes. All bytes of a character have its bits."""
 
     letter: Mask
     upper: Mask  # letters in the UPPER set; caseless ones are also in `lower`
@@ -178,7 +206,7 @@ def _case_starts(stride: _Stride) -> tuple[Mask, Mask]:
 
 
 @inline
-def stride_starts(piece: Piece, start: int, dialect: Dialect) -> tuple[Mask, int]:
+def _stride_starts(piece: Piece, start: int, dialect: Dialect) -> tuple[Mask, int]:
     """Return the certain starts after `start`, and the first hard byte (64 for none)."""
     stride = _classify(piece, start, dialect.family)
     hard = stride.hard
@@ -195,3 +223,36 @@ def stride_starts(piece: Piece, start: int, dialect: Dialect) -> tuple[Mask, int
     # How whitespace splits depends on what follows it, so stop at the last byte that is not.
     certain = STRIDE - leading_zeros(~stride.space & bits_below(first_hard))
     return starts & bits_below(certain) & ~ONE, first_hard
+
+
+@inline
+def _scan_piece(piece: Piece, start: int, dialect: Dialect, offsets: MutInt64s, count: int) -> int:
+    while start < piece.end:
+        scalar_through = start
+        if start + STRIDE <= len(piece.data):
+            origin = start
+            starts, first_hard = _stride_starts(piece, origin, dialect)
+            if starts:
+                count = append_starts(offsets, count, origin, starts)
+                start = origin + STRIDE - 1 - leading_zeros(starts)
+            if first_hard < STRIDE:
+                scalar_through = min(origin + first_hard, piece.end - 1)
+        while start <= scalar_through:
+            start = pretoken_end(piece, start, dialect)
+            offsets[unsigned(count)] = start
+            count += 1
+    return count
+
+
+@kernel
+def _scan(data: Bytes, bounds: Int64s, kinds: Int64s, scan: MaskScanner, offsets: MutInt64s) -> int:
+    offsets[0] = bounds[0]
+    count = 1
+    for i in range(len(kinds)):
+        if kinds[i] == TEXT:
+            piece = Piece(data, bounds[i + 1], scan.classes)
+            count = _scan_piece(piece, bounds[i], scan.dialect, offsets, count)
+        else:
+            offsets[count] = bounds[i + 1]
+            count += 1
+    return count

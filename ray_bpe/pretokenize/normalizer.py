@@ -1,17 +1,11 @@
-"""This module normalises text to NFC or NFKC, as Unicode 9.0 and so Hugging Face define them.
+"""Normalises text to NFC or NFKC, as Unicode 9.0 and so Hugging Face define them.
 
 Nearly all text is normal already. A kernel finds the few stretches that may not be, each a
 character and those that join it, and `unicodedata` normalises each distinct stretch.
 
-This module lists the characters that normalising may touch: those of Unicode 9.0.
-
-Hugging Face normalises by Unicode 9.0, and Python by a version that grows with each release.
-Unicode promises that an assigned character's normalisation never changes, so any Python gives the
-result of 9.0 as long as it is shown only these characters. All others stay as they are, and nothing
-combines or changes places across one.
-
-The ranges hold every character of 9.0 that decomposes, composes or has a combining class. To be
-fewer, they also bridge some assigned characters that do none of these.
+Python's Unicode grows with each release, but an assigned character's normalisation never changes.
+So any Python gives the result of 9.0 as long as it is shown only characters of 9.0. All others stay
+as they are, and nothing combines or changes places across one.
 """
 
 import functools
@@ -28,6 +22,8 @@ from ray_bpe.kernels.tally import Tally
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
 from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
 
+# These hold every character of 9.0 that decomposes, composes or has a combining class. To be fewer,
+# they also bridge some assigned characters that do none of these.
 _RANGES = """
 3C-374 37A-37E 384-38A 38C 38E-3A1 3A5-4F9 587 591-5C7 5D0-5EA 5F2 610-6ED 711-74A 7EB-7F3 816-82D
 859-85B 8D4-95F 9A1-9A2 9AF 9BC-9BE 9C7 9CB-9CD 9D7 9DC-9DD 9DF A16-A1C A2B A32-A33 A36 A38 A3C A4D
@@ -57,13 +53,6 @@ FFDA-FFDC FFE0-FFE6 FFE8-FFEE 101FD 102E0 10376-1037A 10A0D-10A0F 10A38-10A3A 10
 """
 
 
-def normalizable_codes() -> list[int]:
-    ranges = ([int(edge, 16) for edge in item.split("-")] for item in _RANGES.split())
-    return [code for edges in ranges for code in range(edges[0], edges[-1] + 1)]
-
-
-UNICODE_VERSION = "9.0"
-
 _Form = Literal["NFC", "NFKC"]
 _FORMS: dict[str, _Form] = {"nfc": "NFC", "nfkc": "NFKC"}
 
@@ -78,6 +67,8 @@ _HANGUL_VOWELS_AND_FINALS = (*range(0x1161, 0x1176), *range(0x11A8, 0x11C3))
 
 
 class Normalizer:
+    unicode_version = "9.0"
+
     def __init__(self, name: str) -> None:
         self._form = _FORMS[name]
         self._roles = _roles(self._form)
@@ -108,13 +99,17 @@ class Normalizer:
 
     def may_change(self, codes: Int64s) -> NDArray[np.bool_]:
         """Tell which characters may be replaced or moved, or may change the one before them."""
-        roles = self._roles[codes]
-        return np.isin(roles, (_INERT, _BASE), invert=True)
+        return np.isin(self._roles[codes], (_INERT, _BASE), invert=True)
 
     @property
     def products(self) -> frozenset[str]:
         """Normalising can bring these characters into a text that lacked them."""
         return _products(self._form)
+
+
+def normalizable_codes() -> list[int]:
+    ranges = ([int(edge, 16) for edge in item.split("-")] for item in _RANGES.split())
+    return [code for edges in ranges for code in range(edges[0], edges[-1] + 1)]
 
 
 @functools.cache

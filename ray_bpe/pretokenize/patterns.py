@@ -1,4 +1,4 @@
-"""This module lists the presets: named sequences of steps, as real models use them."""
+"""The presets: named sequences of steps, as real models use them."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ GPT2_FAMILY, CL100K_FAMILY, O200K_FAMILY = range(3)
 
 
 class Dialect(NamedTuple):
-    """These settings make the mask scanner follow one preset."""
+    """What makes the mask scanner follow one preset."""
 
     family: int
     max_digits: int = 0  # numbers are cut into groups this long, except in the GPT-2 family

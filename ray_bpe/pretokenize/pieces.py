@@ -1,6 +1,6 @@
-"""This module defines pieces: the added tokens of some documents, and the text between them.
+"""Pieces: the added tokens of some documents, and the text between them.
 
-This module defines an added token: one that is found in text before any step, and kept whole.
+An added token is found in text before any step, and is kept whole.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,11 @@ import numpy as np
 
 from ray_bpe.jit import Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
+
+# A piece's kind. A SPECIAL token ends a document and counts as no text. An ADDED token is text, but
+# it is never merged, and training does not count it.
+TEXT, SPECIAL, ADDED = range(3)
+NO_TOKEN = -1
 
 
 class AddedToken(NamedTuple):
@@ -29,12 +34,6 @@ class AddedToken(NamedTuple):
     @property
     def is_plain_special(self) -> bool:
         return self == AddedToken(self.content)
-
-
-# A piece's kind. A SPECIAL token ends a document and counts as no text. An ADDED token is text, but
-# it is never merged, and training does not count it.
-TEXT, SPECIAL, ADDED = range(3)
-NO_TOKEN = -1
 
 
 class Pieces(NamedTuple):

@@ -1,7 +1,4 @@
-"""This module spots valid regular expressions that their authors probably meant otherwise.
-
-This module applies a recipe and special tokens to documents, which gives their pretokens.
-"""
+"""Applies a recipe and added tokens to documents, which gives their pretokens."""
 
 import difflib
 import functools
@@ -10,46 +7,52 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ray_bpe.jit import MutInt64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.classes import class_table, unicode_digest
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import AddedToken, Pieces
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.pretokenize.scanner import NO_SPACE, scan
 from ray_bpe.pretokenize.separator import Separator
-from ray_bpe.pretokenize.stages import SlowStep, run_stages, stages_of
-from ray_bpe.pretokenize.syntax import compile_pattern, has_idle_difference
+from ray_bpe.pretokenize.stages import NO_SPACE, SlowStep
+from ray_bpe.pretokenize.syntax import has_idle_difference
 
 log = logging.getLogger(__name__)
-
-__all__ = ["Pretokenizer", "compile_pattern"]
 
 
 class Pretokenizer:
     """Divides valid UTF-8 into pretokens that cover it.
 
     A special token is one pretoken, and no other pretoken spells it. A preset with a `dialect` runs
-    on the mask scanner, and any other recipe in `stages`. The tables of both travel with this
-    object, so workers class characters as the driver's `regex` does.
+    on `mask_scanner`, and any other recipe in `stages`. The tables of both travel with this object,
+    so workers class characters as the driver's `regex` does. Making one imports the kernels that it
+    will call, and no others, which has them compiled ahead.
     """
 
     def __init__(self, recipe: Recipe, specials: Sequence[str | AddedToken]) -> None:
         self.recipe = recipe
         self.separator = Separator(recipe, specials)
         self.specials = self.separator.specials
-        self.dialect = PRESETS[recipe.preset].dialect if recipe.preset else None
-        self.stages = [] if self.dialect else stages_of(recipe.steps)
-        simple_spaces = bool(self.dialect and self.dialect.simple_spaces)
-        self.classes = class_table(simple_spaces)
-        self.unicode_digest = unicode_digest(simple_spaces)
+        dialect = PRESETS[recipe.preset].dialect if recipe.preset else None
+        self.unicode_digest = unicode_digest(bool(dialect and dialect.simple_spaces))
+        self.mask_scanner, self.stages = None, []
+        if dialect:
+            from ray_bpe.pretokenize.masks import MaskScanner
+
+            self.mask_scanner = MaskScanner(class_table(dialect.simple_spaces), dialect)
+        elif recipe.steps:
+            from ray_bpe.pretokenize.compiler.scanner import stages_of
+
+            self.stages = stages_of(recipe.steps)
         # A Ray worker has no handler, and would only repeat what its driver has said.
         if log.hasHandlers():
             for stage in self.stages:
                 if isinstance(stage, SlowStep):
                     _warn_of_slow_step(stage.step, stage.reason, stage is self.stages[0])
             for step in recipe.steps:
-                _warn_if_doubtful(step)
+                _lint(step)
 
     @property
     def cuts_as_version_1(self) -> bool:
@@ -69,16 +72,17 @@ class Pretokenizer:
         }
 
     def pretokenize(self, documents: Strings) -> Strings:
-        return self.pretokenize_pieces(self.separate_specials(documents))
-
-    def separate_specials(self, documents: Strings) -> Pieces:
-        return self.separator.separate(documents)
+        return self.pretokenize_pieces(self.separator.separate(documents))
 
     def pretokenize_pieces(self, pieces: Pieces, space: MutInt64s = NO_SPACE) -> Strings:
         """The offsets may be written in `space`, since new pages cost as much as the scan."""
-        if self.dialect:
-            return scan(pieces, self.classes, self.dialect, space)
-        return run_stages(self.stages, pieces.strings, pieces.kinds, space)
+        strings, kinds = pieces.strings, pieces.kinds
+        if self.mask_scanner:
+            return self.mask_scanner.scan(strings, kinds, space)
+        for stage in self.stages[:-1]:
+            bounds, strings = strings.offsets, stage.scan(strings, kinds, NO_SPACE)
+            kinds = np.repeat(kinds, np.diff(np.searchsorted(strings.offsets, bounds)))
+        return self.stages[-1].scan(strings, kinds, space) if self.stages else strings
 
 
 @functools.cache
@@ -93,22 +97,18 @@ def _warn_of_slow_step(step: str, reason: str, is_first: bool) -> None:
 
 
 @functools.cache
-def _warn_if_doubtful(step: str) -> None:
-    if doubt := doubt_about(step):
-        log.warning("The pattern %r %s.", step, doubt)
-
-
-def doubt_about(step: str) -> str | None:
-    """Return what completes a warning that begins "The pattern ... "."""
+def _lint(step: str) -> None:
+    """Warn of a valid regular expression that its author probably meant otherwise."""
     if has_idle_difference(step):
-        return (
-            "has `--` as two plain dashes: for a difference of sets, put the second in brackets of "
-            "its own, as in [a-z--[aeiou]]"
+        log.warning(
+            "The pattern %r has `--` as two plain dashes: for a difference of sets, put the second "
+            "in brackets of its own, as in [a-z--[aeiou]].",
+            step,
         )
     is_word = re.fullmatch(r"[\w.-]+", step)
     if is_word and (names := difflib.get_close_matches(step.lower(), PRESETS, 1)):
-        return (
-            "is read as a regular expression, which matches only that text: for the preset, give "
-            f"{names[0]} to --pattern or --step"
+        log.warning(
+            "The pattern %r is read as a regular expression, which matches only that text: for the "
+            "preset, give %s to --pattern or --step.",
+            *(step, names[0]),
         )
-    return None

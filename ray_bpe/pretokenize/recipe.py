@@ -1,4 +1,4 @@
-"""This module defines a recipe: the data that says how text becomes pretokens."""
+"""A recipe is the data that says how text becomes pretokens."""
 
 from typing import Any, Literal, NamedTuple
 

@@ -1,4 +1,4 @@
-"""This module scans for the presets that have a dialect, one character at a time.
+"""Scans for the presets that have a dialect, one character at a time.
 
 `pretoken_end` is their complete definition, and `masks` is a faster way for common text.
 """
@@ -8,15 +8,7 @@ from typing import NamedTuple
 from ray_bpe.jit import Bytes, inline
 from ray_bpe.kernels.intrinsics import signed, unsigned
 from ray_bpe.kernels.utf8 import code_point_at
-from ray_bpe.pretokenize.classes import (
-    LETTER,
-    LOWER,
-    NEWLINE,
-    NUMBER,
-    OTHER,
-    SPACE,
-    UPPER,
-)
+from ray_bpe.pretokenize.classes import LETTER, LOWER, NEWLINE, NUMBER, OTHER, SPACE, UPPER
 from ray_bpe.pretokenize.patterns import GPT2_FAMILY, O200K_FAMILY, Dialect
 
 APOSTROPHE, BLANK, SLASH, LF, CR = b"' /\n\r"

@@ -1,4 +1,4 @@
-"""This module turns documents into pieces: the added tokens, and the normalised text between them.
+"""Turns documents into pieces: the added tokens, and the normalised text between them.
 
 The order is Hugging Face's. It finds the tokens that are not `normalized` in the raw text, then
 normalises the rest, and then finds the `normalized` tokens in that.
@@ -9,23 +9,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.normalizer import UNICODE_VERSION, Normalizer
 from ray_bpe.pretokenize.pieces import AddedToken, Pieces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.specials import TokenFinder
-from ray_bpe.pretokenize.token_cuts import TokenCuts
 
 # Up to this many characters, a regex costs less than the calls that it may spare.
 _SHORT_TEXT = 1000
 
 
 class Separator:
-    """It does all that happens to text before a recipe's steps see it. Threads may share it.
+    """Does all that happens to text before a recipe's steps see it. Threads may share it.
 
     Text can spell a token without having matched it: a `single_word` token within a word, or
     `＜s＞` once NFKC has made it `<s>`. Such a lookalike is ordinary text.
@@ -41,13 +36,14 @@ class Separator:
         contents = Strings.of_texts(token.content for token in self.tokens).to_list()
         if not all(contents):
             raise ConfigError("a special token is empty: remove it")
-        self._form = recipe.normalize
-        self.normalizer = Normalizer(self._form) if self._form else None
+        self._form, self.normalizer = recipe.normalize, None
+        if self._form:
+            from ray_bpe.pretokenize.normalizer import Normalizer  # its kernel compiles if imported
+
+            self.normalizer = Normalizer(self._form)
         raw, normal = self._spellings(normalized=False), self._spellings(normalized=True)
-        self._raw = TokenFinder(self.tokens, raw)
-        self._normal = TokenFinder(self.tokens, normal) if normal else None
-        self._cuts = TokenCuts(self.tokens, self._raw, self._normal, normal, self.normalizer)
-        self.margin = self._cuts.margin
+        self.raw = TokenFinder(self.tokens, raw)
+        self.normal = TokenFinder(self.tokens, normal) if normal else None
         # A refused `single_word` match can hide any other token.
         hides = any(token.single_word for token in self.tokens)
         self.specials = [
@@ -57,23 +53,23 @@ class Separator:
         ]
         self.has_lookalikes = len(self.specials) < len(self.tokens)
         self.changes_text = bool(self._form) or any(t.lstrip or t.rstrip for t in self.tokens)
-        openings = sorted({re.escape(spelling.decode()[:2]) for spelling in (*raw, *normal)})
-        self._opening = re.compile("|".join(openings) or r"\A(?!)")
+        prefixes = sorted({re.escape(spelling.decode()[:2]) for spelling in (*raw, *normal)})
+        self._prefix = re.compile("|".join(prefixes) or r"\A(?!)")
         self._initials = {spelling.decode()[0] for spelling in (*raw, *normal)}
 
     def separate(self, documents: Strings) -> Pieces:
         """Only text that changes is copied: otherwise the pieces lie in the documents' buffer."""
-        pieces = self._raw.separate(documents)
+        pieces = self.raw.separate(documents)
         if self.normalizer:
             pieces = self.normalizer.normalize(pieces)
-        return self._normal.separate_further(pieces) if self._normal else pieces
+        return self.normal.separate_further(pieces) if self.normal else pieces
 
     def leaves_whole(self, text: str) -> bool:
         """Say quickly whether `separate` is sure to give this document as it is, in one piece."""
         if not text or (self._form and not text.isascii()):
             return False
         if len(text) <= _SHORT_TEXT:
-            return not self._opening.search(text)
+            return not self._prefix.search(text)
         return not any(initial in text for initial in self._initials)
 
     def stored_settings(self) -> dict[str, Any]:
@@ -83,17 +79,10 @@ class Separator:
         if others := sorted(token for token in self.tokens if not token.is_plain_special):
             settings["added_tokens"] = [token._asdict() for token in others]
         if any(token.single_word for token in others):
-            settings["word_characters"] = hashlib.sha256(self._raw.classes.data).hexdigest()[:16]
-        if self._form:
-            settings |= {"normalize": self._form, "normalize_unicode": UNICODE_VERSION}
+            settings["word_characters"] = hashlib.sha256(self.raw.classes.data).hexdigest()[:16]
+        if normalizer := self.normalizer:
+            settings |= {"normalize": self._form, "normalize_unicode": normalizer.unicode_version}
         return settings
-
-    def adjust_cuts(self, data: bytes, is_cut: NDArray[np.bool_]) -> None:
-        """Add a cut where a special token starts, and remove each cut that would change a piece.
-
-        The outcome at a position depends only on the `margin` bytes on each side of it.
-        """
-        self._cuts.adjust(data, is_cut)
 
     def _spellings(self, normalized: bool) -> dict[bytes, int]:
         """Of tokens that are spelled alike, the first special one wins, or else the first."""

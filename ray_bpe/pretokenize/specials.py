@@ -1,4 +1,4 @@
-"""This module finds added tokens in text. The leftmost match wins, and of those the longest.
+"""Finds added tokens in text. The leftmost match wins, and of those the longest.
 
 It follows Hugging Face in two odd details. A `single_word` match that is refused still hides the
 matches that overlap it. And the search goes on from a token's own end, so that another token may
@@ -10,24 +10,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-import regex
 
-from ray_bpe.jit import (
-    Bytes,
-    Int32s,
-    Int64s,
-    MutInt64s,
-    inline,
-    kernel,
-)
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import NONE, ONE, STRIDE, Mask, range_mask, trailing_zeros, unsigned
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
+from ray_bpe.pretokenize.classes import flag_table
 from ray_bpe.pretokenize.pieces import ADDED, NO_TOKEN, SPECIAL, TEXT, AddedToken, Pieces
 
 WHITESPACE, WORD = 1, 2  # the classes of characters that a token's rules ask about
 _LSTRIP, _RSTRIP, _SINGLE_WORD = 1, 2, 4
-_MOST_OPENINGS = 8
+_MOST_PREFIXES = 8
 _DEAD, _ROOT = 0, 1
 _ALL_TEXT = np.empty(0, np.int64)  # in place of each piece's token
 
@@ -37,7 +30,7 @@ class _Trie(NamedTuple):
     width: int  # the number of columns
     children: Int32s  # node n goes on to children[n * width + column], which may be _DEAD
     tokens: Int32s  # by node: the token that ends there, or NO_TOKEN
-    openings: Int64s  # in fours: the lowest and highest first byte of some tokens, and second byte
+    prefixes: Int64s  # in fours: the lowest and highest first byte of some tokens, and second byte
 
 
 class _Rules(NamedTuple):
@@ -45,11 +38,17 @@ class _Rules(NamedTuple):
     classes: Bytes  # by code point; empty if no token has a flag
 
 
+class _Found(NamedTuple):
+    bounds: MutInt64s  # the new pieces' offsets; a token's piece includes what it swallowed
+    tokens: MutInt64s
+    firsts: MutInt64s  # for each old piece, and for their end: the index of the next new piece
+
+
 class TokenFinder:
-    """It looks for the keys of `spellings`, whose values are indices into `tokens`."""
+    """Looks for the keys of `spellings`, whose values are indices into `tokens`."""
 
     def __init__(self, tokens: tuple[AddedToken, ...], spellings: Mapping[bytes, int]) -> None:
-        self.longest = max(map(len, spellings), default=0)
+        self.spellings, self.longest = spellings, max(map(len, spellings), default=0)
         self._trie = _make_trie(spellings)
         flags = [
             t.lstrip * _LSTRIP | t.rstrip * _RSTRIP | t.single_word * _SINGLE_WORD for t in tokens
@@ -95,12 +94,6 @@ class TokenFinder:
         return starts, ends[starts], tokens[starts]
 
 
-class _Found(NamedTuple):
-    bounds: MutInt64s  # the new pieces' offsets; a token's piece includes what it swallowed
-    tokens: MutInt64s
-    firsts: MutInt64s  # for each old piece, and for their end: the index of the next new piece
-
-
 def _make_trie(spellings: Mapping[bytes, int]) -> _Trie:
     used = sorted(set(b"".join(spellings)))  # UTF-8 never has all 256
     columns = np.zeros(256, np.uint8)
@@ -115,37 +108,32 @@ def _make_trie(spellings: Mapping[bytes, int]) -> _Trie:
         if prefix:
             children[nodes[prefix[:-1]], columns[prefix[-1]]] = node
             tokens[node] = spellings.get(prefix, NO_TOKEN)
-    return _Trie(columns, len(used) + 1, children.ravel(), tokens, _openings(spellings))
+    return _Trie(columns, len(used) + 1, children.ravel(), tokens, _prefixes(spellings))
 
 
-def _openings(spellings: Mapping[bytes, int]) -> Int64s:
-    """Each opening costs time at every stride, so many are widened into one."""
-    openings = {(s[0], s[0], s[1], s[1]) if len(s) > 1 else (s[0], s[0], 0, 255) for s in spellings}
-    if len(openings) > _MOST_OPENINGS:
-        first, _, low, high = zip(*openings, strict=True)
-        openings = {(min(first), max(first), min(low), max(high))}
-    return np.array(sorted(openings), np.int64).ravel()
+def _prefixes(spellings: Mapping[bytes, int]) -> Int64s:
+    """Each prefix costs time at every stride, so many are widened into one."""
+    prefixes = {(s[0], s[0], s[1], s[1]) if len(s) > 1 else (s[0], s[0], 0, 255) for s in spellings}
+    if len(prefixes) > _MOST_PREFIXES:
+        first, _, low, high = zip(*prefixes, strict=True)
+        prefixes = {(min(first), max(first), min(low), max(high))}
+    return np.array(sorted(prefixes), np.int64).ravel()
 
 
 @functools.cache
 def _character_classes() -> Bytes:
-    everything = np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-    classes = np.zeros(len(everything), np.uint8)
-    for flag, pattern in (WHITESPACE, r"\p{White_Space}+"), (WORD, r"\w+"):
-        for match in regex.finditer(pattern, everything):
-            classes[match.start() : match.end()] = flag
-    return classes
+    return flag_table({WHITESPACE: r"\p{White_Space}", WORD: r"\w"})
 
 
 @inline
-def _candidates(data: Bytes, start: int, openings: Int64s) -> Mask:
+def _candidates(data: Bytes, start: int, prefixes: Int64s) -> Mask:
     """Mark where, in the next stride, the first two bytes of a token may stand."""
     if start + STRIDE >= len(data):
         return ~NONE
     found = NONE
-    for i in range(len(openings) // 4):
-        first = range_mask(data, start, openings[4 * i], openings[4 * i + 1])
-        found |= first & range_mask(data, start + 1, openings[4 * i + 2], openings[4 * i + 3])
+    for i in range(len(prefixes) // 4):
+        first = range_mask(data, start, prefixes[4 * i], prefixes[4 * i + 1])
+        found |= first & range_mask(data, start + 1, prefixes[4 * i + 2], prefixes[4 * i + 3])
     return found
 
 
@@ -166,7 +154,7 @@ def _longest_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int,
 def _next_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int, int, int]:
     """Return the next token, or NO_TOKEN, with its start and end."""
     while start < end:
-        candidates = _candidates(data, start, trie.openings)
+        candidates = _candidates(data, start, trie.prefixes)
         while candidates:
             position = start + trailing_zeros(candidates)
             token, token_end = _longest_match(data, position, end, trie)
@@ -179,8 +167,7 @@ def _next_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int, in
 
 @inline
 def _class_at(data: Bytes, position: int, rules: _Rules) -> int:
-    found: int = rules.classes[code_point_at(data, position)[0]]
-    return found
+    return int(rules.classes[code_point_at(data, position)[0]])
 
 
 @inline

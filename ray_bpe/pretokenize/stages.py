@@ -1,47 +1,62 @@
-"""This module plans how steps run: neighbours that compile share one table, where they fit.
+"""A stage divides pieces by one or more steps. Here is what all share, and the slowest kind.
 
-This module runs a step that does not compile through `regex`, within a time limit.
+A stage's `scan` takes valid UTF-8 in pieces that are not empty, and divides those of the kind TEXT.
+It may write the new offsets in `space`, since new pages cost as much as the scan. The fast kinds,
+in `masks` and `compiler.scanner`, are imported only by a recipe that runs on them.
 """
 
-import contextlib
-import functools
-import pickle
 import time
-import zlib
 from array import array
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
-import regex
-from numpy.typing import NDArray
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.jit import Int64s, MutInt64s
-from ray_bpe.jit.cache import cached_bytes
+from ray_bpe.jit import Int64s, MutInt64s, inline
+from ray_bpe.kernels.intrinsics import STRIDE, Mask, count_ones, put_eight, signed, unsigned
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.compiler import scanner
-from ray_bpe.pretokenize.compiler.choices import machine_of
-from ray_bpe.pretokenize.compiler.machine import Machine, fold
-from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 from ray_bpe.pretokenize.pieces import TEXT
-from ray_bpe.pretokenize.scanner import NO_SPACE
 from ray_bpe.pretokenize.syntax import compile_pattern
 
-# A batch may take this much of its thread's time, and more for each character that is done. A sound
-# pattern needs a fiftieth of that. A search for the next match may also read all that is left.
-PATIENCE_SECONDS = 5.0
+SPARE_OFFSETS = 8  # how many `append_starts` may write past the true ones
+NO_SPACE = np.empty(0, np.int64)
+# Eight places for each byte, of which the first name its set bits.
+_SET_BITS = np.array(
+    [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
+).ravel()
+
+# A `SlowStep` may take this much of its thread's time for a batch, and more for each character that
+# is done. A sound pattern needs a fiftieth of that. A search may also read all that is left.
+TIMEOUT_SECONDS = 5.0
 _SECONDS_PER_CHARACTER_DONE = 50e-6
 _SECONDS_PER_CHARACTER_LEFT = 0.2e-6
 
 
+def room_for_offsets(strings: Strings, space: MutInt64s) -> MutInt64s:
+    """Return `space` if a scanner's offsets are sure to fit it, and else a new array."""
+    needed = strings.total_bytes + 1 + SPARE_OFFSETS
+    return space if needed <= len(space) else np.empty(needed, np.int64)
+
+
+@inline
+def append_starts(offsets: MutInt64s, count: int, origin: int, starts: Mask) -> int:
+    """Append a stride's starts. Writing a few too many takes no branch."""
+    for first in range(0, STRIDE, 8):
+        byte = signed(starts >> unsigned(first)) & 0xFF
+        put_eight(offsets, count, _SET_BITS, 8 * byte, origin + first)
+        count += count_ones(unsigned(byte))
+    return count
+
+
 class SlowStep:
+    """A step that does not compile runs through `regex`, within a time limit."""
+
     def __init__(self, step: str, reason: str) -> None:
         self.step, self.reason = step, reason  # the reason completes "the pattern has ..."
         self._pattern = compile_pattern(step)
 
-    def scan(self, strings: Strings, kinds: Int64s, _space: object = None) -> Strings:
-        deadline = time.thread_time() + PATIENCE_SECONDS
+    def scan(self, strings: Strings, kinds: Int64s, _space: object) -> Strings:
+        deadline = time.thread_time() + TIMEOUT_SECONDS
         # Edges are found in characters. The end of the text counts as the start of one more.
         starts = np.flatnonzero(np.append(strings.joined() & 0xC0 != 0x80, True))
         is_edge, done = np.zeros(len(starts), np.bool_), 0
@@ -58,7 +73,7 @@ class SlowStep:
 
         The library's timeout counts the time of all threads, so it only prompts a look at our own.
         """
-        edges, timeout = array("q", [0]), PATIENCE_SECONDS
+        edges, timeout = array("q", [0]), TIMEOUT_SECONDS
         deadline += _SECONDS_PER_CHARACTER_LEFT * len(text)
         while time.thread_time() < deadline + _SECONDS_PER_CHARACTER_DONE * edges[-1]:
             matches = self._pattern.finditer(text, edges[-1], timeout=timeout)
@@ -73,57 +88,3 @@ class SlowStep:
             f"{text[edges[-1] : edges[-1] + 40]!r}: make its repeats possessive, as in `x++`, or "
             f"rewrite it so that it compiles (it has {self.reason})"
         )
-
-
-class CompiledSteps(NamedTuple):
-    tables: scanner.Tables
-    cuts: NDArray[np.bool_]  # see `Machine.cuts`
-
-    @staticmethod
-    def of(machine: Machine) -> "CompiledSteps":
-        return CompiledSteps(scanner.pack(machine), machine.cuts())
-
-    def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s = NO_SPACE) -> Strings:
-        return scanner.scan(strings, kinds, self.tables, space)
-
-
-Stage = CompiledSteps | SlowStep
-
-
-@functools.lru_cache(maxsize=16)
-def stages_of(steps: tuple[str, ...]) -> list[Stage]:
-    """Building takes longer than training on a small corpus, so it is kept beside the kernels."""
-    for step in steps:
-        compile_pattern(step)
-    name = f"steps-{regex.__version__}-{np.__version__}"
-    stored = cached_bytes(name, lambda: zlib.compress(pickle.dumps(build_stages(steps)), 1))
-    stages: list[Stage] = pickle.loads(zlib.decompress(stored))
-    return stages
-
-
-def build_stages(steps: tuple[str, ...]) -> list[Stage]:
-    stages: list[Stage] = []
-    last: Machine | None = None
-    for step in steps:
-        try:
-            machine = machine_of(step)
-            stages.append(CompiledSteps.of(machine))
-        except UnsupportedError as reason:
-            stages.append(SlowStep(step, str(reason)))
-            last = None
-            continue
-        if last is not None:
-            with contextlib.suppress(UnsupportedError):
-                both = fold(last, machine)
-                stages[-2:], machine = [CompiledSteps.of(both)], both
-        last = machine
-    return stages
-
-
-def run_stages(
-    stages: list[Stage], strings: Strings, kinds: Int64s, space: MutInt64s = NO_SPACE
-) -> Strings:
-    for stage in stages[:-1]:
-        bounds, strings = strings.offsets, stage.scan(strings, kinds)
-        kinds = np.repeat(kinds, np.diff(np.searchsorted(strings.offsets, bounds)))
-    return stages[-1].scan(strings, kinds, space) if stages else strings

@@ -1,4 +1,4 @@
-r"""This module decides in which of the two syntaxes of `regex` a step is read.
+r"""Decides in which of the two syntaxes of `regex` a step is read.
 
 They differ inside sets: V1 has nested sets and the operators `&&`, `--`, `||` and `~~`, which are
 plain characters to V0. A step is read as V0 unless it has a nested set or `&&`, as Kimi's and

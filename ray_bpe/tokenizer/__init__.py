@@ -1,1 +1,1 @@
-"""This package holds the model that training produces, and encodes and decodes text with it."""
+"""The model that training produces, and the encoding and decoding of text with it."""

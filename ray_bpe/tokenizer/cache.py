@@ -1,19 +1,20 @@
-"""This module remembers the ids of pretokens, so that each distinct one is merged only once."""
+"""Remembers the ids of pretokens, so that each distinct one is merged only once."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s
+from ray_bpe.jit import Int32s
 from ray_bpe.kernels.intrinsics import SPARE_INT32S
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
 from ray_bpe.tokenizer.encode_kernels import (
-    PORTION_BYTES,
-    PORTION_PRETOKENS,
+    TILE_BYTES,
+    TILE_PRETOKENS,
     Merger,
     Scratch,
-    encode_portions,
+    Text,
+    encode_tiles,
 )
 from ray_bpe.tokenizer.slots import SLOT_BYTES, Table
 from ray_bpe.tokenizer.words import Words
@@ -28,21 +29,19 @@ class Cache:
     def __init__(self, merger: Merger, fixed: Mapping[bytes, int], most_bytes: int) -> None:
         self._merger, self._fixed = merger, fixed
         # Half of the memory is for slots. What lies beside them may double before it is checked.
-        fewest_slots = _power_below(8 * (len(fixed) + PORTION_PRETOKENS))
+        fewest_slots = _power_below(8 * (len(fixed) + TILE_PRETOKENS))
         self._most_slots = _power_below(max(most_bytes // 2 // SLOT_BYTES, fewest_slots))
         self._most_beside_slots = most_bytes // 4
         self._table = self._new_table(fewest_slots)
         self._most_beside_slots += self._table.bytes_beside_slots
-        self._scratch = Scratch.of(PORTION_BYTES)
+        self._scratch = Scratch.of(TILE_BYTES)
 
     def encode(self, pieces: Pieces, pretokens: Strings, token_ids: Int32s) -> Words:
         """Return the ids of each piece. `token_ids` has the id of each of `Pieces.tokens`."""
         ids = np.empty(pieces.strings.total_bytes + SPARE_INT32S, np.int32)
         bounds, starts = pieces.strings.offsets, np.empty_like(pieces.strings.offsets)
-        count = self.encode_into(
-            *pretokens, pretokens.size, bounds, pieces.tokens, token_ids, ids, starts
-        )
-        return Words(ids[:count], starts)
+        text = Text(*pretokens, bounds, pieces.tokens, token_ids, ids, starts)
+        return Words(ids[: self.encode_into(text, pretokens.size)], starts)
 
     def encode_divided(self, texts: Strings, pretokens: Strings) -> Words:
         """Return the ids of each text, given the pretokens that cover them. Any may be empty."""
@@ -52,39 +51,28 @@ class Cache:
         ids, starts = self.encode(pieces, _without_empty(pretokens), np.empty(0, np.int32))
         return Words(ids, starts[np.searchsorted(filled.offsets, texts.offsets)])
 
-    def encode_into(
-        self,
-        data: Bytes,
-        offsets: Int64s,
-        total: int,
-        bounds: Int64s,
-        tokens: Int64s,
-        token_ids: Int32s,
-        ids: MutInt32s,
-        starts: MutInt64s,
-    ) -> int:
-        """Run `encode_portions` to the end, making room as it asks. Return the number of ids."""
+    def encode_into(self, text: Text, total: int) -> int:
+        """Encode `total` pretokens, making room as the kernel asks. Return the number of ids."""
         merger, scratch, first, piece, count = self._merger, self._scratch, 0, 0, 0
         while True:
-            first, piece, count = encode_portions(
-                self._table, merger, scratch, data, offsets, total,
-                bounds, tokens, token_ids, ids, starts, first, piece, count,
-            )  # fmt: skip
+            first, piece, count = encode_tiles(
+                self._table, merger, scratch, text, total, first, piece, count
+            )
             if first == total:
                 break
-            size = max(offsets.item(first + 1) - offsets.item(first), PORTION_BYTES)
+            size = max(text.offsets.item(first + 1) - text.offsets.item(first), TILE_BYTES)
             scratch = scratch if size <= scratch.size else Scratch.of(size)
             self._make_room(size)
         if scratch is not self._scratch:  # a huge pretoken may have taken more than is allowed
-            self._make_room(PORTION_BYTES)
+            self._make_room(TILE_BYTES)
         return count
 
     def _make_room(self, size: int) -> None:
         table = self._table
-        has_slots = 2 * (table.entries + PORTION_PRETOKENS) <= self._most_slots
+        has_slots = 2 * (table.entries + TILE_PRETOKENS) <= self._most_slots
         if not has_slots or table.bytes_beside_slots > self._most_beside_slots:
             table = self._new_table(table.slot_count)
-        self._table = table.grown(PORTION_PRETOKENS, size, self._most_slots)
+        self._table = table.grown(TILE_PRETOKENS, size, self._most_slots)
 
     def _new_table(self, slot_count: int) -> Table:
         ids = np.fromiter(self._fixed.values(), np.int32, len(self._fixed))

@@ -1,15 +1,13 @@
-"""This module is the kernel that turns pretokens into ids, a portion of them at a time.
+"""Turns pretokens into ids, a tile of them at a time.
 
 Most pretokens find their ids in the first slot that they try. The first pass copies those, and
 leaves a gap for any other pretoken. Later passes find the gaps' slots, merge all the new pretokens
-together, and copy the ids with the gaps filled. A portion is small enough for all of this to stay
-in the CPU's cache.
+together, and copy the ids with the gaps filled. A tile is small enough for all of this to stay in
+the CPU's cache.
 
     pretokens   The   _quokka   _is   _a   _quokka
     found       464           | 318   257        |     two gaps, which will name one slot
     ids         464   627 482   318   257  627 482
-
-This module holds what turns a pretoken into ids when no cache knows it: alphabet and merges.
 """
 
 from typing import NamedTuple
@@ -31,18 +29,28 @@ from ray_bpe.tokenizer.slots import (
     home,
     key_of,
     quick_key,
-    settle,
+    set_ids,
 )
-from ray_bpe.tokenizer.words import MISSING, Alphabet, Merges, spell_word
+from ray_bpe.tokenizer.words import MISSING, Alphabet, Merges, Words, spell_word
 
+# A tile has at most so many pretokens, and so many bytes unless it is a single pretoken.
+TILE_PRETOKENS, TILE_BYTES = 2048, 1 << 16
+_KEYS_AT_ONCE = 128  # their slots are prefetched together
+
+# A waiting key is the first three of these int64s, and a gap is all five. _PLACE is in `found`.
+# Each piece opens with a gap that takes no ids, and has ~piece as its _PRETOKEN.
+_LOW, _HIGH, _SLOT, _PRETOKEN, _PLACE = range(5)
+_KEY, _GAP = 3, 5
 _LEFT_OUT = -1
 
 
 class Merger(NamedTuple):
-    """A byte without a token is left out or becomes the unknown token, as in Hugging Face."""
+    """What turns a pretoken into ids when no cache knows it: the alphabet and the merges.
 
-    of_byte: Int32s  # as in `Alphabet`, but byte b without a token is MISSING - b
-    of_character: Int32s
+    A byte without a token is left out or becomes the unknown token, as in Hugging Face.
+    """
+
+    alphabet: Alphabet  # in which byte b without a token is MISSING - b
     unknown_id: int  # or _LEFT_OUT
     lost: MutBytes  # by byte: 1 once it was met and had no token; empty if all bytes have one
     ranks: Ranks
@@ -51,8 +59,7 @@ class Merger(NamedTuple):
     def of(alphabet: Alphabet, merges: Merges, unknown_id: int | None = None) -> "Merger":
         is_missing = alphabet.of_byte == MISSING
         return Merger(
-            alphabet.of_byte - is_missing * np.arange(256, dtype=np.int32),
-            alphabet.of_character,
+            alphabet._replace(of_byte=alphabet.of_byte - is_missing * np.arange(256, dtype="i4")),
             _LEFT_OUT if unknown_id is None else unknown_id,
             np.zeros(256 * is_missing.any(), np.uint8),
             MergeTable(merges).ranks,
@@ -60,11 +67,11 @@ class Merger(NamedTuple):
 
 
 @inline
-def spell_pretoken(
+def _spell_pretoken(
     merger: Merger, data: Bytes, start: int, end: int, symbols: MutInt32s, count: int
 ) -> int:
     """Append the symbols that a pretoken starts as, and return the new count."""
-    spelled = spell_word(merger.of_byte, merger.of_character, data, start, end, symbols, count)
+    spelled = spell_word(merger.alphabet, data, start, end, symbols, count)
     if not len(merger.lost):
         return spelled
     for i in range(count, spelled):
@@ -74,16 +81,6 @@ def spell_pretoken(
         symbols[unsigned(count)] = symbol
         count += symbol != _LEFT_OUT
     return count
-
-
-# A portion has at most so many pretokens, and so many bytes unless it is a single pretoken.
-PORTION_PRETOKENS, PORTION_BYTES = 2048, 1 << 16
-_KEYS_AT_ONCE = 128  # their slots are prefetched together
-
-# A waiting key is the first three of these int64s, and a gap is all five. _PLACE is in `found`.
-# Each piece opens with a gap that takes no ids, and has ~piece as its _PRETOKEN.
-_LOW, _HIGH, _SLOT, _PRETOKEN, _PLACE = range(5)
-_KEY, _GAP = 3, 5
 
 
 class _Lookups(NamedTuple):
@@ -101,7 +98,7 @@ class _NewWords(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    size: int  # the most bytes of a portion
+    size: int  # the most bytes of a tile
     lookups: _Lookups
     new: _NewWords
     group: Group
@@ -110,36 +107,37 @@ class Scratch(NamedTuple):
     def of(size: int) -> "Scratch":
         lookups = _Lookups(
             keys=np.empty(_KEY * _KEYS_AT_ONCE, np.int64),
-            gaps=np.empty(_GAP * 2 * PORTION_PRETOKENS, np.int64),
-            found=np.empty(SLOT_IDS * PORTION_PRETOKENS + SPARE_INT32S, np.int32),
+            gaps=np.empty(_GAP * 2 * TILE_PRETOKENS, np.int64),
+            found=np.empty(SLOT_IDS * TILE_PRETOKENS + SPARE_INT32S, np.int32),
         )
-        slots, offsets, id_offsets = np.zeros((3, PORTION_PRETOKENS + 1), np.int64)
+        slots, offsets, id_offsets = np.zeros((3, TILE_PRETOKENS + 1), np.int64)
         symbols, ids = np.empty((2, size + SPARE_INT32S), np.int32)
         new = _NewWords(slots, symbols, offsets, ids, id_offsets)
         return Scratch(size, lookups, new, Group.of(size))
 
 
-class _Text(NamedTuple):
+class Text(NamedTuple):
+    """Pieces that are divided into pretokens, and the room for their ids."""
+
     data: Bytes
     offsets: Int64s  # of the pretokens
-
-
-class _Pieces(NamedTuple):
-    bounds: Int64s
+    bounds: Int64s  # of the pieces
     tokens: Int64s  # by piece: an index into `token_ids`, or NO_TOKEN
     token_ids: Int32s
+    ids: MutInt32s  # an item for each byte, and SPARE_INT32S more
+    starts: MutInt64s  # where the ids of each piece start, and where the last ones end
 
 
 @inline
-def _portion_end(offsets: Int64s, first: int, total: int) -> int:
-    count = min(total - first, PORTION_PRETOKENS)
-    while count > 1 and offsets[first + count] - offsets[first] > PORTION_BYTES:
+def _tile_end(offsets: Int64s, first: int, total: int) -> int:
+    count = min(total - first, TILE_PRETOKENS)
+    while count > 1 and offsets[first + count] - offsets[first] > TILE_BYTES:
         count >>= 1
     return first + count
 
 
 @inline
-def _make_keys(slots: Int64s, text: _Text, first: int, end: int, keys: MutInt64s) -> int:
+def _make_keys(slots: Int64s, text: Text, first: int, end: int, keys: MutInt64s) -> int:
     """Prepare the next pretokens before the byte `end`, and return their number."""
     start, count = text.offsets[unsigned(first)], 0
     while count < _KEYS_AT_ONCE and start < end:
@@ -176,19 +174,19 @@ def _copy_hits(
 
 @inline
 def _look_up(
-    table: Table, lookups: _Lookups, text: _Text, pieces: _Pieces, first: int, end: int, piece: int
+    table: Table, lookups: _Lookups, text: Text, first: int, end: int, piece: int
 ) -> tuple[int, int, int]:
     """Return the ends of the found ids and of the gaps, and the next piece to open."""
     place = gap = 0
     while first < end:
-        if text.offsets[first] == pieces.bounds[piece]:
+        if text.offsets[first] == text.bounds[piece]:
             _write_gap(lookups.gaps, gap, ~piece, place)
-            token, piece, gap = pieces.tokens[piece], piece + 1, gap + _GAP
+            token, piece, gap = text.tokens[piece], piece + 1, gap + _GAP
             if token != NO_TOKEN:
-                lookups.found[place] = pieces.token_ids[token]
+                lookups.found[place] = text.token_ids[token]
                 first, place = first + 1, place + 1
                 continue
-        last_byte = min(pieces.bounds[piece], text.offsets[end])
+        last_byte = min(text.bounds[piece], text.offsets[end])
         waiting = _make_keys(table.slots, text, first, last_byte, lookups.keys)
         place, gap = _copy_hits(table, lookups, first, waiting, place, gap)
         first += waiting
@@ -196,12 +194,12 @@ def _look_up(
 
 
 @inline
-def _bytes_of(text: _Text, pretoken: int) -> tuple[int, int]:
+def _bytes_of(text: Text, pretoken: int) -> tuple[int, int]:
     return text.offsets[unsigned(pretoken)], text.offsets[unsigned(pretoken + 1)]
 
 
 @inline
-def _key_gaps(slots: Int64s, text: _Text, gaps: MutInt64s, gaps_end: int) -> None:
+def _key_gaps(slots: Int64s, text: Text, gaps: MutInt64s, gaps_end: int) -> None:
     for gap in range(0, gaps_end, _GAP):
         pretoken = gaps[unsigned(gap + _PRETOKEN)]
         if pretoken >= 0:
@@ -213,7 +211,7 @@ def _key_gaps(slots: Int64s, text: _Text, gaps: MutInt64s, gaps_end: int) -> Non
 
 @inline
 def _enter_gaps(
-    table: Table, merger: Merger, text: _Text, gaps: MutInt64s, gaps_end: int, new: _NewWords
+    table: Table, merger: Merger, text: Text, gaps: MutInt64s, gaps_end: int, new: _NewWords
 ) -> int:
     """Give each gap its slot. Spell the pretokens that are new, and return their number."""
     words = symbols = 0
@@ -225,75 +223,61 @@ def _enter_gaps(
             slot, is_new = enter(table, low, high, text.data, start, end)
             gaps[unsigned(gap + _SLOT)] = slot
             if is_new:
-                symbols = spell_pretoken(merger, text.data, start, end, new.symbols, symbols)
+                symbols = _spell_pretoken(merger, text.data, start, end, new.symbols, symbols)
                 new.slots[unsigned(words)], new.offsets[unsigned(words + 1)] = slot, symbols
                 words += 1
     return words
 
 
 @inline
-def _settle_words(table: Table, new: _NewWords, words: int) -> None:
+def _store_ids(table: Table, new: _NewWords, words: int) -> None:
     for word in range(words):
         start, end = new.id_offsets[word], new.id_offsets[word + 1]
-        settle(table, new.slots[word], new.ids, start, end - start)
+        set_ids(table, new.slots[word], new.ids, start, end - start)
 
 
 @inline
 def _fill_gaps(
-    table: Table,
-    lookups: _Lookups,
-    found_end: int,
-    gaps_end: int,
-    ids: MutInt32s,
-    count: int,
-    starts: MutInt64s,
+    table: Table, lookups: _Lookups, text: Text, found_end: int, gaps_end: int, count: int
 ) -> int:
-    gaps, copied = lookups.gaps, signed(0)
+    gaps, ids, copied = lookups.gaps, text.ids, signed(0)
     for gap in range(0, gaps_end, _GAP):
         place, pretoken = gaps[unsigned(gap + _PLACE)], gaps[unsigned(gap + _PRETOKEN)]
         count, copied = copy_int32s(ids, count, lookups.found, copied, place - copied), place
         if pretoken >= 0:
             count = append_ids(table, gaps[unsigned(gap + _SLOT)], ids, count)
         else:
-            starts[~pretoken] = count
+            text.starts[~pretoken] = count
     return copy_int32s(ids, count, lookups.found, copied, found_end - copied)
 
 
 @kernel
-def encode_portions(
+def encode_tiles(
     table: Table,
     merger: Merger,
     scratch: Scratch,
-    data: Bytes,
-    offsets: Int64s,
+    text: Text,
     total: int,
-    bounds: Int64s,
-    tokens: Int64s,
-    token_ids: Int32s,
-    ids: MutInt32s,
-    starts: MutInt64s,
     first: int,
     piece: int,
     count: int,
 ) -> tuple[int, int, int]:
-    """Go on from the pretoken `first` to the pretoken `total`, or to a portion that lacks room.
+    """Go on from the pretoken `first` to the pretoken `total`, or to a tile that lacks room.
 
-    Write the ids, and where those of each piece start. Return the last three arguments for the
-    next call. `ids` needs an item for each byte, and SPARE_INT32S more.
+    Return the last three arguments for the next call.
     """
-    text, pieces = _Text(data, offsets), _Pieces(bounds, tokens, token_ids)
-    lookups, new = scratch.lookups, scratch.new
+    offsets, lookups, new = text.offsets, scratch.lookups, scratch.new
     while first < total:
-        end = _portion_end(offsets, first, total)
+        end = _tile_end(offsets, first, total)
         size = offsets[end] - offsets[first]
         if size > scratch.size or not has_room(table, end - first, size):
             break
-        found_end, gaps_end, piece = _look_up(table, lookups, text, pieces, first, end, piece)
+        found_end, gaps_end, piece = _look_up(table, lookups, text, first, end, piece)
         _key_gaps(table.slots, text, lookups.gaps, gaps_end)
         words = _enter_gaps(table, merger, text, lookups.gaps, gaps_end, new)
-        spelled = new.offsets[: words + 1]
-        merge_words(merger.ranks, scratch.group, new.symbols, spelled, new.ids, new.id_offsets)
-        _settle_words(table, new, words)
-        first, count = end, _fill_gaps(table, lookups, found_end, gaps_end, ids, count, starts)
-    starts[piece] = count
+        spelled = Words(new.symbols, new.offsets[: words + 1])
+        merge_words(merger.ranks, scratch.group, spelled, new.ids, new.id_offsets)
+        _store_ids(table, new, words)
+        first, count = end, _fill_gaps(table, lookups, text, found_end, gaps_end, count)
+    text.starts[piece] = count
     return first, piece, count

@@ -1,4 +1,4 @@
-"""This module turns text into ids. It merges each distinct pretoken once, and caches the ids."""
+"""Turns text into ids. Each distinct pretoken is merged once, and its ids are cached."""
 
 import logging
 import threading
@@ -15,20 +15,20 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.tokenizer.thread_state import DESK_CHARACTERS, ThreadState
+from ray_bpe.tokenizer.thread_state import SHORT_CHARACTERS, ThreadState
 from ray_bpe.tokenizer.words import Alphabet, Words
 
 log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 256 << 20
-_MOST_DESKS = 8
-_ADDING_A_DESK = threading.Lock()
+_MOST_STATES = 8
+_ADDING_A_STATE = threading.Lock()
 
 
 class Encoder:
     """Threads may share an encoder. Without `match_specials`, special tokens are plain text.
 
-    Threads that encode at the same time each use a desk, with a cache of about `cache_bytes`.
+    Threads that encode at the same time each use a cache of about `cache_bytes`.
     """
 
     def __init__(
@@ -51,8 +51,8 @@ class Encoder:
         self._whole = ordinary if model.whole_words else {}
         self._cache_bytes = min(cache_bytes or 1 << 62, _MAX_CACHE_BYTES)
         self._vocab_size = len(model.tokens)
-        self._desks: list[ThreadState] = []
-        self._most_desks, self._turns = min(usable_cpus(), _MOST_DESKS), count()
+        self._states: list[ThreadState] = []
+        self._most_states, self._turns = min(usable_cpus(), _MOST_STATES), count()
 
     def encode(self, documents: Strings) -> Int32s:
         """Return the ids of documents in valid UTF-8, end to end."""
@@ -60,28 +60,27 @@ class Encoder:
 
     def encode_each(self, documents: Strings) -> Words:
         """Return the ids of each document."""
-        with (desk := self._idle_desk()).lock:
-            return self._encode_each(desk, documents)
+        with (state := self._idle_state()).lock:
+            return self._encode_each(state, documents)
 
     def encode_pieces(self, pieces: Pieces) -> Words:
         """Return the ids of each piece that this encoder's own separator has made."""
-        with (desk := self._idle_desk()).lock:
-            return self._encode_pieces(desk, pieces)
+        with (state := self._idle_state()).lock:
+            return self._encode_pieces(state, pieces)
 
     def list_each(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text as a list."""
-        with (desk := self._idle_desk()).lock:
-            return desk.lists.of_each(*self._encode_each(desk, Strings.of_texts(texts)))
+        with (state := self._idle_state()).lock:
+            return state.lists_of(*self._encode_each(state, Strings.of_texts(texts)))
 
     def list_one(self, text: str) -> list[int]:
-        """This equals `list_each([text])[0]`, with less Python around the kernels."""
-        pretokenizer = self.pretokenizer
-        dialect, separator = pretokenizer.dialect, pretokenizer.separator
-        with (desk := self._idle_desk()).lock:
-            if not (dialect and len(text) <= DESK_CHARACTERS and separator.leaves_whole(text)):
+        """The same as `list_each([text])[0]`, with less Python around the kernels."""
+        scanner, separator = self.pretokenizer.mask_scanner, self.pretokenizer.separator
+        with (state := self._idle_state()).lock:
+            if not (scanner and len(text) <= SHORT_CHARACTERS and separator.leaves_whole(text)):
                 pieces = separator.separate(Strings.of_text(text))
-                return desk.lists.of(self._encode_pieces(desk, pieces).symbols)
-            ids = desk.encode(utf8_of(text), pretokenizer.classes, dialect)
+                return state.list_of(self._encode_pieces(state, pieces).symbols)
+            ids = state.encode_short(utf8_of(text), scanner.scan_into)
         if self._warns:
             self._warn_of_lost_bytes()
         return ids
@@ -93,31 +92,29 @@ class Encoder:
             self._warn_of_lost_bytes()
         return words
 
-    def _encode_each(self, desk: ThreadState, documents: Strings) -> Words:
+    def _encode_each(self, state: ThreadState, documents: Strings) -> Words:
         pieces = self.pretokenizer.separator.separate(documents)
-        ids, offsets = self._encode_pieces(desk, pieces)
+        ids, offsets = self._encode_pieces(state, pieces)
         return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
 
-    def _encode_pieces(self, desk: ThreadState, pieces: Pieces) -> Words:
+    def _encode_pieces(self, state: ThreadState, pieces: Pieces) -> Words:
         pretokens = self.pretokenizer.pretokenize_pieces(pieces)
-        words = desk.cache.encode(pieces, pretokens, self._token_ids)
+        words = state.cache.encode(pieces, pretokens, self._token_ids)
         if self._warns:
             self._warn_of_lost_bytes()
         return words
 
-    def _idle_desk(self) -> ThreadState:
+    def _idle_state(self) -> ThreadState:
         """If there is none and may be no more, the caller must wait for a busy one."""
-        for desk in self._desks:
-            if not desk.lock.locked():
-                return desk
-        with _ADDING_A_DESK:
-            if len(self._desks) >= self._most_desks:
-                return self._desks[next(self._turns) % len(self._desks)]
-            desk = ThreadState(
-                Cache(self._merger, self._whole, self._cache_bytes), self._vocab_size
-            )
-            self._desks.append(desk)
-            return desk
+        for state in self._states:
+            if not state.lock.locked():
+                return state
+        with _ADDING_A_STATE:
+            if len(self._states) >= self._most_states:
+                return self._states[next(self._turns) % len(self._states)]
+            cache = Cache(self._merger, self._whole, self._cache_bytes)
+            self._states.append(state := ThreadState(cache, self._vocab_size))
+            return state
 
     def _warn_of_lost_bytes(self) -> None:
         lost, reported = self._merger.lost.tobytes(), self._reported

@@ -1,4 +1,4 @@
-"""This module views a model as the textbook does: rules in order, over the bytes as ids."""
+"""A model as the textbook sees it: rules in order, over the bytes as ids."""
 
 import operator
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""This module applies merges to words: always the pair of lowest rank, and the leftmost of those.
+"""Applies merges to words: always the pair of lowest rank, and the leftmost of those.
 
 Each merge must wait for the ranks of the two pairs that the last one made, which are seldom in the
 CPU's cache. So the words of a group go in step, one merge each, and their waits overlap. A step is
@@ -31,19 +31,17 @@ _GROUP_WORDS = 128
 _EDGE = -1  # the symbol on both sides of each word
 _NO_MERGE = 2 ** (31 - LEAST_BITS) - 1  # the most that `least` takes
 _LOW_SYMBOLS = 256  # in most vocabularies these are the bytes
-_SIEVE_BITS_PER_PAIR = 8  # at least
-_SIEVE_MIX = 0x2545F4914F6CDD1D
+_BLOOM_BITS_PER_PAIR = 8  # at least
+_BLOOM_MIX = 0x2545F4914F6CDD1D
 
 
 class Ranks(NamedTuple):
     slots: Int64s  # of a `PairTable`, whose values are ranks + 1
-    # Most pairs have no merge. A bit for each hash tells so, from an array that stays in the cache.
-    sieve: Bytes
-    sieve_shift: int  # what is left of a hash numbers its bit
+    # Most pairs have no merge. A Bloom filter of one hash tells so, and stays in the cache.
+    bloom: Bytes
+    bloom_shift: int  # what is left of a hash numbers its bit
     results: Int32s  # by rank, and one more to prefetch for a word without a merge
-    of_low: (
-        Int32s  # the ranks again, as a square with a row and column for _EDGE and each low symbol
-    )
+    of_low: Int32s  # the ranks again, in a square with a row and column for _EDGE and low symbols
 
 
 class Group(NamedTuple):
@@ -51,7 +49,7 @@ class Group(NamedTuple):
     before: MutInt32s
     after: MutInt32s
     ranks: MutInt32s  # by node, and then as many items for the levels of long words
-    unranked: MutInt32s  # the nodes whose pairs have passed the sieve, and wait for their ranks
+    unranked: MutInt32s  # the nodes whose pairs have passed the filter, and wait for their ranks
     firsts: MutInt64s  # by word, and for their end: the first node
     unfinished: MutInt64s  # the words that may have another merge
     chosen: MutInt64s  # for each of those: the node of that merge
@@ -85,15 +83,15 @@ class MergeTable:
         # In order of rank, so that the commonest pairs are found at the first probe.
         ranks = first_ranks(merges)
         keys = pair_keys(merges[ranks, 0], merges[ranks, 1])
-        bits = (_SIEVE_BITS_PER_PAIR * len(keys) + 4096).bit_length()
-        sieve = np.zeros(1 << bits, np.bool_)
-        sieve[(keys * _SIEVE_MIX).view(np.uint64) >> np.uint64(64 - bits)] = True
+        bits = (_BLOOM_BITS_PER_PAIR * len(keys) + 4096).bit_length()
+        bloom = np.zeros(1 << bits, np.bool_)
+        bloom[(keys * _BLOOM_MIX).view(np.uint64) >> np.uint64(64 - bits)] = True
         low = ranks[merges[ranks, :2].max(axis=1) < _LOW_SYMBOLS]
         of_low = np.full((_LOW_SYMBOLS + 1, _LOW_SYMBOLS + 1), _NO_MERGE, np.int32)
         of_low[merges[low, 0] - _EDGE, merges[low, 1] - _EDGE] = low
         self.ranks = Ranks(
             PairTable.of(keys, ranks + 1).slots,
-            np.packbits(sieve, bitorder="little"),
+            np.packbits(bloom, bitorder="little"),
             64 - bits,
             np.append(merges[:, 2], _EDGE).astype(np.int32),
             of_low.ravel(),
@@ -101,7 +99,7 @@ class MergeTable:
 
     def apply(self, words: Words) -> Words:
         symbols, offsets = np.empty(len(words.symbols) + 1, np.int32), np.empty_like(words.offsets)
-        _apply(self.ranks, Group.of(len(words.symbols)), *words, symbols, offsets)
+        _apply(self.ranks, Group.of(len(words.symbols)), words, symbols, offsets)
         return Words(symbols[: offsets[-1]], offsets)
 
 
@@ -122,19 +120,18 @@ def _link(group: Group, symbols: Int32s, bounds: Int64s, done: int, words: int) 
 
 
 @inline
-def _sift(ranks: Ranks, group: Group, node: int, key: int, waiting: int) -> int:
+def _filter(ranks: Ranks, group: Group, node: int, key: int, waiting: int) -> int:
     """Give the node's pair no merge, and let it wait for its rank if it may have one."""
-    bit = unsigned(key * _SIEVE_MIX) >> unsigned(ranks.sieve_shift)
-    passes = signed(ranks.sieve[bit >> unsigned(3)] >> (bit & unsigned(7))) & 1
+    bit = unsigned(key * _BLOOM_MIX) >> unsigned(ranks.bloom_shift)
+    passes = signed(ranks.bloom[bit >> unsigned(3)] >> (bit & unsigned(7))) & 1
     expect_lookup(ranks.slots, key * passes)
     group.ranks[unsigned(node)], group.unranked[unsigned(waiting)] = _NO_MERGE, node
-    count: int = waiting + passes
-    return count
+    return int(waiting + passes)
 
 
 @inline
 def _first_pairs(ranks: Ranks, group: Group, nodes: int) -> int:
-    """Rank all pairs if all symbols are low, or else sift them. Return the number that wait."""
+    """Rank all pairs if all symbols are low, or else filter them. Return the number that wait."""
     symbols, waiting, highest = group.symbols, signed(0), np.uint32(0)
     for node in range(nodes - 1):
         group.after[node], group.before[node + 1] = node + 1, node
@@ -145,7 +142,7 @@ def _first_pairs(ranks: Ranks, group: Group, nodes: int) -> int:
             place = (left - _EDGE) * (_LOW_SYMBOLS + 1) + right - _EDGE
             group.ranks[node] = ranks.of_low[unsigned(place)]
         else:
-            waiting = _sift(ranks, group, node, pair_key(left, right), waiting)
+            waiting = _filter(ranks, group, node, pair_key(left, right), waiting)
     return int(waiting)
 
 
@@ -167,8 +164,7 @@ def _level_start(group: Group, first: int, size: int, level: int) -> int:
 def _least_of_block(group: Group, first: int, size: int, level: int, block: int) -> int:
     count = ((size - 1) >> LEAST_BITS * level) + 1 - block * LEAST_WIDTH
     start = _level_start(group, first, size, level) + block * LEAST_WIDTH
-    found: int = least(group.ranks, start, count)
-    return found
+    return int(least(group.ranks, start, count))
 
 
 @inline
@@ -233,9 +229,9 @@ def _join_pairs(ranks: Ranks, group: Group, words: int) -> int:
         group.after[unsigned(node)], group.before[unsigned(following)] = following, node
         group.ranks[unsigned(absorbed)] = _NO_MERGE
         key = pair_key(group.symbols[unsigned(previous)], made)
-        waiting = _sift(ranks, group, signed(previous), key, waiting)
+        waiting = _filter(ranks, group, signed(previous), key, waiting)
         key = pair_key(made, group.symbols[unsigned(following)])
-        waiting = _sift(ranks, group, node, key, waiting)
+        waiting = _filter(ranks, group, node, key, waiting)
     return int(waiting)
 
 
@@ -251,14 +247,10 @@ def _unlink(group: Group, nodes: int, merged: MutInt32s, offsets: MutInt64s, wor
 
 
 def _merge_words(
-    ranks: Ranks,
-    group: Group,
-    symbols: Int32s,
-    bounds: Int64s,
-    merged: MutInt32s,
-    offsets: MutInt64s,
+    ranks: Ranks, group: Group, given: Words, merged: MutInt32s, offsets: MutInt64s
 ) -> None:
     """`merged` needs one item more than the words have symbols."""
+    symbols, bounds = given
     offsets[0] = 0
     for done in range(0, len(bounds) - 1, _GROUP_WORDS):
         words, is_new = min(_GROUP_WORDS, len(bounds) - 1 - done), True

@@ -1,9 +1,7 @@
-"""This module defines what training produces: tokens by id, and merges by rank.
+"""What training produces: tokens by id, and merges by rank.
 
-This module defines how a language model uses its tokenizer: roles and templates.
-
-None of it changes the ids of a text. It travels with the tokenizer, for the libraries that build
-a model's input from those ids.
+A model also carries `Conventions`, the roles and templates of its tokens. Those change no ids of a
+text. They are for the libraries that build a language model's input from the ids.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +14,15 @@ from ray_bpe.errors import FormatError
 from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import InitialAlphabet, Unit
+
+END_OF_TEXT = "<|endoftext|>"
+VISIBLE_BYTES = (*range(33, 127), *range(161, 173), *range(174, 256))
+_TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF5))  # UTF-8 never holds the others
+
+# The first four say how a special or added token is matched, as in Hugging Face's files. One that
+# is `ordinary` is also a token that bytes and merges make, under the same id.
+TokenFlag = Literal["single_word", "lstrip", "rstrip", "normalized", "ordinary"]
+MATCHING_FLAGS: tuple[TokenFlag, ...] = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 class Slot(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,16 +58,6 @@ class Conventions(msgspec.Struct, frozen=True, omit_defaults=True):
     template: Template | None = None
     chat_templates: dict[str, str] = {}  # Jinja sources by name; a lone one is named "default"
     settings: dict[str, Any] = {}  # of `tokenizer_config.json`, such as model_max_length
-
-
-END_OF_TEXT = "<|endoftext|>"
-VISIBLE_BYTES = (*range(33, 127), *range(161, 173), *range(174, 256))
-_TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF5))  # UTF-8 never holds the others
-
-# The first four say how a special or added token is matched, as in Hugging Face's files. One that
-# is `ordinary` is also a token that bytes and merges make, under the same id.
-TokenFlag = Literal["single_word", "lstrip", "rstrip", "normalized", "ordinary"]
-MATCHING_FLAGS: tuple[TokenFlag, ...] = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 class Merge(NamedTuple):

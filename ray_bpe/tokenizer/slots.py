@@ -1,4 +1,4 @@
-"""This module is the hash table of the encoder's cache, from pretokens to their ids.
+"""The hash table of the encoder's cache, from pretokens to their ids.
 
 Encoding is bound by cache misses. So a pretoken of up to 15 bytes and its ids, if they are at most
 four, share one 32-byte slot. A longer spelling, or more ids, lie in arrays beside the slots.
@@ -11,16 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.jit import (
-    Bytes,
-    Int32s,
-    Int64s,
-    MutBytes,
-    MutInt32s,
-    MutInt64s,
-    inline,
-    kernel,
-)
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.kernels.intrinsics import (
     SPARE_INT32S,
     copy_bytes,
@@ -31,6 +22,7 @@ from ray_bpe.kernels.intrinsics import (
     signed,
     unsigned,
 )
+from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.strings import Strings, with_room
 
 # A slot is four int64s, of which the first two are its key. A long pretoken has a hash as LOW, and
@@ -63,7 +55,8 @@ class Table(NamedTuple):
         """Make one in which each of some distinct pretokens has one id."""
         spellings = np.empty(pretokens.total_bytes, np.uint8)
         more_ids = np.empty(len(ids) + SPARE_INT32S, np.int32)
-        table = Table(*_empty_slots(slot_count), spellings, more_ids, np.zeros(3, np.int64))
+        slots = zeroed(slot_count * _SLOT_INT64S, np.int64)
+        table = Table(slots, slots.view(np.int32), spellings, more_ids, np.zeros(3, np.int64))
         if len(ids):
             _enter_all(table, *pretokens, np.pad(ids, (0, SPARE_INT32S)))
         return table
@@ -82,21 +75,14 @@ class Table(NamedTuple):
 
     def grown(self, pretokens: int, size: int, most_slots: int) -> "Table":
         """Return a table that `has_room`. It takes the place of this one."""
-        slots, fields, spellings, more_ids, used = self
+        slots, _, spellings, more_ids, used = self
         entries, spelled, id_count = used.tolist()
         if 2 * (entries + pretokens) > self.slot_count:
-            slots, fields = _empty_slots(min(_GROWTH * self.slot_count, most_slots))
+            slots = zeroed(min(_GROWTH * self.slot_count, most_slots) * _SLOT_INT64S, np.int64)
             _move_slots(self.slots, slots)
         spellings = with_room(spellings, spelled, spelled + size)
         more_ids = with_room(more_ids, id_count, id_count + size + SPARE_INT32S)
-        return Table(slots, fields, spellings, more_ids, used)
-
-
-def _empty_slots(count: int) -> tuple[MutInt64s, MutInt32s]:
-    """They are aligned, so that no slot straddles two cache lines."""
-    memory = np.zeros((count + 1) * _SLOT_INT64S, np.int64)
-    slots = memory[-memory.ctypes.data % SLOT_BYTES // 8 :][: count * _SLOT_INT64S]
-    return slots, slots.view(np.int32)
+        return Table(slots, slots.view(np.int32), spellings, more_ids, used)
 
 
 @inline
@@ -149,8 +135,7 @@ def key_of(data: Bytes, start: int, end: int) -> tuple[int, int]:
 def home(slots: Int64s, low: int, high: int) -> int:
     """Return the first slot to probe. A slot is named by its place in `slots`."""
     mixed = unsigned((low * _SCRAMBLE + high) * _SCRAMBLE)
-    slot: int = signed(mixed >> unsigned(leading_zeros(len(slots)) + 1)) & -_SLOT_INT64S
-    return slot
+    return int(signed(mixed >> unsigned(leading_zeros(len(slots)) + 1)) & -_SLOT_INT64S)
 
 
 @inline
@@ -161,8 +146,7 @@ def _has_key(slots: Int64s, slot: int, low: int, high: int) -> bool:
 
 @inline
 def _held_ids(slots: Int64s, slot: int) -> int:
-    held: int = signed(unsigned(slots[unsigned(slot + _HIGH)]) >> unsigned(_IDS_SHIFT))
-    return held
+    return int(signed(unsigned(slots[unsigned(slot + _HIGH)]) >> unsigned(_IDS_SHIFT)))
 
 
 @inline
@@ -202,7 +186,7 @@ def _spells(table: Table, slot: int, data: Bytes, start: int, length: int) -> bo
 
 @inline
 def enter(table: Table, low: int, high: int, data: Bytes, start: int, end: int) -> tuple[int, bool]:
-    """Return a pretoken's slot, and whether it is new. If so, the caller must `settle` it."""
+    """Return a pretoken's slot, and whether it is new. If so, the caller must `set_ids`."""
     slots, length = table.slots, end - start
     slot = home(slots, low, high)
     while slots[unsigned(slot + _HIGH)]:
@@ -220,7 +204,7 @@ def enter(table: Table, low: int, high: int, data: Bytes, start: int, end: int) 
 
 
 @inline
-def settle(table: Table, slot: int, ids: Int32s, start: int, count: int) -> None:
+def set_ids(table: Table, slot: int, ids: Int32s, start: int, count: int) -> None:
     """Give a new entry `count` ids, from `ids[start]` on. SPARE_INT32S more must follow those."""
     high = table.slots[unsigned(slot + _HIGH)]
     if (high >> _LENGTH_SHIFT < _LONG) & (count > 0) & (count <= SLOT_IDS):
@@ -238,7 +222,7 @@ def _enter_all(table: Table, data: Bytes, offsets: Int64s, ids: Int32s) -> None:
     for i in range(len(offsets) - 1):
         low, high = key_of(data, offsets[i], offsets[i + 1])
         slot, _ = enter(table, low, high, data, offsets[i], offsets[i + 1])
-        settle(table, slot, ids, i, signed(1))
+        set_ids(table, slot, ids, i, signed(1))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""This module encodes and decodes streams of any length, for `ray-bpe encode` and `decode`.
+"""Encodes and decodes streams of any length, for `ray-bpe encode` and `decode`.
 
 Ids are written as decimal numbers, with a space between two.
 """

@@ -1,14 +1,6 @@
-"""This module defines `Tokenizer`, the public face of a model.
+"""`Tokenizer`, the public face of a model, which threads and forked processes may share.
 
-This module encodes many texts on several threads, a block of them at a time.
-
-Turning texts into UTF-8 and ids into lists needs the GIL, and the kernels between do not. With
-small blocks, one thread makes its lists while the others are in kernels.
-
-This module makes a fork wait until no other thread is encoding.
-
-A child has only the thread that forked. Any lock that another thread held stays held there for
-ever, be it an encoder's, Numba's or an import's, and a cache could be left half updated.
+The encoder is imported on first use, so that a job that only trains does not compile its kernels.
 """
 
 import contextlib
@@ -20,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,16 +22,25 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.merge_rules import MergeRules, model_of
 from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
 
+if TYPE_CHECKING:
+    from ray_bpe.tokenizer.encoder import Encoder
+
+Ids = Sequence[int] | NDArray[np.integer[Any]]
+_BLOCK_CHARACTERS = 1 << 18
+_USUAL_THREADS = 4  # more would mostly wait for the GIL
 _entrance = threading.RLock()
 _inside: set[int] = set()  # the threads within `no_fork`
 
 
 class _NoFork:
-    """Any number of threads may be in this context at once. It must not be nested."""
+    """A fork waits until no other thread is in this context, which must not be nested.
+
+    A child has only the thread that forked. Any lock that another thread held stays held there for
+    ever, be it an encoder's, Numba's or an import's, and a cache could be left half updated.
+    """
 
     def __enter__(self) -> None:
         with _entrance:
@@ -61,14 +62,11 @@ os.register_at_fork(
 )
 
 
-_BLOCK_CHARACTERS = 1 << 18
-_USUAL_THREADS = 4  # more would mostly wait for the GIL
+def encode_batch(encoder: "Encoder", texts: list[str], threads: int | None) -> list[list[int]]:
+    """Encode small blocks of texts, so that one thread makes lists while others are in kernels.
 
-
-def encode_batch(encoder: Encoder, texts: list[str], threads: int | None) -> list[list[int]]:
-    """The calling thread is one of the `threads`, and takes each block that no other has begun.
-
-    If it only waited for results, each would wake it to contend for the GIL.
+    The calling thread is one of the `threads`, and takes each block that no other has begun. If it
+    only waited for results, each would wake it to contend for the GIL.
     """
     if sum(map(len, texts)) <= _BLOCK_CHARACTERS:
         return encoder.list_each(texts)
@@ -92,9 +90,6 @@ def _blocks_of(texts: list[str]) -> list[list[str]]:
     return [texts[first:end] for first, end in pairwise([*firsts, len(texts)])]
 
 
-Ids = Sequence[int] | NDArray[np.integer[Any]]
-
-
 class Tokenizer:
     """A tokenizer encodes and decodes. It never changes, and threads and processes may share it.
 
@@ -103,6 +98,7 @@ class Tokenizer:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._encoders: dict[bool, Encoder] = {}  # by `specials_as_text`
 
     @staticmethod
     def from_merges(
@@ -175,7 +171,7 @@ class Tokenizer:
         Nothing is added unless `add_special_tokens` asks for the template, such as a BOS token.
         """
         with no_fork:
-            encoder = self._plain_encoder if specials_as_text else self._encoder
+            encoder = self._encoders.get(specials_as_text) or self._new_encoder(specials_as_text)
             ids = encoder.list_one(text)
         return self._in_template(ids) if add_special_tokens else ids
 
@@ -194,7 +190,7 @@ class Tokenizer:
             raise ConfigError(f"threads is {threads!r}: use a whole number from 1 on")
         listed = list(texts)
         with no_fork:
-            encoder = self._plain_encoder if specials_as_text else self._encoder
+            encoder = self._encoders.get(specials_as_text) or self._new_encoder(specials_as_text)
             rows = encode_batch(encoder, listed, threads)
         return list(map(self._in_template, rows)) if add_special_tokens else rows
 
@@ -236,13 +232,11 @@ class Tokenizer:
             )
         return self._tokens.concatenate(array.astype(np.int32)).tobytes()
 
-    @functools.cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._model)
+    def _new_encoder(self, specials_as_text: bool) -> "Encoder":
+        from ray_bpe.tokenizer.encoder import Encoder
 
-    @functools.cached_property
-    def _plain_encoder(self) -> Encoder:
-        return Encoder(self._model, match_specials=False)
+        encoder = Encoder(self._model, match_specials=not specials_as_text)
+        return self._encoders.setdefault(specials_as_text, encoder)
 
     @functools.cached_property
     def _spellings(self) -> list[Any]:

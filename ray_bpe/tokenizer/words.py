@@ -1,4 +1,4 @@
-"""This module holds words as sequences of 32-bit symbols, and spells pretokens as words.
+"""Words as sequences of 32-bit symbols, and the spelling of pretokens as words.
 
 The encoder and the shards share this code. For the encoder, symbols are token ids.
 """
@@ -52,21 +52,16 @@ class Alphabet(NamedTuple):
         """With `ended`, END follows each word."""
         symbols = np.empty(strings.total_bytes + ended * strings.size, np.int32)
         offsets = np.empty(strings.size + 1, np.int64)
-        _spell(*strings, *self, ended, symbols, offsets)
+        _spell(strings, self, ended, symbols, offsets)
         return Words(symbols[: offsets[-1]], offsets)
 
 
 @inline
 def spell_word(
-    of_byte: Int32s,
-    of_character: Int32s,
-    data: Bytes,
-    position: int,
-    end: int,
-    symbols: MutInt32s,
-    count: int,
+    alphabet: Alphabet, data: Bytes, position: int, end: int, symbols: MutInt32s, count: int
 ) -> int:
     """Append the symbols of `data[position:end]`, which may begin or end within a character."""
+    of_byte, of_character = alphabet
     while position < end:
         byte = data[unsigned(position)]
         symbol, after = of_byte[byte], position + 1
@@ -81,18 +76,12 @@ def spell_word(
 
 @kernel
 def _spell(
-    data: Bytes,
-    bounds: Int64s,
-    of_byte: Int32s,
-    of_character: Int32s,
-    ended: bool,
-    symbols: MutInt32s,
-    offsets: MutInt64s,
+    strings: Strings, alphabet: Alphabet, ended: bool, symbols: MutInt32s, offsets: MutInt64s
 ) -> None:
+    data, bounds = strings
     count = offsets[0] = signed(0)
     for word in range(1, len(bounds)):
-        start, end = bounds[word - 1], bounds[word]
-        count = spell_word(of_byte, of_character, data, start, end, symbols, count)
+        count = spell_word(alphabet, data, bounds[word - 1], bounds[word], symbols, count)
         if ended:
             symbols[count] = END
             count += 1

@@ -1,4 +1,4 @@
-"""These tests hold compiled steps to `regex`, on generated patterns and texts.
+"""Compiled steps agree with `regex`, on generated patterns and texts.
 
 Set RAY_BPE_FUZZ to a factor for a longer run, and RAY_BPE_SEED for other cases.
 """
@@ -10,11 +10,11 @@ import pytest
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats import dialects
-from ray_bpe.pretokenize import pretokenizer as pretokenizer_module
+from ray_bpe.pretokenize.compiler import scanner
+from ray_bpe.pretokenize.compiler.scanner import CompiledSteps, build_stages
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.pretokenize.stages import CompiledSteps, build_stages
 from ray_bpe.pretokenize.syntax import compile_pattern
 
 import generated_patterns as generated
@@ -25,7 +25,7 @@ FACTOR = int(os.environ.get("RAY_BPE_FUZZ", "1"))
 
 @pytest.fixture(autouse=True)
 def _keep_generated_tables_off_the_disk(monkeypatch):
-    monkeypatch.setattr(pretokenizer_module, "stages_of", build_stages)
+    monkeypatch.setattr(scanner, "stages_of", build_stages)
 
 
 def is_compiled(pretokenizer):
@@ -90,7 +90,7 @@ def test_a_damaged_pattern_is_refused_or_read_as_regex_reads_it(rng):
 
 
 @pytest.mark.parametrize("step", [r"..", r"(?:.{3})++\Z", r"a[^!]*+!|\w+|\s", r"\w+|\W"])
-def test_lanes_mend_a_wrong_guess_however_long_it_lasts(step, rng):
+def test_lanes_correct_a_wrong_guess_however_long_it_lasts(step, rng):
     lengths = [7999, 8000, 8001, 17_123]
     texts = ["".join(rng.choices(rng.choice(["ab ", "abé中 "]), k=n)) for n in lengths]
     assert check((step,), [*texts, texts[-1] + "!", "a" * 8000, "a" * 8001])

@@ -113,7 +113,7 @@ def test_tally_equals_counter_at_every_key_length(rng):
     assert list(as_dict(tally.counts()).items()) == list(expected.items())
 
 
-def test_counter_equals_counter_across_elections(rng):
+def test_counter_equals_counter_across_refills(rng):
     vocabulary = [
         "".join(rng.choices("\0ab\xff\U0010ffff", k=rng.randint(1, 10))).encode()
         for _ in range(30_000)

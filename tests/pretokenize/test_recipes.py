@@ -1,4 +1,4 @@
-"""These tests cover the recipes of real models, steps that do not compile, and stored patterns."""
+"""The recipes of real models, steps that do not compile, and stored patterns."""
 
 import logging
 import pickle
@@ -8,11 +8,11 @@ import regex
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize import stages as backtracking
+from ray_bpe.pretokenize.compiler.scanner import CompiledSteps, stages_of
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.patterns import PRESETS, VERSION_1_PRESETS, regex_of, steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.pretokenize.stages import CompiledSteps, stages_of
 
 from texts import (
     BLOOM,
@@ -132,7 +132,7 @@ def test_other_steps_run_through_regex_and_say_why_once(step, reason, rng, caplo
 
 
 def test_a_step_that_backtracks_without_end_finishes_or_is_named(monkeypatch):
-    monkeypatch.setattr(backtracking, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(backtracking, "TIMEOUT_SECONDS", 0.2)
     prose = "It was the best of times it was the worst of times it was the age of wisdom " * 2
     assert under((r"(?:\w{1,3}\s?){2,40}[!]|\s+|.",), prose) == list(prose)
     step = r"(\w{1,3}\s?){2,40}\1[!]|."
@@ -141,7 +141,7 @@ def test_a_step_that_backtracks_without_end_finishes_or_is_named(monkeypatch):
 
 
 def test_a_sound_step_goes_on_after_the_timeout_of_regex(monkeypatch, real_documents):
-    monkeypatch.setattr(backtracking, "PATIENCE_SECONDS", 0.002)
+    monkeypatch.setattr(backtracking, "TIMEOUT_SECONDS", 0.002)
     steps, text = (r"^.|(?<=\w\w)\w|\b\s*|(.)\1",), "".join(real_documents)[:100_000]
     assert under(steps, text) == expected_pretokens(text, steps)
 

@@ -14,6 +14,7 @@ from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment, Split, segments_of
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.cuts import TokenCuts
 from ray_bpe.pretokenize.normalizer import normalizable_codes
 from ray_bpe.pretokenize.pieces import ADDED, SPECIAL, TEXT, AddedToken
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -150,19 +151,20 @@ def test_every_cut_leaves_the_pieces_alone(rng):
     for _ in range(700):
         form, tokens, make_text = random_case(rng)
         separator, data = Separator(Recipe((), form), tokens), make_text(25).encode()
+        rules = TokenCuts(separator)
 
-        def cuts(data, offered, separator=separator):
+        def cuts(data, offered, rules=rules):
             is_cut = np.array([offered and byte & 0xC0 != 0x80 for byte in data + b" "])
-            separator.adjust_cuts(data, is_cut)
+            rules.adjust(data, is_cut)
             return is_cut
 
         (whole,) = listed(separator.separate(Strings.of([data])))
         is_cut, is_added = cuts(data, True), cuts(data, False)
         for at in range(1, len(data)):
             case = form, tokens, data[:at], data[at:]
-            origin = max(0, at - separator.margin)
+            origin = max(0, at - rules.margin)
             if origin < at:
-                assert cuts(data[origin : at + separator.margin], True)[at - origin] == is_cut[at]
+                assert cuts(data[origin : at + rules.margin], True)[at - origin] == is_cut[at]
             if not is_cut[at]:
                 continue
             tried += 1

@@ -11,7 +11,7 @@ import pytest
 import ray_bpe
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer import encoder
-from ray_bpe.tokenizer.encode_kernels import PORTION_BYTES, PORTION_PRETOKENS
+from ray_bpe.tokenizer.encode_kernels import TILE_BYTES, TILE_PRETOKENS
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.model import Model
@@ -48,13 +48,13 @@ def test_any_size_of_cache_gives_the_same_ids(cache_bytes, whole_words, model, r
     known = dict(zip(words, afresh(model, words), strict=True)) | {END.encode(): [260]}
     if whole_words:
         known |= {b"bb": [261], b"bb" * 8: [262]}
-    for size in [1, 5, PORTION_PRETOKENS, PORTION_PRETOKENS + 1, 20_000] * 3:
+    for size in [1, 5, TILE_PRETOKENS, TILE_PRETOKENS + 1, 20_000] * 3:
         chosen = rng.choices(words, k=size)
         assert each(*encoder.encode_each(Strings.of(chosen))) == [known[w] for w in chosen]
 
 
-def test_pretokens_may_be_larger_than_a_portion(model, rng):
-    sizes = [3, PORTION_BYTES - 1, PORTION_BYTES, PORTION_BYTES + 1, 20, 3 * PORTION_BYTES, 9000]
+def test_pretokens_may_be_larger_than_a_tile(model, rng):
+    sizes = [3, TILE_BYTES - 1, TILE_BYTES, TILE_BYTES + 1, 20, 3 * TILE_BYTES, 9000]
     words = [bytes(rng.choices(b"aaab", k=size)) for size in sizes] * 2
     assert each(*Encoder(model).encode_each(Strings.of(words))) == afresh(model, words)
 
@@ -64,7 +64,7 @@ def test_a_full_cache_starts_again(model):
     for length in 6, 60, 600_000:
         words = (b"%0*d" % (length, number) for number in range(3_000_000 // length))
         encoder.encode(Strings.of(words))
-        table = encoder._desks[0].cache._table
+        table = encoder._states[0].cache._table
         assert table.slots.nbytes + table.bytes_beside_slots <= 2 << 20
 
 
@@ -85,8 +85,8 @@ def test_threads_that_start_together_make_no_more_caches_than_allowed(monkeypatc
 
     def slowly(*args):
         time.sleep(0.02)
-        made.append(desk := make(*args))
-        return desk
+        made.append(state := make(*args))
+        return state
 
     monkeypatch.setattr(encoder, "ThreadState", slowly)
     monkeypatch.setattr(encoder, "usable_cpus", lambda: 2)

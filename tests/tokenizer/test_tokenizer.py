@@ -9,7 +9,7 @@ import pytest
 import ray_bpe
 from ray_bpe.tokenizer import encoder
 from ray_bpe.tokenizer import tokenizer as batches
-from ray_bpe.tokenizer.thread_state import DESK_CHARACTERS
+from ray_bpe.tokenizer.thread_state import SHORT_CHARACTERS
 
 import naive
 from helpers import END, spelled
@@ -117,8 +117,8 @@ def test_a_batch_needs_a_whole_number_of_threads(tokenizer, threads):
         tokenizer.encode_batch(["a"], threads=threads)
 
 
-@pytest.mark.parametrize("length", [1, 63, 64, 65, 1001, DESK_CHARACTERS, DESK_CHARACTERS + 1])
-def test_what_a_desk_held_before_changes_nothing(tokenizer, length, rng):
+@pytest.mark.parametrize("length", [1, 63, 64, 65, 1001, SHORT_CHARACTERS, SHORT_CHARACTERS + 1])
+def test_what_the_buffers_held_before_changes_nothing(tokenizer, length, rng):
     texts = ["".join(rng.choices(each, k=length)) for each in ("😀", "é世 a", "the 'l\n", "<| a")]
     texts += [text[1:] for text in texts] + [texts[2][len(END) :] + END]
     assert list(map(tokenizer.encode, texts)) == tokenizer.encode_batch(texts)

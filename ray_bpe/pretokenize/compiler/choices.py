@@ -1,4 +1,4 @@
-"""This module builds a step's machine, by making each choice in its graph for every prospect.
+"""Builds a step's machine, by making each choice in its graph for every prospect.
 
 Sets of nodes and of charsets are integers here, with a bit for each member.
 """

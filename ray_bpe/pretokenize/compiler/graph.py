@@ -1,4 +1,4 @@
-r"""This module turns a step's tree into a graph of the paths that a backtracking engine tries.
+r"""Turns a step's tree into a graph of the paths that a backtracking engine tries.
 
 There are few kinds of node, and all else is spelled with them: `$` is `(?=\n?\Z)`, `\Z` is "no
 character follows", and `x++` is `(?>x+)`. Each path ends at ACCEPT or FAIL.
@@ -9,17 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ray_bpe.pretokenize.compiler import parser
-from ray_bpe.pretokenize.compiler.parser import (
-    LOOKAHEADS,
-    LOOKBEHINDS,
-    Anchor,
-    Character,
-    Flags,
-    Group,
-    Repeat,
-    Set,
-    UnsupportedError,
-)
+from ray_bpe.pretokenize.compiler.parser import Group, Repeat, UnsupportedError
 from ray_bpe.pretokenize.syntax import V0, V1
 
 ACCEPT, FAIL = -1, -2
@@ -92,7 +82,7 @@ class Graph:
 
     def _path(self, node: parser.Node, flags: str, then: int) -> int:
         """Add the nodes that match `node` and go on at `then`. Return the first of them."""
-        if isinstance(node, Anchor):
+        if isinstance(node, parser.Anchor):
             anchors = _ANCHORS | _LINE_ANCHORS if "m" in flags else _ANCHORS
             return self._path(parser.parse(anchors[node.text], parser.FLAT_SETS), "", then)
         if isinstance(node, Group):
@@ -106,11 +96,11 @@ class Graph:
     def _group(self, group: Group, flags: str, then: int) -> int:
         opening = group.opening
         held, not_held = (FAIL, then) if opening.endswith("!") else (then, FAIL)
-        if opening in LOOKAHEADS:
+        if opening in parser.LOOKAHEADS:
             return self._add(Ahead(self._choice(group, flags, ACCEPT), held, not_held))
-        if opening in LOOKBEHINDS:
+        if opening in parser.LOOKBEHINDS:
             for branch in group.branches:
-                if len(branch) != 1 or not isinstance(branch[0], Character | Set):
+                if len(branch) != 1 or not isinstance(branch[0], parser.Character | parser.Set):
                     raise UnsupportedError(f"the long lookbehind {group.text!r}")
                 not_held = self._add(Behind(self._charset(branch[0], flags), held, not_held))
             return not_held
@@ -174,7 +164,7 @@ def _with_flags(group: Group, flags: str) -> Iterator[list[tuple[parser.Node, st
     for branch in group.branches:
         nodes = []
         for node in branch:
-            if isinstance(node, Flags):
+            if isinstance(node, parser.Flags):
                 flags = _changed(flags, node.text)
             else:
                 nodes.append((node, flags))

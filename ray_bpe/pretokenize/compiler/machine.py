@@ -1,21 +1,15 @@
-r"""This module folds two steps into one machine, so that a sequence costs no more than one step.
-
-The second step sees a text's end wherever the first ends a piece. The backward pass cannot know
-those places, since they depend on the first step's forward state. So it carries the second step's
-state for each forward state that the first might have, and the forward pass picks the true one.
-
-This module defines the machine that finds a step's pieces in two passes, with no backtracking.
+r"""The machine that finds a step's pieces in two passes, with no backtracking: a bimachine.
 
 A backtracking engine goes back when a path turns out to fail. Here a first pass reads the text
 from its end, and gives each character a prospect: the set of paths that will succeed from there.
-The second pass reads the prospects from the start, and always takes the right path at once. (This
-is a bimachine.) So any lookahead is free, and the time is linear. With `\s+(?!\S)|\s|\w+`:
+The second pass reads the prospects from the start, and always takes the right path at once. So any
+lookahead is free, and the time is linear. With `\s+(?!\S)|\s|\w+`:
 
     text        a  _  _  _  b
     prospect    w  S  S  s  w     S: `\s+(?!\S)` can take this blank    s: only `\s` can
     starts      1  1  0  1  1
 
-This module groups the code points into classes, whose members a pattern cannot tell apart.
+The first pass reads classes of code points, whose members the step cannot tell apart.
 """
 
 import functools
@@ -29,6 +23,12 @@ from numpy.typing import NDArray
 from ray_bpe.jit import Bytes, Int64s
 from ray_bpe.pretokenize.classes import CODE_POINTS, runs_of
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
+
+State = TypeVar("State", bound=Hashable)
+Input = TypeVar("Input")
+Output = TypeVar("Output", bound=Hashable)
+
+_MOST_STATES = 1024
 
 
 class Classes(NamedTuple):
@@ -67,13 +67,6 @@ def members_of(charset: str) -> Classes:
         raise UnsupportedError("a set whose end is unclear") from None
     starts = edges[edges < CODE_POINTS]
     return Classes(starts, np.arange(len(starts)) % 2)
-
-
-State = TypeVar("State", bound=Hashable)
-Input = TypeVar("Input")
-Output = TypeVar("Output", bound=Hashable)
-
-_MOST_STATES = 1024
 
 
 class Pass(NamedTuple):
@@ -156,13 +149,19 @@ def _smallest(tables: Pass) -> tuple[Int64s, Pass]:
 
 
 class _Both(NamedTuple):
-    """This is a backward state, or a prospect, of both steps."""
+    """A backward state, or a prospect, of both steps."""
 
     first: int
     second: tuple[int, ...]  # by the first step's forward state
 
 
 def fold(first: Machine, second: Machine) -> Machine:
+    """Make one machine of two, so that a sequence of steps costs no more than one.
+
+    The second step sees a text's end wherever the first ends a piece. The backward pass cannot know
+    those places, which depend on the first step's forward state. So it carries the second step's
+    state for each forward state that the first might have, and the forward pass picks the true one.
+    """
     classes, rows = common_classes([first.classes, second.classes])
 
     def move_backward(after: _Both, pair: list[int]) -> tuple[_Both, _Both]:

@@ -1,4 +1,4 @@
-"""This module reads a regular expression as a tree, for the compiler and for `formats.dialects`.
+"""Reads a regular expression as a tree, for the compiler and for `formats.dialects`.
 
 The tree gives structure and keeps each node's text. What an escape or a set means is left to the
 reader, since that depends on the regex engine.
@@ -9,6 +9,26 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ray_bpe.pretokenize.syntax import V0, V1, needs_v1
+
+LOOKAHEADS, LOOKBEHINDS = ("(?=", "(?!"), ("(?<=", "(?<!")
+_NAME = r"[A-Za-z0-9 &_.-]*"
+_PROPERTY = rf"\^?{_NAME}(?:[:=](?! *[}}:]){_NAME}(?:/{_NAME})?)?"
+_ESCAPE = (
+    rf"\\(?:[pP](?:\{{{_PROPERTY}\}}|[CLMNPSZ])|[xN]\{{[A-Za-z0-9 -]*\}}"
+    r"|x\w\w|u\w{4}|U\w{8}|0[0-7]{0,2}|.)"
+)
+_CHARACTER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
+_POSIX_CLASS = re.compile(rf"\[:{_PROPERTY}:\]")
+_ANCHOR = re.compile(r"[$^]|\\[AZzbBmM]")
+_FLAGS = re.compile(r"\(\?[a-zA-Z]*(?:-[a-zA-Z]+)?(?<!\?)\)")
+_OPENING = re.compile(r"\((?:\?(?:<?[=!]|>|P?<\w+>|[a-zA-Z]*(?:-[a-zA-Z]+)?:)|(?![?*]))")
+_QUANTIFIER = re.compile(r"([?*+]|\{(?!\})([0-9]{0,9})(?:,([0-9]{0,9}))?\})([?+]?)")
+_SHORT_QUANTIFIERS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+# These are references to groups, fuzzy matching, and the like.
+_NO_CHARACTER = re.compile(r"\\[1-9gGKLRXkN]$|\\[pP]$|[?*+\\]$")
+_FUZZY = re.compile(r"\{(?:[0-9,]|[deis][^a-zA-Z])")
+_CLASS_ESCAPE = re.compile(r"\\[pPsSdDwWh]|\[.")
+_DEEPEST = 50
 
 
 class UnsupportedError(Exception):
@@ -25,7 +45,6 @@ class SetSyntax(NamedTuple):
 FLAT_SETS = SetSyntax(False, ())
 V1_SETS = SetSyntax(True, ("&&", "--", "||", "~~"))
 ONIGURUMA_SETS = SetSyntax(True, ("&&",))
-LOOKAHEADS, LOOKBEHINDS = ("(?=", "(?!"), ("(?<=", "(?<!")
 
 
 @dataclass(frozen=True)
@@ -34,15 +53,15 @@ class Node:
 
 
 class Character(Node):
-    r"""This node matches one character: it is a literal, a dot or an escape such as `\p{L}`."""
+    r"""Matches one character: it is a literal, a dot or an escape such as `\p{L}`."""
 
 
 class Anchor(Node):
-    r"""This node matches a place, as `$` and `\b` do."""
+    r"""Matches a place, as `$` and `\b` do."""
 
 
 class Flags(Node):
-    """This node, such as `(?i)`, sets flags for the rest of its group."""
+    """Sets flags for the rest of its group, as `(?i)` does."""
 
 
 @dataclass(frozen=True)
@@ -64,26 +83,6 @@ class Repeat(Node):
     most: int | None  # None for no limit
     times: str  # how the two were written, such as "+" or "{1,3}"
     mode: str  # "" is greedy, "?" is lazy and "+" is possessive
-
-
-_NAME = r"[A-Za-z0-9 &_.-]*"
-_PROPERTY = rf"\^?{_NAME}(?:[:=](?! *[}}:]){_NAME}(?:/{_NAME})?)?"
-_ESCAPE = (
-    rf"\\(?:[pP](?:\{{{_PROPERTY}\}}|[CLMNPSZ])|[xN]\{{[A-Za-z0-9 -]*\}}"
-    r"|x\w\w|u\w{4}|U\w{8}|0[0-7]{0,2}|.)"
-)
-_CHARACTER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
-_POSIX_CLASS = re.compile(rf"\[:{_PROPERTY}:\]")
-_ANCHOR = re.compile(r"[$^]|\\[AZzbBmM]")
-_FLAGS = re.compile(r"\(\?[a-zA-Z]*(?:-[a-zA-Z]+)?(?<!\?)\)")
-_OPENING = re.compile(r"\((?:\?(?:<?[=!]|>|P?<\w+>|[a-zA-Z]*(?:-[a-zA-Z]+)?:)|(?![?*]))")
-_QUANTIFIER = re.compile(r"([?*+]|\{(?!\})([0-9]{0,9})(?:,([0-9]{0,9}))?\})([?+]?)")
-_SHORT_QUANTIFIERS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
-# These are references to groups, fuzzy matching, and the like.
-_NO_CHARACTER = re.compile(r"\\[1-9gGKLRXkN]$|\\[pP]$|[?*+\\]$")
-_FUZZY = re.compile(r"\{(?:[0-9,]|[deis][^a-zA-Z])")
-_CLASS_ESCAPE = re.compile(r"\\[pPsSdDwWh]|\[.")
-_DEEPEST = 50
 
 
 def parse_step(step: str) -> tuple[Group, SetSyntax]:

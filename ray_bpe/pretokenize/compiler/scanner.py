@@ -1,22 +1,33 @@
-"""This module packs a machine into tables, and holds the one kernel that runs them.
+"""Compiles steps into stages, and holds the one kernel that runs their tables.
+
+Neighbouring steps share one table, where they fit.
 
 The kernel sweeps over all pieces at once, and no branch in its passes depends on the text. Each
 byte gets a code, the backward pass turns codes into prospects, and the forward pass turns those
 into ones and zeros. A table's entry holds the start of the next state's row above an output byte.
 """
 
+import contextlib
+import functools
+import pickle
+import zlib
 from typing import NamedTuple
 
 import numpy as np
+import regex
+from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
+from ray_bpe.jit.cache import cached_bytes
 from ray_bpe.kernels.intrinsics import ONE, STRIDE, range_mask, signed, trailing_zeros, unsigned
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
-from ray_bpe.pretokenize.compiler.machine import Machine, Pass, distinct_rows
+from ray_bpe.pretokenize.compiler.choices import machine_of
+from ray_bpe.pretokenize.compiler.machine import Machine, Pass, distinct_rows, fold
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 from ray_bpe.pretokenize.pieces import TEXT
-from ray_bpe.pretokenize.scanner import append_starts, room_for_offsets
+from ray_bpe.pretokenize.stages import SlowStep, append_starts, room_for_offsets
+from ray_bpe.pretokenize.syntax import compile_pattern
 
 # The codes: a byte that starts no character, the first byte of a special token, and then two for
 # each class. The second of those is for a piece's first character.
@@ -26,18 +37,64 @@ _BYTE_VALUES = 256
 _LANES, _LANE_BYTES = 8, 1000
 
 
-class Tables(NamedTuple):
+class _Tables(NamedTuple):
     character_codes: Bytes  # by code point
     byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII
     backward: Int32s
     forward: Int32s
 
-    def classes_of(self, code_points: Int64s) -> Int64s:
-        """Return the numbers that the machine's classes had."""
-        return (self.character_codes[code_points].astype(np.int64) - _FIRST_CLASS) // 2
+
+class CompiledSteps(NamedTuple):
+    tables: _Tables
+    cuts: NDArray[np.bool_]  # see `Machine.cuts`
+
+    def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s) -> Strings:
+        codes, prospects = np.empty((2, strings.total_bytes + STRIDE), np.uint8)
+        scratch = codes, prospects, np.empty(_LANES, np.int64)
+        offsets = room_for_offsets(strings, space)
+        count = _scan(strings.joined(), strings.offsets, kinds, self.tables, *scratch, offsets)
+        return Strings(strings.data, offsets[:count])
+
+    def cuts_between(self, codes: Int64s) -> NDArray[np.bool_]:
+        """Say for each code point but the last whether text may be cut after it."""
+        classes = (self.tables.character_codes[codes] - _FIRST_CLASS) // 2
+        return self.cuts[classes[:-1], classes[1:]]
 
 
-def pack(machine: Machine) -> Tables:
+Stage = CompiledSteps | SlowStep
+
+
+@functools.lru_cache(maxsize=16)
+def stages_of(steps: tuple[str, ...]) -> list[Stage]:
+    """Building takes longer than training on a small corpus, so it is kept beside the kernels."""
+    for step in steps:
+        compile_pattern(step)
+    name = f"steps-{regex.__version__}-{np.__version__}"
+    stored = cached_bytes(name, lambda: zlib.compress(pickle.dumps(build_stages(steps)), 1))
+    stages: list[Stage] = pickle.loads(zlib.decompress(stored))
+    return stages
+
+
+def build_stages(steps: tuple[str, ...]) -> list[Stage]:
+    stages: list[Stage] = []
+    last: Machine | None = None
+    for step in steps:
+        try:
+            machine = machine_of(step)
+            stages.append(_pack(machine))
+        except UnsupportedError as reason:
+            stages.append(SlowStep(step, str(reason)))
+            last = None
+            continue
+        if last is not None:
+            with contextlib.suppress(UnsupportedError):
+                both = fold(last, machine)
+                stages[-2:], machine = [_pack(both)], both
+        last = machine
+    return stages
+
+
+def _pack(machine: Machine) -> CompiledSteps:
     """Add the columns for `_INSIDE`, which keeps the state, and for the ends of pieces."""
     backward, forward = machine.backward, machine.forward
     # A piece's first character has a prospect that sends every state where it would send state 0.
@@ -52,7 +109,8 @@ def pack(machine: Machine) -> Tables:
     if max(backward.next.shape[1], forward.next.shape[1]) + _FIRST_CLASS > _BYTE_VALUES:
         raise UnsupportedError("too many states")
     codes = (machine.classes.by_code_point() * 2 + _FIRST_CLASS).astype(np.uint8)
-    return Tables(codes, np.pad(codes[:0x80], (0, 0x80)), _entries(backward), _entries(forward))
+    tables = _Tables(codes, np.pad(codes[:0x80], (0, 0x80)), _entries(backward), _entries(forward))
+    return CompiledSteps(tables, machine.cuts())
 
 
 def _interleaved(even: Int64s, odd: Int64s) -> Int64s:
@@ -67,18 +125,8 @@ def _entries(tables: Pass) -> Int32s:
     return np.asarray(after * after.shape[1] << 8 | output, np.int32).ravel()
 
 
-def scan(strings: Strings, kinds: Int64s, tables: Tables, space: MutInt64s) -> Strings:
-    """Divide the strings of the kind TEXT, which are valid UTF-8. None may be empty."""
-    size = strings.total_bytes
-    codes, prospects = np.empty((2, size + STRIDE), np.uint8)
-    scratch = codes, prospects, np.empty(_LANES, np.int64)
-    offsets = room_for_offsets(strings, space)
-    count = _scan(strings.joined(), strings.offsets, kinds, *tables, *scratch, offsets)
-    return Strings(strings.data, offsets[:count])
-
-
 @inline
-def _code_characters(text: Bytes, tables: Tables, codes: MutBytes) -> None:
+def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
     for at in range(len(text)):
         codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
     strides_end = len(text) - len(text) % STRIDE
@@ -93,7 +141,7 @@ def _code_characters(text: Bytes, tables: Tables, codes: MutBytes) -> None:
 
 
 @inline
-def _code_wide(text: Bytes, at: int, tables: Tables, codes: MutBytes) -> None:
+def _code_wide(text: Bytes, at: int, tables: _Tables, codes: MutBytes) -> None:
     codes[unsigned(at)] = tables.character_codes[unsigned(code_point_at(text, at)[0])]
 
 
@@ -118,8 +166,7 @@ class _Sweep(NamedTuple):
 
 @inline
 def _look_up(sweep: _Sweep, entry: int, at: int) -> int:
-    found: int = signed(sweep.table[unsigned((entry >> 8) + signed(sweep.source[unsigned(at)]))])
-    return found
+    return int(signed(sweep.table[unsigned((entry >> 8) + signed(sweep.source[unsigned(at)]))]))
 
 
 @inline
@@ -130,7 +177,7 @@ def _move(sweep: _Sweep, entry: int, at: int) -> int:
 
 
 @inline
-def _mend(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
+def _redo(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
     """Do a lane again from its true `entry`, until that meets the guess. Return its last entry."""
     guess = 0
     for _ in range(_LANE_BYTES):
@@ -156,7 +203,7 @@ def _run(sweep: _Sweep, at: int, size: int, lanes: MutInt64s) -> None:
             for lane in range(_LANES):
                 lanes[lane] = _move(sweep, lanes[lane], at + lane * gap + i * sweep.way)
         for lane in range(_LANES):
-            entry = _mend(sweep, entry, lanes[lane], at)
+            entry = _redo(sweep, entry, lanes[lane], at)
             at += gap
     for i in range(size % (_LANES * _LANE_BYTES)):
         entry = _move(sweep, entry, at + i * sweep.way)
@@ -167,21 +214,18 @@ def _scan(
     text: Bytes,
     bounds: Int64s,
     kinds: Int64s,
-    character_codes: Bytes,
-    byte_codes: Bytes,
-    backward: Int32s,
-    forward: Int32s,
+    tables: _Tables,
     codes: MutBytes,
     prospects: MutBytes,
     lanes: MutInt64s,
     offsets: MutInt64s,
 ) -> int:
-    size, tables = len(text), Tables(character_codes, byte_codes, backward, forward)
+    size = len(text)
     _code_characters(text, tables, codes)
     _code_pieces(bounds, kinds, codes)
-    _run(_Sweep(backward, codes, prospects, -1), size - 1, size, lanes)
+    _run(_Sweep(tables.backward, codes, prospects, -1), size - 1, size, lanes)
     is_start = codes
-    _run(_Sweep(forward, prospects, is_start, 1), 0, size, lanes)
+    _run(_Sweep(tables.forward, prospects, is_start, 1), 0, size, lanes)
     for past in range(STRIDE):
         is_start[size + past] = past == 0
     count = 0
