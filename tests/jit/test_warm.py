@@ -62,7 +62,7 @@ from ray_bpe.jit.kernel_code import KERNELS
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer, Recipe
 for module in pkgutil.walk_packages(ray_bpe.__path__, "ray_bpe."):
-    if not module.name.endswith(("__main__", ".backend", ".builder", ".entry", ".frontend")):
+    if not module.name.endswith(("__main__", "jit.builder", "jit.compiler", "jit.entry")):
         importlib.import_module(module.name)
 for preset in PRESETS.values():
     Pretokenizer(Recipe(preset.steps, "nfkc"), ["<s>"])

@@ -1,0 +1,59 @@
+"""Runs the kernels' own tests again in a new process, and fails unless every kernel was called."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from helpers import ROOT
+
+# Each holds some kernels to a plain oracle, in its own process.
+TESTS = [
+    "tests/kernels",
+    "tests/corpus/test_json_kernel.py",
+    "tests/pretokenize",
+    "tests/tokenizer/test_encoder_cache.py",
+    "tests/tokenizer/test_merge_table.py",
+    "tests/tokenizer/test_tokenizer.py",
+    "tests/bpe/core/test_rounds.py",
+    "tests/bpe/test_parity_rounds.py::test_rounds_equal_the_naive_loop",
+    "tests/bpe/test_superwords.py::test_runs_equal_the_naive_stages",
+    "tests/evaluation/test_eval.py::test_figures_equal_the_naive_ones",
+    "tests/token_shards/test_documents.py::test_plain_documents_come_out_whole_wherever_they_are_cut",
+]
+# These spend their time in Python, on kernels that the others call too.
+SKIPPED = "not generated_steps and not damaged_pattern"
+
+
+def run_with(settings, then, skipped=SKIPPED):
+    """`settings` are environment variables, and `then` is code to run after the tests."""
+    program = f"import kernel_tests; kernel_tests.main({skipped!r})\n{then}"
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | settings | {"PYTHONPATH": path},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def main(skipped):
+    from ray_bpe import jit
+    from ray_bpe.jit import ahead
+
+    assert "ray_bpe.kernels.strings" not in sys.modules, "its kernels would go unrecorded"
+    declare, declared, called = jit.kernel, set(), set()
+
+    def recorded(function):
+        name, kernel = f"{function.__module__}.{function.__name__}", declare(function)
+        declared.add(name)
+        return lambda *args, **kwargs: called.add(name) or kernel(*args, **kwargs)
+
+    jit.kernel = recorded
+    ahead.every_kernel()
+    assert pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", skipped, *TESTS]) == 0
+    assert len(declared) > 40
+    assert called == declared, f"add a test of {sorted(declared - called)} to TESTS"
