@@ -61,11 +61,12 @@ def train(corpus, output, *flags, size=50_000, program=CLI, **options):
 
 def compile_kernels():
     """Compile all that the checkout has, with its bytecode, so that no timed run compiles."""
-    from ray_bpe.jit import ahead, compile_pool
+    from ray_bpe.jit import ahead
 
     compileall.compile_dir(ROOT / "ray_bpe", quiet=1)
-    ahead.start_compiling(ahead.every_kernel())
-    compile_pool.COMPILE_POOL.finish()
+    ahead.every_kernel()
+    ahead.compile_imported()
+    ahead.finish_compiling()
 
 
 def unpack_release(commit, folder):

@@ -25,9 +25,12 @@ class WarmCache(NamedTuple):
     levels: list[str]  # of CPU
 
 
-def compile_imported() -> None:
+def compile_imported(levels: Sequence[str] = ()) -> None:
     """Start compiling the imported kernels that the cache lacks, and return at once."""
-    start_compiling(KERNELS)
+    wanted = levels or [this_level()]
+    if missing := [k for k in KERNELS if not all(cache.has(k.entry_name(at)) for at in wanted)]:
+        announce()
+        COMPILE_POOL.submit((kernel.name, *wanted) for kernel in missing)
 
 
 def finish_compiling() -> None:
@@ -42,7 +45,7 @@ def warm() -> WarmCache:
         raise ConfigError(
             f"{folder} cannot be written: set {cache.FOLDER_VARIABLE} to a folder that can"
         )
-    start_compiling(kernels, levels)
+    compile_imported(levels)
     finish_compiling()
     for kernel in kernels:
         for level in levels:
@@ -52,11 +55,6 @@ def warm() -> WarmCache:
     return WarmCache(folder, len(kernels), levels)
 
 
-def kernels_in(*places: str) -> list[Kernel]:
-    """Return the imported kernels of these packages or modules, such as `kernels.tally`."""
-    return [k for place in places for k in KERNELS if k.name.startswith(f"ray_bpe.{place}.")]
-
-
 def every_kernel() -> list[Kernel]:
     """Import each module that has a kernel."""
     for path in sorted(_PACKAGE.rglob("*.py")):
@@ -64,14 +62,6 @@ def every_kernel() -> list[Kernel]:
             parts = path.relative_to(_PACKAGE.parent).with_suffix("").parts
             importlib.import_module(".".join(parts))
     return KERNELS
-
-
-def start_compiling(kernels: Sequence[Kernel], levels: Sequence[str] = ()) -> None:
-    """Have those that the cache lacks compiled in the background, by default for this CPU."""
-    wanted = tuple(levels) or (this_level(),)
-    if missing := [k for k in kernels if not all(cache.has(k.entry_name(at)) for at in wanted)]:
-        announce()
-        COMPILE_POOL.submit((kernel.name, *wanted) for kernel in missing)
 
 
 def kernel_bundle() -> Callable[[], None]:

@@ -23,21 +23,21 @@ from no_compiler import without_numba
 RECORDER = """
 import json, sys
 from ray_bpe.cli import cli
-from ray_bpe.jobs import kernel_plans
-from ray_bpe.jit.kernel_code import Kernel
+from ray_bpe.jit.kernel_code import KERNELS, Kernel
+from ray_bpe.runtime import engines
 
-planned, called, load = set(), set(), Kernel.load
-kernel_plans.start_compiling = lambda kernels: planned.update(k.name for k in kernels)
+ahead, called, load = set(), set(), Kernel.load
+engines.compile_imported = lambda: ahead.update(kernel.name for kernel in KERNELS)
 Kernel.load = lambda kernel: called.add(kernel.name) or load(kernel)
 cli.main(sys.argv[1:], standalone_mode=False)
-print(json.dumps([sorted(called - planned), sorted(planned - called)]))
+print(json.dumps([sorted(called - ahead), sorted(ahead - called)]))
 """
 TRAIN = "train --vocab-size 400 --output OUT --split-size 300kB"
 
 
 @pytest.fixture(scope="module")
 def places(corpus, real_documents, clean_files, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plans")
+    folder = tmp_path_factory.mktemp("places")
     (folder / "model.json").write_bytes(clean_files["model.json"])
     lines = (json.dumps({"text": document}) + "\n" for document in real_documents)
     (folder / "corpus.jsonl").write_text("".join(lines))
@@ -54,15 +54,15 @@ def places(corpus, real_documents, clean_files, tmp_path_factory):
         "eval MODEL --input TEXT",
     ],
 )
-def test_a_job_plans_all_that_it_calls_and_little_else(command, places, tmp_path):
+def test_a_job_imports_ahead_all_that_it_calls_and_little_else(command, places, tmp_path):
     words = [str((places | {"OUT": tmp_path / "out"}).get(word, word)) for word in command.split()]
     result = subprocess.run(
         [sys.executable, "-c", RECORDER, *words], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    unplanned, unused = json.loads(result.stdout.splitlines()[-1])
-    assert unplanned == [], "add their modules to jobs/kernel_plans.py"
-    assert len(unused) < 20, "plan fewer modules"
+    late, unused = json.loads(result.stdout.splitlines()[-1])
+    assert late == [], "import their modules on the driver, before the workers start"
+    assert len(unused) < 20, f"import some only where they are used: {unused}"
 
 
 def test_a_first_run_of_an_unguarded_script_compiles_elsewhere(corpus, clean_files, tmp_path):
@@ -103,7 +103,7 @@ import sys, numpy as np
 from ray_bpe.jit import ahead
 from ray_bpe.kernels import strings
 sys.executable = {interpreter!r}
-ahead.start_compiling(ahead.kernels_in("kernels.strings"))
+ahead.compile_imported()
 assert bytes(strings.Strings.of([b"a", b"bc"]).concatenate(np.int32([1, 0]))) == b"bca"
 """
     settings = os.environ | {"RAY_BPE_CACHE": str(tmp_path)}

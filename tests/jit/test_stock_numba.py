@@ -1,10 +1,9 @@
 """With RAY_BPE_JIT=numba, kernels give the same results, and nothing of our compiler runs."""
 
 import os
-import subprocess
 
 import kernel_tests
-from helpers import CLI, run_cli, run_facts, running_cluster, tokenizer_files
+from helpers import run_cli, run_facts, running_cluster, tokenizer_files
 
 OURS_STAYED_IDLE = """
 import sys
@@ -31,7 +30,6 @@ def test_a_run_on_ray_gives_the_same_files(corpus, clean_files, tmp_path, monkey
 
 
 def test_an_unknown_back_end_is_refused(corpus, tmp_path):
-    command = [*CLI, "train", corpus, "--vocab-size", "500", "-o", tmp_path / "out"]
-    result = subprocess.run(command, env=os.environ | {"RAY_BPE_JIT": "nmuba"}, capture_output=True)
-    assert result.returncode == 2 and b"set it to numba" in result.stderr
-    assert b"Traceback" not in result.stderr
+    command = ["train", corpus, "--vocab-size", 500, "-o", tmp_path / "out"]
+    result = run_cli(*command, code=2, env=os.environ | {"RAY_BPE_JIT": "nmuba"})
+    assert "set it to numba" in result.stderr and "Traceback" not in result.stderr
