@@ -8,7 +8,7 @@ import pytest
 
 from helpers import ROOT
 
-# Each holds some kernels to a plain oracle, in its own process.
+# Each holds some kernels to a plain oracle, without starting another process.
 TESTS = [
     "tests/kernels",
     "tests/corpus/test_json_kernel.py",
@@ -23,10 +23,10 @@ TESTS = [
     "tests/token_shards/test_documents.py::test_plain_documents_come_out_whole_wherever_they_are_cut",
 ]
 # These spend their time in Python, on kernels that the others call too.
-SKIPPED = "not generated_steps and not damaged_pattern"
+SKIPPED = ["generated_steps", "damaged_pattern"]
 
 
-def run_with(settings, then, skipped=SKIPPED):
+def run_with(settings, then, skipped=()):
     """`settings` are environment variables, and `then` is code to run after the tests."""
     program = f"import kernel_tests; kernel_tests.main({skipped!r})\n{then}"
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -54,6 +54,7 @@ def main(skipped):
 
     jit.kernel = recorded
     ahead.every_kernel()
-    assert pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", skipped, *TESTS]) == 0
+    chosen = " and ".join(f"not ({words})" for words in (*SKIPPED, *skipped))
+    assert pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", chosen, *TESTS]) == 0
     assert len(declared) > 40
     assert called == declared, f"add a test of {sorted(declared - called)} to TESTS"

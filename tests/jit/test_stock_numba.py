@@ -5,6 +5,8 @@ import os
 import kernel_tests
 from helpers import run_cli, run_facts, running_cluster, tokenizer_files
 
+# Compiling takes most of the time, so each long test of training keeps to one rule for ties.
+SKIPPED = ["every_cut", "derived_cuts", "tiny_bounds and largest", "naive_trainer and smallest"]
 OURS_STAYED_IDLE = """
 import sys
 from ray_bpe.jit import loader
@@ -14,8 +16,7 @@ assert loader._engine.cache_info().misses == loader._hints.cache_info().misses =
 
 
 def test_every_kernel_passes():
-    skipped = f"{kernel_tests.SKIPPED} and not every_cut"
-    kernel_tests.run_with({"RAY_BPE_JIT": "numba"}, OURS_STAYED_IDLE, skipped)
+    kernel_tests.run_with({"RAY_BPE_JIT": "numba"}, OURS_STAYED_IDLE, SKIPPED)
 
 
 def test_a_run_on_ray_gives_the_same_files(corpus, clean_files, tmp_path, monkeypatch):
