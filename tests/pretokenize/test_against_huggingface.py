@@ -1,4 +1,4 @@
-"""These tests train under every preset, and compare with Hugging Face's trainer and encoder.
+"""Under every preset, training and encoding agree with Hugging Face.
 
 Set RAY_BPE_TEXT to a UTF-8 file with <|endoftext|> between documents, to run them on that instead.
 """

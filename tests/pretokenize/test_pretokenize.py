@@ -1,4 +1,4 @@
-"""These tests hold the mask scanner to `regex`, and check cuts, special tokens and counting."""
+"""The mask scanner against `regex`, with cuts, special tokens and counting."""
 
 from collections import Counter
 
