@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py text.txt code.txt --ray
 
-Ours runs warm, with an empty cache of kernels, and as release 0.1.0.
+Ours runs warm, and with an empty cache of kernels.
 
 A corpus is one UTF-8 file with <|endoftext|> between documents. It installs nothing: the peers and
 GNU time must be there. It fails if our merges differ from those of a peer that should equal them.
@@ -27,7 +27,6 @@ from ray_bpe.formats.vocabulary import unspell
 
 THREADS, COLD = "ray_bpe, threads", "ray_bpe, threads, first run"
 RAY, COLD_RAY = "ray_bpe, running Ray", "ray_bpe, running Ray, first run"
-RELEASE = "release 0.1.0, threads"
 
 
 def learned(output):
@@ -40,8 +39,6 @@ def time_ours(name, corpus, size, scratch):
         if name in (COLD, COLD_RAY):
             empty = tempfile.mkdtemp(dir=scratch)
             stack.enter_context(mock.patch.dict(os.environ, RAY_BPE_CACHE=empty))
-        if name == RELEASE:
-            stack.enter_context(harness.using(scratch / "release"))
         on_ray = name in (RAY, COLD_RAY)
         flags = ["--address", stack.enter_context(harness.ray_address(2))] if on_ray else []
         return harness.train(corpus, scratch / "raw", *flags, size=size)
@@ -50,14 +47,13 @@ def time_ours(name, corpus, size, scratch):
 def compare(corpus, arguments, scratch):
     """Returns the timed runs by trainer, and a line about each check."""
     size, runs, results = arguments.vocab_size, defaultdict(list), []
-    harness.unpack_release(harness.RELEASE, scratch / "release")
-    time_ours(RELEASE, corpus, size, scratch)  # it compiles, and brings the corpus into memory
+    time_ours(THREADS, corpus, size, scratch)  # it brings the corpus into memory
     for repeat in range(arguments.repeats):
         for peer in arguments.peers + (arguments.once if repeat == 0 else []):
             command = [sys.executable, peers.__file__, peer, corpus, size, scratch / peer]
             if None not in runs[peer]:
                 runs[peer].append(harness.measure(command, arguments.timeout))
-        for name in [*[COLD_RAY, RAY] * arguments.ray, COLD, RELEASE, THREADS]:
+        for name in [*[COLD_RAY, RAY] * arguments.ray, COLD, THREADS]:
             runs[name].append(time_ours(name, corpus, size, scratch))
             results.append(harness.tokenizer_files(scratch / "raw"))
     checks = [("all our runs", all(files == results[0] for files in results))]

@@ -1,6 +1,6 @@
-"""This benchmark times a first run beside a warm one, for the checkout and for a release.
+"""Time a first run beside a warm one, and beside one in an image.
 
-python benchmarks/first_run.py text.txt [--commit facc091] [--repeats 3] [--ray]
+python benchmarks/first_run.py text.txt [--repeats 3] [--ray]
 
 For the run in an image, `ray-bpe warm` fills a cache as on a generic CPU. The run reads it from a
 read-only folder, with a copy of the package under another path, and cannot import Numba.
@@ -30,11 +30,11 @@ def seconds_of(corpus, scratch, on_ray, settings, program=harness.CLI):
         return harness.train(corpus, scratch / "out", *flags, program=program).seconds
 
 
-def copy_packages(scratch, commit):
-    """Return the folders of the checkout's package and the release's, with bytecode as pip's."""
-    shutil.copytree(harness.ROOT / "ray_bpe", scratch / "now/ray_bpe")
-    compileall.compile_dir(scratch / "now", quiet=1)
-    return scratch / "now", harness.unpack_release(commit, scratch / "then")
+def copy_package(scratch):
+    """Return a folder with a copy of the package, and its bytecode as pip leaves it."""
+    shutil.copytree(harness.ROOT / "ray_bpe", scratch / "package/ray_bpe")
+    compileall.compile_dir(scratch / "package", quiet=1)
+    return scratch / "package"
 
 
 def build_image(scratch, package):
@@ -52,7 +52,6 @@ def build_image(scratch, package):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=lambda path: Path(path).resolve())
-    parser.add_argument("--commit", default=harness.RELEASE, help="by default, release 0.1.0")
     parser.add_argument("--ray", action="store_true", help="on a running Ray, with 2 workers")
     parser.add_argument("--repeats", type=int, default=3)
     arguments, runs = parser.parse_args(), defaultdict(list)
@@ -60,27 +59,20 @@ def main():
     os.environ.pop("RAY_BPE_CACHE", None)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        now, then = copy_packages(scratch, arguments.commit)
-        image, job = build_image(scratch, now), (arguments.corpus, scratch, arguments.ray)
+        package = copy_package(scratch)
+        image, job = build_image(scratch, package), (arguments.corpus, scratch, arguments.ray)
         for _ in range(arguments.repeats):
-            for package in (then, now):
-                settings = {"PYTHONPATH": package, "XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}
-                for state in ("cold", "warm"):
-                    runs[package.name, state].append(seconds_of(*job, settings))
-            runs["now", "image"].append(seconds_of(*job, image, [*AS_A_USER, *harness.CLI]))
-    report({key: statistics.median(seconds) for key, seconds in runs.items()}, arguments.commit)
+            settings = {"PYTHONPATH": package, "XDG_CACHE_HOME": tempfile.mkdtemp(dir=scratch)}
+            for state in ("cold", "warm"):
+                runs[state].append(seconds_of(*job, settings))
+            runs["image"].append(seconds_of(*job, image, [*AS_A_USER, *harness.CLI]))
+    report(**{state: statistics.median(seconds) for state, seconds in runs.items()})
 
 
-def report(seconds, commit):
-    extra = {name: seconds[name, "cold"] - seconds[name, "warm"] for name in ("now", "then")}
-    rows = [
-        [label, *(f"{s:.2f}" for s in (seconds[name, "cold"], seconds[name, "warm"], extra[name]))]
-        for name, label in (("now", "This checkout"), ("then", commit))
-    ]
-    harness.print_table(["Seconds", "Empty cache", "Warm", "Extra"], rows)
-    in_image = seconds["now", "image"]
-    print(f"\nThe extra time is {extra['now'] / extra['then']:.2f} of the release's.")
-    print(f"In an image: {in_image:.2f} s, {in_image / seconds['now', 'warm']:.2f} of a warm run.")
+def report(cold, warm, image):
+    row = ["Median seconds", *(f"{seconds:.2f}" for seconds in (cold, warm, cold - warm, image))]
+    harness.print_table(["", "Empty cache", "Warm", "Extra", "In an image"], [row])
+    print(f"\nA first run in an image takes {image / warm:.2f} times as long as a warm run.")
 
 
 if __name__ == "__main__":

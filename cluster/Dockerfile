@@ -1,5 +1,5 @@
 # Ray with ray-bpe and its S3 driver, for the head and the workers. From the repository's root:
-#   docker build --file cluster/Dockerfile --tag REGISTRY/ray-bpe:0.1.0 .
+#   docker build --file cluster/Dockerfile --tag REGISTRY/ray-bpe:0.2.0 .
 ARG RAY_VERSION=2.61.0
 FROM rayproject/ray:${RAY_VERSION}-py311-cpu
 

@@ -1,6 +1,6 @@
 # Train on Kubernetes with KubeRay: an on-demand head, and spot workers that scale up from zero.
 #
-#   docker build --file cluster/Dockerfile --tag REGISTRY/ray-bpe:0.1.0 .   # then push it
+#   docker build --file cluster/Dockerfile --tag REGISTRY/ray-bpe:0.2.0 .   # then push it
 #   kubectl create configmap ray-bpe-settings --from-file=settings.yaml=configs/s3-parquet-1tb.yaml
 #   kubectl create secret generic ray-bpe-storage --from-env-file=storage.env
 #   kubectl apply --filename cluster/rayjob.yaml
@@ -33,7 +33,7 @@ spec:
             karpenter.sh/capacity-type: on-demand
           containers:
             - name: ray-head
-              image: &image registry.example.com/ray-bpe:0.1.0
+              image: &image registry.example.com/ray-bpe:0.2.0
               # AWS_ACCESS_KEY_ID and the like, and any ${VARIABLE} of the storage options.
               # Pods that have a cloud identity need no such secret.
               envFrom: &storage
