@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Iterator
 
+log = logging.getLogger("ray_bpe")
+
 
 def one_line(text: str) -> str:
     """Escape control characters, so that a file's name cannot forge a line or drive a terminal."""
@@ -33,23 +35,21 @@ class _Handler(logging.Handler):
 
 
 def log_to_stderr() -> logging.Handler:
-    logger, handler = logging.getLogger("ray_bpe"), _Handler()
-    logger.addHandler(handler)
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
+    log.addHandler(handler := _Handler())
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
     return handler
 
 
 @contextlib.contextmanager
 def visible_log() -> Iterator[None]:
     """Show our messages, unless the program has set up logging itself."""
-    logger = logging.getLogger("ray_bpe")
-    if logger.hasHandlers():
+    if log.hasHandlers():
         yield
         return
-    level, handler = logger.level, log_to_stderr()
+    level, handler = log.level, log_to_stderr()
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,13 +15,11 @@ from ray_bpe.bpe.core.coordinator import RoundStats
 from ray_bpe.bpe.core.history import NO_LENGTH_CAP, NO_TURNS, Request
 from ray_bpe.bpe.supervisor import ShardSupervisor
 from ray_bpe.jit import Int64s
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location, write_if_possible
 from ray_bpe.tokenizer.words import NO_MERGES, Merges
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 

@@ -1,18 +1,16 @@
 """Flags, made from the definitions of the settings. A job's spec alone validates them."""
 
-import logging
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
 
 from ray_bpe.errors import ConfigError
+from ray_bpe.logs import log
 from ray_bpe.settings.config import S, make_config, make_spec
 from ray_bpe.settings.fields import Group, Setting, settings_of
 from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.credentials import literal_secrets
-
-log = logging.getLogger(__name__)
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]

@@ -1,6 +1,5 @@
 """The commands that run no job: `encode`, `decode`, `convert`, `status` and `warm`."""
 
-import logging
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,8 +17,7 @@ from ray_bpe.settings.vocabulary import RecipeOptions
 if TYPE_CHECKING:
     from ray_bpe.storage.location import Location
     from ray_bpe.tokenizer.model import Model
-
-log = logging.getLogger(__name__)
+from ray_bpe.logs import log
 
 _READ_BYTES = 1 << 20
 _ARGUMENTS = [

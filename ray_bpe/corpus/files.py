@@ -1,21 +1,18 @@
 """The files of a corpus, each with the format that its name tells."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.settings.inputs import Format
 from ray_bpe.storage.drivers.base import Info, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.listing import expand
 from ray_bpe.storage.location import UNDECODED, Location
 from ray_bpe.storage.own_files import own_file_test
-
-log = logging.getLogger(__name__)
 
 _COMPRESSIONS = {
     "gz": "gzip",

@@ -1,17 +1,14 @@
 """Finding a job's sources: each one's files, and how to read them."""
 
-import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ray_bpe.corpus.files import File, list_files, no_fields_error
 from ray_bpe.corpus.reader import reader_of
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.logs import plural, size_text
+from ray_bpe.logs import log, plural, size_text
 from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.settings.specs import Spec
-
-log = logging.getLogger(__name__)
 
 
 class Listed(NamedTuple):

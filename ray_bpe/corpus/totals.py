@@ -1,6 +1,5 @@
 """The readers' output: batches of documents, and totals of what was read, skipped or replaced."""
 
-import logging
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -9,9 +8,7 @@ from msgspec import field
 
 from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.logs import plural
-
-log = logging.getLogger(__name__)
+from ray_bpe.logs import log, plural
 
 BAD_TEXT_REMEDY = "set --encoding if it is not UTF-8, or pass --on-invalid replace or skip"
 

@@ -1,6 +1,5 @@
 """The count phase: it resumes what is stored, and counts the rest."""
 
-import logging
 import math
 import random
 from collections.abc import Sequence
@@ -15,12 +14,10 @@ from ray_bpe.counts.parts import Coverage
 from ray_bpe.counts.scheduler import Scheduler
 from ray_bpe.counts.store import Sample, Store
 from ray_bpe.counts.worker import CountWorker, StoredFile
-from ray_bpe.logs import size_text
+from ray_bpe.logs import log, size_text
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.runtime.tasks import run_tasks
-
-log = logging.getLogger(__name__)
 
 
 class Counting:

@@ -1,7 +1,6 @@
 """Weights, shares and a temperature, made into multipliers that round no count."""
 
 import decimal
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -12,10 +11,8 @@ import msgspec
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.limits import MAX_WEIGHTED_BYTES
-from ray_bpe.logs import size_text
+from ray_bpe.logs import log, size_text
 from ray_bpe.settings.inputs import Source
-
-log = logging.getLogger(__name__)
 
 _SHARE_TOLERANCE = Fraction(1, 1000)  # relative, for each source
 _SUM_TOLERANCE = Fraction(15, 1000)  # so that three shares of 0.33 are thirds

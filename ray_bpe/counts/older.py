@@ -9,7 +9,6 @@ began.
 """
 
 import contextlib
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -26,14 +25,13 @@ from ray_bpe.counts.parts import Coverage, Covered, FileVersion, Part, version_o
 from ray_bpe.counts.store import SourceRecord
 from ray_bpe.counts.worker import CountWorker, StoredFile, Target
 from ray_bpe.errors import MissingFileError
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 
 class _OldPart(NamedTuple):

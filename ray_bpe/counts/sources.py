@@ -1,6 +1,5 @@
 """Which of a run's sources are to be counted, and which have counts that are stored already."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ from ray_bpe.counts.store import (
 from ray_bpe.counts.worker import added_spellings
 from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.filters import canonical
@@ -35,8 +34,6 @@ from ray_bpe.settings.specs import Spec
 from ray_bpe.storage import versioned
 from ray_bpe.storage.drivers.base import stamp_of
 from ray_bpe.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
 _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables")

@@ -11,7 +11,6 @@ SETTINGS is a digest of all that decides the pretokens of clean text, so counts 
 never mix in. Tools that read a folder of Parquet pass over names with "_".
 """
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,16 +22,13 @@ from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.parts import RECORD_PREFIX, FileVersion, Part
 from ray_bpe.errors import FormatError, MissingFileError
-from ray_bpe.logs import plural, size_text
+from ray_bpe.logs import log, plural, size_text
 from ray_bpe.storage import versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import COUNTS
 from ray_bpe.storage.requests import side_by_side
-
-log = logging.getLogger(__name__)
-
 
 VERSION = 2
 SOURCE_FILE, INDEX_FILE = "_source.json", "_counts.json"

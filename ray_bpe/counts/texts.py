@@ -5,7 +5,6 @@ pretokens, which makes it the same however the texts were divided among threads,
 """
 
 import contextlib
-import logging
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ from ray_bpe.counts.worker import added_spellings
 from ray_bpe.errors import ClusterError, ConfigError, PassingStorageError, StorageError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
-from ray_bpe.logs import size_text
+from ray_bpe.logs import log, size_text
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import Actor
@@ -37,8 +36,6 @@ from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.settings.running import RunOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
-
-log = logging.getLogger(__name__)
 
 NAME = "texts"  # of the argument, and of the source
 _TABLES_IN_MEMORY = 4  # a full table is copied thrice on its way out

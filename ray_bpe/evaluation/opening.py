@@ -1,6 +1,5 @@
 """Opening the tokenizers that `eval` compares: with our encoder if it can, or else their own."""
 
-import logging
 from collections.abc import Sequence
 
 from ray_bpe.errors import ConfigError, FormatError
@@ -10,11 +9,9 @@ from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.found import Found
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Features
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 
 def open_tokenizers(

@@ -3,7 +3,6 @@
 A writer is handed an `Export`, which computes each of the views that the writers share only once.
 """
 
-import logging
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain
@@ -15,11 +14,10 @@ from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.added_tokens import entries_of
 from ray_bpe.formats.table import FORMATS, Features, Format, function_named
 from ray_bpe.formats.vocabulary import spell_all
+from ray_bpe.logs import log
 from ray_bpe.tokenizer.merge_table import first_ranks
 from ray_bpe.tokenizer.model import Merge, Model
 from ray_bpe.tokenizer.words import Merges
-
-log = logging.getLogger(__name__)
 
 # The format that holds everything comes last: a folder is complete once that file is there.
 _PUBLISHED = sorted(

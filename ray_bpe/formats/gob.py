@@ -7,18 +7,16 @@ A file is messages, each led by its length: definitions of types, then one value
 It holds neither the pattern nor the end token. Go fixes the first, and puts the second last.
 """
 
-import logging
 from typing import Any
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.merge_rules import FIRST_MERGE_ID, MergeRules, merges_of, model_of, rules_of
 from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
-
-log = logging.getLogger(__name__)
 
 _INT_TYPE, _RULES_TYPE, _PAIR_TYPE, _DICT_TYPE, _ORDER_TYPE = 2, 64, 65, 66, 67
 _INT64_BYTES = 8

@@ -3,7 +3,6 @@
 Both reading and writing refuse whatever would make the library's ids differ from ours.
 """
 
-import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -18,9 +17,8 @@ from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens, unspell
+from ray_bpe.logs import log
 from ray_bpe.tokenizer.model import Model, text_of
-
-log = logging.getLogger(__name__)
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # a byte, in a vocabulary of characters

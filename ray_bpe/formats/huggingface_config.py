@@ -3,7 +3,6 @@
 They hold the roles of the special tokens, the chat templates and a few settings.
 """
 
-import logging
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,10 +12,9 @@ from ray_bpe.errors import MissingFileError, PassingStorageError, StorageError
 from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.found import Found, beside, errors_naming, read_text
 from ray_bpe.formats.table import FORMATS
+from ray_bpe.logs import log
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 

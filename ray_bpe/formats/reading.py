@@ -1,6 +1,5 @@
 """Opening a tokenizer in any format. Names say which files it has, and in which format."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +12,7 @@ from ray_bpe.formats.folder import refuse_unfinished
 from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named, function_named
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.syntax import compile_pattern
@@ -20,8 +20,6 @@ from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import Model
-
-log = logging.getLogger(__name__)
 
 # In every format of two files, the second is named like the first.
 _MERGES_NAME = re.compile(r"merges(|\..*\])\.txt")

@@ -8,7 +8,6 @@ import atexit
 import contextlib
 import functools
 import hashlib
-import logging
 import os
 import shutil
 import stat
@@ -20,8 +19,7 @@ from typing import Any
 
 from ray_bpe import heartbeat
 from ray_bpe.jit.fingerprints import fingerprint_of
-
-log = logging.getLogger(__name__)
+from ray_bpe.logs import log
 
 FOLDER_VARIABLE = "RAY_BPE_CACHE"
 # A builder that takes longer has probably been stopped, so those who wait build for themselves.

@@ -5,7 +5,6 @@ Code is made for one of a few levels of CPU, so that what one machine compiles s
 
 import contextlib
 import functools
-import logging
 import os
 import platform
 import signal
@@ -22,8 +21,7 @@ import numpy as np
 from ray_bpe.jit import cache, loader
 from ray_bpe.jit.compile_pool import COMPILE_POOL
 from ray_bpe.jit.fingerprints import fingerprint_of
-
-log = logging.getLogger(__name__)
+from ray_bpe.logs import log
 
 # What the x86-64 psABI asks of each level beyond the one before, in LLVM's names.
 _X86_LEVELS = {

@@ -4,7 +4,6 @@ Its files are known before the folder is looked at, so their content stands in f
 """
 
 import contextlib
-import logging
 import re
 from collections.abc import Mapping
 
@@ -13,12 +12,11 @@ from ray_bpe.formats.export import Export
 from ray_bpe.formats.folder import RUN_FILE, TokenizerFiles
 from ray_bpe.formats.reading import locate, read_given
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
+from ray_bpe.logs import log
 from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import Conventions
-
-log = logging.getLogger(__name__)
 
 _NOTHING_GIVEN = RecipeOptions()
 

@@ -1,6 +1,5 @@
 """`ray-bpe eval`: how well some tokenizers encode a corpus, as a report and a page."""
 
-import logging
 import re
 from collections.abc import Sequence
 
@@ -13,15 +12,13 @@ from ray_bpe.evaluation.page import render_page, samples_of
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import FEW_DOCUMENTS, EvalSpec
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 _TITLE = b"<title>Tokenizer evaluation</title>"
 

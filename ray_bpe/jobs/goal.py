@@ -1,7 +1,6 @@
 """The goal of a training run: what to start from, what to learn and what to publish."""
 
 import functools
-import logging
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -14,15 +13,13 @@ from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
 from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`ray-bpe prune`: count how a corpus uses a tokenizer's tokens, and write a smaller one."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,14 +14,12 @@ from ray_bpe.formats.reading import locate, read_given, read_model
 from ray_bpe.formats.table import Features
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.jobs.status import checkpoint_of
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.settings.specs import PruneSpec
 from ray_bpe.storage import own_files, versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
-
-log = logging.getLogger(__name__)
 
 
 class Prune(Measuring[PruneSpec, Model]):

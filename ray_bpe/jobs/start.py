@@ -4,7 +4,6 @@ A vocabulary is laid out as [special tokens] bytes, merges [special and added to
 has the whole old vocabulary in place of the first two parts.
 """
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,14 +18,12 @@ from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_e
 from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Features
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, Slot, Template, byte_tokens
-
-log = logging.getLogger(__name__)
-
 
 RESERVED = re.compile(r"<\|reserved_\d+\|>")
 # transformers adds this pair of tags to Jinja, to mark what the assistant says.

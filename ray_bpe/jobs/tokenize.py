@@ -1,13 +1,12 @@
 """`ray-bpe tokenize`: a corpus as shards of token ids. Only missing or damaged ones are made."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 
 from ray_bpe.corpus.sources import list_whole_sources
 from ray_bpe.formats.reading import read_given
 from ray_bpe.jobs.lifecycle import Job
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.specs import TokenizeSpec
 from ray_bpe.storage import own_files
@@ -16,8 +15,6 @@ from ray_bpe.storage.location import Location
 from ray_bpe.token_shards.folder import Manifest, ShardFolder
 from ray_bpe.token_shards.plan import Plan
 from ray_bpe.token_shards.worker import Outcome, TokenizingWorker
-
-log = logging.getLogger(__name__)
 
 
 class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):

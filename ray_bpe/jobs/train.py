@@ -5,7 +5,6 @@ files ─▶ splits ─▶ pretokens ─▶ count files ─▶ shards ─▶ rou
 """
 
 import gc
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,14 +26,12 @@ from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.jobs.stages import ParityStage, Stage, SuperwordStage
 from ray_bpe.jobs.status import checkpoint_of
-from ray_bpe.logs import plural
+from ray_bpe.logs import log, plural
 from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage import own_files
 from ray_bpe.storage.commit import Output, check_writable
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model
-
-log = logging.getLogger(__name__)
 
 
 class Learned(NamedTuple):

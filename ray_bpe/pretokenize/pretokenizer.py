@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from ray_bpe.jit import MutInt64s
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.classes import class_table, unicode_digest
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import AddedToken, Pieces
@@ -18,8 +18,6 @@ from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.pretokenize.stages import NO_SPACE, SlowStep
 from ray_bpe.pretokenize.syntax import has_idle_difference
-
-log = logging.getLogger(__name__)
 
 
 class Pretokenizer:

@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-import logging
 import os
 import sys
 from collections.abc import Iterator
 
 from ray_bpe.jit.ahead import compile_imported, finish_compiling
+from ray_bpe.logs import log
 from ray_bpe.runtime.base import Engine
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.settings.running import RunOptions
-
-log = logging.getLogger(__name__)
 
 # Ray sets this for the driver of a submitted job.
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"

@@ -1,21 +1,17 @@
 """A job's workers: they are started, watched, and replaced when they are lost."""
 
-import logging
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic
 
 from ray_bpe.errors import ClusterError, StorageError
-from ray_bpe.logs import plural, size_text
+from ray_bpe.logs import log, plural, size_text
 from ray_bpe.runtime.base import Actor, Engine, Placement, R, W, W_co, WorkerLostError
 from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures
 from ray_bpe.runtime.host import Vitals
 from ray_bpe.runtime.watchdog import Watchdog
 from ray_bpe.settings.running import RunOptions
-
-log = logging.getLogger(__name__)
-
 
 REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work
 _PAUSE_SECONDS = 15.0  # between starts that keep failing, while other workers carry the run

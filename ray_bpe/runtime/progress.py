@@ -13,13 +13,11 @@ from typing import Any
 import msgspec
 
 from ray_bpe.errors import PassingStorageError
-from ray_bpe.logs import size_text
+from ray_bpe.logs import log, size_text
 from ray_bpe.runtime.engines import job_id
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location, write_if_possible
 from ray_bpe.storage.own_files import STATUS_FILE
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 _REPORT_SECONDS = 5.0

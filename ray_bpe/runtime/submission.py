@@ -15,9 +15,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from ray_bpe.errors import ClusterError, ConfigError
+from ray_bpe.logs import log
 from ray_bpe.storage.credentials import redact
-
-log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 10, 120
 

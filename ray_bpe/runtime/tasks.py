@@ -8,7 +8,6 @@ When no task waits, an idle worker repeats one that straggles. The first result 
 try is cancelled.
 """
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +16,11 @@ from itertools import islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ray_bpe.errors import PassingStorageError
+from ray_bpe.logs import log
 from ray_bpe.runtime.base import Actor, R, W, WorkerLostError
 from ray_bpe.runtime.host import CallCancelledError
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
-
-log = logging.getLogger(__name__)
 
 # A task straggles once it has taken this long, and this many times the usual for its size.
 PATIENCE_SECONDS = 3.0

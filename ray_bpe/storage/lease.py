@@ -13,7 +13,6 @@ in its place already, where the holder sees it, or can never get there.
 """
 
 import contextlib
-import logging
 import os
 import random
 import re
@@ -25,11 +24,10 @@ from itertools import chain
 from typing import IO
 
 from ray_bpe.errors import ChangedFileError, MissingFileError, PassingStorageError, StorageError
+from ray_bpe.logs import log
 from ray_bpe.storage.drivers.base import Write
 from ray_bpe.storage.drivers.hub import Hub
 from ray_bpe.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 EXPIRY_SECONDS = 15.0
 _BEATS_BEFORE_EXPIRY = 5

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import logging
 import os
 import posixpath
 import re
@@ -20,6 +19,7 @@ from ray_bpe.errors import (
     RayBpeError,
     StorageError,
 )
+from ray_bpe.logs import log
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
 from ray_bpe.storage.drivers.base import Driver, Info, ObjectStore, Write
@@ -27,7 +27,6 @@ from ray_bpe.storage.requests import in_background, may_pass, waiting_out_outage
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
-log = logging.getLogger(__name__)
 
 # This bounds a listing or a look-up where the store's library would wait for ever.
 ANSWER_SECONDS = 600.0

@@ -1,16 +1,15 @@
 """Our JSON files, each of which names its format and version."""
 
 import hashlib
-import logging
 from typing import Any, TypeVar
 
 import msgspec
 
 from ray_bpe.errors import FormatError
+from ray_bpe.logs import log
 from ray_bpe.storage.location import Location
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 class NewerFormatError(FormatError):

@@ -1,6 +1,5 @@
 """Turns text into ids. Each distinct pretoken is merged once, and its ids are cached."""
 
-import logging
 import threading
 from collections.abc import Iterable
 from itertools import chain, count
@@ -10,6 +9,7 @@ import numpy as np
 from ray_bpe.jit import Int32s
 from ray_bpe.kernels.strings import Strings, utf8_of
 from ray_bpe.limits import usable_cpus
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.tokenizer.cache import Cache
@@ -17,8 +17,6 @@ from ray_bpe.tokenizer.encode_kernels import Merger
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.thread_state import SHORT_CHARACTERS, ThreadState
 from ray_bpe.tokenizer.words import Alphabet, Words
-
-log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 256 << 20
 _MOST_STATES = 8
