@@ -22,7 +22,7 @@ import peers
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_bpe.corpus.decoding import zstd
+from ray_bpe.corpus.blocks import zstd
 
 FILES = 8
 GROUP = 100  # documents: the files take turns at such groups, so that their sizes are alike

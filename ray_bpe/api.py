@@ -74,9 +74,8 @@ def evaluate(
     settings |= {"parallel": parallel} if parallel else {}
     settings |= {"min_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
     with visible_log():
-        return _as_dict(
-            Evaluate(make_spec(EvalSpec, config, inputs=inputs, **settings), named).run()
-        )
+        spec = make_spec(EvalSpec, config, inputs=inputs, **settings)
+        return _as_dict(Evaluate(spec, named).run())
 
 
 def tokenize(
@@ -117,11 +116,9 @@ def load(
 
     recipe = Recipe.given_in(make_config(steps=pattern or None, normalize=normalize))
     location = Location.of(url, storage_options)
-    if isinstance(special_tokens, Mapping):
-        return Tokenizer(
-            read_model(location, pattern=recipe, specials=(), special_ids=special_tokens)
-        )
-    return Tokenizer(read_model(location, pattern=recipe, specials=special_tokens))
+    ids = special_tokens if isinstance(special_tokens, Mapping) else None
+    specials = () if isinstance(special_tokens, Mapping) else special_tokens
+    return Tokenizer(read_model(location, pattern=recipe, specials=specials, special_ids=ids))
 
 
 def _as_dict(result: msgspec.Struct) -> dict[str, Any]:

@@ -21,9 +21,8 @@ from ray_bpe.bpe.core.chunk import Packing
 from ray_bpe.bpe.core.coordinator import Coordinator, Round, RoundStats, sum_arrays, sum_fragments
 from ray_bpe.bpe.core.history import History, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
-from ray_bpe.bpe.core.level import counts_in
 from ray_bpe.bpe.core.ranking import Threshold
-from ray_bpe.bpe.core.shard import Shard
+from ray_bpe.bpe.core.shard import Shard, counts_in
 from ray_bpe.bpe.parity_window import NOBODY, Balance, Turns, learn_in_turns
 from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s

@@ -24,7 +24,7 @@ from ray_bpe.bpe.core.sequential import DONE, MERGES, NO_PAIR, NOT_POSTED, PAIRS
 from ray_bpe.bpe.core.window import Learned, laid_out, run_to_the_end
 from ray_bpe.jit import Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.jit.loader import Array
-from ray_bpe.kernels.intrinsics import leading_zeros, signed, unsigned
+from ray_bpe.kernels.bits import leading_zeros, signed, unsigned
 from ray_bpe.kernels.pair_table import mix, pair_key
 from ray_bpe.kernels.strings import Counts, offsets_of
 from ray_bpe.tokenizer.words import Words

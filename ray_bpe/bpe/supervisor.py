@@ -95,11 +95,8 @@ class ShardSupervisor:
         if self._counts.is_complete and self._load():
             for worker in self._assigned:
                 worker.call(ShardServer.release_stored_files)
-            make, shards = (
-                self._layout.coordinator,
-                Shards(self._pool.engine.group([*self._assigned])),
-            )
-            self._result(self._coordinator.call(CoordinatorServer.attach, make, shards))
+            make, shards = self._layout.coordinator, self._pool.engine.group([*self._assigned])
+            self._result(self._coordinator.call(CoordinatorServer.attach, make, Shards(shards)))
             self._is_attached = True
 
     def _load(self) -> bool:

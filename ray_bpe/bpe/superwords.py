@@ -11,11 +11,10 @@ import numpy as np
 
 from ray_bpe.bpe.core.chunk import Chunk, Packing
 from ray_bpe.bpe.core.history import History
-from ray_bpe.bpe.core.level import Level, counts_in
 from ray_bpe.bpe.core.ranking import Threshold
-from ray_bpe.bpe.core.shard import Shard
+from ray_bpe.bpe.core.shard import Level, Shard, counts_in
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel
-from ray_bpe.kernels.intrinsics import unsigned
+from ray_bpe.kernels.bits import unsigned
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger

@@ -10,27 +10,14 @@ from typing import NoReturn
 import click
 
 from ray_bpe import __version__
-from ray_bpe.cli.jobs import count, evaluate, prune, tokenize, train
-from ray_bpe.cli.submit import submit
+from ray_bpe.cli.jobs import JOBS
 from ray_bpe.cli.tools import convert, decode, encode, status, warm
 from ray_bpe.errors import ConfigError, RayBpeError
 from ray_bpe.logs import log_to_stderr, one_line
 
 
 @click.group(
-    commands=[
-        train,
-        count,
-        evaluate,
-        tokenize,
-        prune,
-        submit,
-        status,
-        encode,
-        decode,
-        convert,
-        warm,
-    ],
+    commands=[*JOBS, status, encode, decode, convert, warm],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="ray-bpe")

@@ -1,7 +1,9 @@
-"""The commands that run a job, here or on a cluster that this process joins."""
+"""The commands that run a job: here, on a cluster that this process joins, or by submitting it."""
 
 import json
+import tempfile
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, get_args
 
 import click
@@ -10,11 +12,22 @@ import msgspec
 from ray_bpe.cli.flags import CONFIG, INPUTS, flags, flags_of, input_flag, spec_of
 from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.specs import CountSpec, EvalSpec, PruneSpec, TokenizeSpec, TrainSpec
+from ray_bpe.settings.specs import CountSpec, EvalSpec, PruneSpec, Spec, TokenizeSpec, TrainSpec
 from ray_bpe.settings.vocabulary import Normalize
 
 TOKENIZER = click.argument("tokenizer", required=False, metavar="TOKENIZER")
 _NOT_OF_EVAL = ("output", "overwrite", "seed", "special_token_ids", "pattern", "regex", "normalize")
+_JOB_FLAGS = [
+    click.option("--address", metavar="http://HEAD:8265", required=True, help="Ray's job server."),
+    click.option("--no-wait", is_flag=True, help="Print the job's id, and leave it running."),
+    click.option("--no-install", is_flag=True, help="The nodes have the dependencies already."),
+    click.option(
+        "--wheels",
+        metavar="FOLDER",
+        type=Path,
+        help="Install dependencies from this folder, which every node has, and not from an index.",
+    ),
+]
 
 
 @click.command()
@@ -112,3 +125,65 @@ def _spec_and_recipes(given: dict[str, Any]) -> tuple[EvalSpec, list[Recipe]]:
         raise ConfigError("give --normalize once, or once for each pattern: none leaves text alone")
     pairs = islice(zip(cycle(recipes), cycle(forms)), max(len(recipes), len(forms)))
     return specs[0], [Recipe(r.steps, None if form == "none" else form) for r, form in pairs]
+
+
+class _Submit(click.Command):
+    """A job takes no relative path, so the word `tokenize` can never be meant as an input."""
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+    ) -> click.Context:
+        if args[:1] == ["tokenize"]:
+            return _submit_tokenize.make_context(f"{info_name} tokenize", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+
+@click.command(cls=_Submit)
+@flags(INPUTS, *_JOB_FLAGS, CONFIG, *flags_of(TrainSpec, without=["address"]))
+def submit(**given: Any) -> None:
+    """Run `train` as a job on a Ray cluster, which need not have ray-bpe.
+
+    Shows the job's log and exits with its exit code. Ctrl-C stops the job.
+    `ray-bpe submit tokenize ...` runs `tokenize` in the same way.
+    """
+    _run("train", TrainSpec, **given)
+
+
+@click.command()
+@flags(TOKENIZER, INPUTS, *_JOB_FLAGS, CONFIG)
+@flags(*flags_of(TokenizeSpec, without=["address", "seed", "temperature"]))
+def _submit_tokenize(**given: Any) -> None:
+    """Run `tokenize` as a job on a Ray cluster, which need not have ray-bpe."""
+    _run("tokenize", TokenizeSpec, **given)
+
+
+def _run(
+    command: str,
+    kind: type[Spec],
+    address: str,
+    no_wait: bool,
+    no_install: bool,
+    wheels: Path | None,
+    **given: Any,
+) -> None:
+    from ray_bpe.jobs.job_package import check_portable, entrypoint, pack, pip_settings
+
+    if no_install and wheels:
+        raise ConfigError("both --no-install and --wheels are given: keep one")
+    (spec := spec_of(kind, given)).require(*kind.required, "output")
+    check_portable(spec)
+    from ray_bpe.runtime.submission import Job
+
+    job = Job(address)
+    with job.stopped_if_interrupted():
+        with tempfile.TemporaryDirectory(prefix="ray_bpe-") as folder:
+            pack(spec, Path(folder))
+            pip = None if no_install else pip_settings(spec, wheels)
+            job.start(entrypoint(command), Path(folder), pip)
+        code = 0 if no_wait else job.follow()
+    if no_wait:
+        click.echo(job.id)
+    click.get_current_context().exit(code)
+
+
+JOBS = train, count, evaluate, tokenize, prune, submit

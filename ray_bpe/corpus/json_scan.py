@@ -28,7 +28,8 @@ from ray_bpe.corpus.json_tokens import (
     skip_spaces,
 )
 from ray_bpe.jit import Bytes, MutBytes, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import STRIDE, range_mask, same_bytes, trailing_zeros, unsigned
+from ray_bpe.kernels.bits import STRIDE, trailing_zeros, unsigned
+from ray_bpe.kernels.intrinsics import range_mask, same_bytes
 from ray_bpe.kernels.strings import Strings, with_room
 from ray_bpe.settings.filters import EACH
 

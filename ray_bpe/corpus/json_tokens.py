@@ -7,16 +7,8 @@ past a line feed, but it may read and write a stride beyond where it stands.
 import numpy as np
 
 from ray_bpe.jit import Bytes, MutBytes, inline
-from ray_bpe.kernels.intrinsics import (
-    NONE,
-    STRIDE,
-    copy_stride,
-    load_int64,
-    range_mask,
-    signed,
-    trailing_zeros,
-    unsigned,
-)
+from ray_bpe.kernels.bits import NONE, STRIDE, signed, trailing_zeros, unsigned
+from ray_bpe.kernels.intrinsics import copy_stride, load_int64, range_mask
 from ray_bpe.kernels.utf8 import put_code_point
 
 REFUSED = -1

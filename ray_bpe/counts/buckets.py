@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
+from ray_bpe.kernels.bits import signed, unsigned
 from ray_bpe.kernels.hash_range import ALL_HASHES, HASH_BITS, HashRange
-from ray_bpe.kernels.intrinsics import copy_bytes, load_int64, signed, unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes, load_int64
 from ray_bpe.kernels.strings import Counts, Strings, offsets_of
 
 MOST_BUCKETS = 1024  # each is a row group, with a line in the file's footer

@@ -1,23 +1,127 @@
-"""The count phase: it resumes what is stored, and counts the rest."""
+"""The count phase: it resumes what is stored, and counts splits until each is in exactly one part.
 
+    waiting ──▶ being counted ──▶ unsaved ──flush──▶ in a part
+
+Whatever a lost worker alone held waits again. Two workers may count the same split, but only the
+first to finish it keeps it.
+"""
+
+import contextlib
+import itertools
 import math
 import random
+import time
+from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from ray_bpe.corpus.splits import make_splits
+from ray_bpe.corpus.splits import Split, SplitTask, make_splits
 from ray_bpe.corpus.totals import check_totals
 from ray_bpe.counts import older
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.parts import Coverage
-from ray_bpe.counts.scheduler import Scheduler
 from ray_bpe.counts.store import Sample, Store
-from ray_bpe.counts.worker import CountWorker, StoredFile
+from ray_bpe.counts.worker import CountWorker, Saved, StoredFile, Target
 from ray_bpe.logs import log, size_text
+from ray_bpe.runtime.base import Actor
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.progress import Progress
-from ray_bpe.runtime.tasks import run_tasks
+from ray_bpe.runtime.tasks import Reply, TaskRunner, run_tasks
+
+Worker = Actor[CountWorker]
+
+
+@dataclass(frozen=True, eq=False)
+class _Count(SplitTask):
+    number: int
+    source: int
+    is_flush: bool = False  # then it saves this split and those that followed it
+
+
+class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
+    def __init__(self, corpora: Sequence[Corpus], pool: Pool[CountWorker], interval: float) -> None:
+        """`interval` is the seconds between a worker's saves."""
+        super().__init__(pool, self._call)
+        self.splits_counted = self._counted_bytes = 0
+        self.holders: dict[str, Worker] = {}  # by part: the worker that may have it in its cache
+        self._corpora, self._interval, self._numbers = corpora, interval, itertools.count()
+        # By worker: the splits that it alone holds, the last that it won, and its first unflushed.
+        self._unstored: defaultdict[Worker, dict[int, _Count]] = defaultdict(dict)
+        self._accepted: dict[Worker, int] = {}
+        self._unflushed: dict[Worker, tuple[_Count, float]] = {}
+        pool.on_loss.append(self._forget)
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.waiting or self._tries or self._unflushed)
+
+    def add(self, source: int, splits: Sequence[Split]) -> None:
+        self.waiting += (_Count(split, next(self._numbers), source) for split in splits)
+
+    def run(self, progress: Progress | None = None, resumed_bytes: int = 0) -> None:
+        """Count all that waits. If that fails, what was finished is saved first."""
+        try:
+            for reply in self:
+                self._record(reply)
+                if progress:
+                    progress.update(resumed_bytes + self._counted_bytes)
+        except Exception:
+            if any(corpus.folder for corpus in self._corpora):
+                with contextlib.suppress(Exception):  # the first error is the one to tell of
+                    self.wind_down(list(self._unflushed))
+            raise
+
+    def chore_for(self, worker: Worker, is_idle: bool) -> _Count | None:
+        if worker not in self._unflushed:
+            return None
+        first, since = self._unflushed[worker]
+        is_due = is_idle or time.monotonic() - since >= self._interval
+        return replace(first, is_flush=True) if is_due else None
+
+    def has_chores(self) -> bool:
+        return bool(self._unflushed)
+
+    def _call(self, worker: Worker, task: _Count) -> Future[list[Saved]]:
+        accepted, source, split = self._accepted.get(worker), task.source, task.split
+        if task.is_flush:
+            return worker.call(CountWorker.flush, accepted)
+        self._unflushed.setdefault(worker, (task, time.monotonic()))
+        self.unstored_since.setdefault(worker, time.monotonic())
+        folder = self._corpora[source].folder
+        target = Target(source, folder, split.reading.on_invalid, self._pool.wanted)
+        return worker.call(CountWorker.count, target, task.number, split, accepted)
+
+    def _record(self, reply: Reply[CountWorker, _Count, list[Saved]]) -> None:
+        worker, task, saved, is_first = reply
+        unstored = self._unstored[worker]
+        for source, numbers, part in saved:
+            assert unstored.keys() >= {*numbers}, "a part holds a split that its worker did not win"
+            self._corpora[source].parts[part.name], self.holders[part.name] = part, worker
+            for number in numbers if self._corpora[source].folder else ():
+                del unstored[number]
+        if task.is_flush:
+            del self._unflushed[worker]
+            if not unstored:
+                del self.unstored_since[worker]
+        elif is_first:
+            self._accepted[worker], unstored[task.number] = task.number, task
+            self.splits_counted += 1
+            self._counted_bytes += task.stored_bytes
+
+    def _forget(self, worker: Worker) -> None:
+        """A part that a lost worker stored but never reported is simply not used."""
+        self._unflushed.pop(worker, None)
+        for task in self._unstored.pop(worker, {}).values():
+            self.waiting.appendleft(task)
+            self._counted_bytes -= task.stored_bytes
+        for name in [name for name, holder in self.holders.items() if holder is worker]:
+            del self.holders[name]
+            for corpus in self._corpora:
+                if not corpus.folder:
+                    corpus.parts.pop(name, None)
 
 
 class Counting:

@@ -5,9 +5,8 @@ from functools import partial
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
-from ray_bpe.counts.counting import Counting
+from ray_bpe.counts.counting import Counting, Worker
 from ray_bpe.counts.files import CountFile
-from ray_bpe.counts.scheduler import Worker
 from ray_bpe.counts.store import Stored
 from ray_bpe.counts.worker import CountWorker, StoredFile, Target
 from ray_bpe.runtime.base import WorkerLostError
@@ -33,10 +32,8 @@ class LoadedCounts:
     def totals(self) -> dict[str, Totals]:
         """Return those of each source. Stored counts from several places may share a name."""
         totals: dict[str, Totals] = {}
-        for counted, _, _ in (
-            *(corpus.stored() for corpus in self.counting.corpora),
-            *self._stored,
-        ):
+        of_this_run = (corpus.stored() for corpus in self.counting.corpora)
+        for counted, _, _ in (*of_this_run, *self._stored):
             totals[counted.name] = totals.get(counted.name, Totals()) + counted.totals
         return totals
 

@@ -1,13 +1,16 @@
 """The worker that counts splits into parts.
 
 The counts of the latest split are tentative until the driver's next call says that it accepted
-them. So a part never holds a split that failed, or that another worker finished first.
+them. They share a table with earlier splits, and an undo log takes them back. So a part never holds
+a split that failed, or that another worker finished first.
 """
 
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Split
@@ -17,10 +20,11 @@ from ray_bpe.counts.count_cache import CountCache
 from ray_bpe.counts.files import CountFile, DamagedPartError, NewFile, read_counts
 from ray_bpe.counts.parts import Covered, Part
 from ray_bpe.counts.store import SOURCE_FILE, UsersTable
-from ray_bpe.counts.undo_log import UndoableCounter
 from ray_bpe.errors import ConfigError, MissingFileError
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s
 from ray_bpe.kernels.strings import Counts
-from ray_bpe.kernels.tally import Tally
+from ray_bpe.kernels.tally import ONE_EACH, Tally, add_up
+from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
@@ -28,8 +32,56 @@ from ray_bpe.settings.inputs import OnInvalid
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import SpillStore
 
+_SHORTEST_FOLDED_LOG = 1 << 20
 # A full table is copied thrice on its way out: into buckets, into Parquet and into a request.
 _TABLE_FRACTION = 1 / 4
+
+
+class _LoggedTally(Tally):
+    """It notes the entry of each addition, which costs far less than a table for each split."""
+
+    def __init__(self, ignored: Sequence[bytes], limit: int) -> None:
+        self.forget_additions()
+        super().__init__(ignored, limit)
+
+    def forget_additions(self) -> None:
+        self._log: list[tuple[Int32s, Int64s]] = []  # entries, and their weights
+        self._log_length = 0
+
+    def enter(
+        self, data: Bytes, starts: Int64s, ends: Int64s, weights: Int64s = ONE_EACH
+    ) -> Int32s:
+        entries = super().enter(data, starts, ends, weights)
+        self._log.append((entries, weights))
+        self._log_length += len(starts)
+        if self._log_length > max(2 * len(self), _SHORTEST_FOLDED_LOG):
+            self._log = [(np.arange(len(self), dtype=np.int32), self.additions())]
+            self._log_length = 0
+        return entries
+
+    def additions(self) -> MutInt64s:
+        """By entry."""
+        totals = np.zeros(len(self), np.int64)
+        for entries, weights in self._log:
+            add_up(entries, weights, totals)
+        return totals
+
+
+class UndoableCounter(PretokenCounter):
+    def __init__(self, ignored: Sequence[bytes], limit: int) -> None:
+        super().__init__()
+        self.tally = self._logged = _LoggedTally(ignored, limit)
+
+    def mark(self) -> None:
+        self._pass_hits_on()
+        self._logged.forget_additions()
+
+    def divided_at_mark(self) -> tuple[Counts, Counts]:
+        """Return the counts from before the mark, and those since."""
+        strings, counts = self.counts()
+        since = self._logged.additions()[len(self.tally) - len(counts) :]
+        before, after = Counts(strings, counts - since), Counts(strings, since)
+        return before.where(before.counts > 0), after.where(since > 0)
 
 
 class Target(NamedTuple):

@@ -33,10 +33,8 @@ class Measuring(Job[S, Usages, R]):
         self.sources: dict[str, Listed] = {each.source.name: each for each in listed}
 
     def plan_tokenizers(self, tokenizers: Sequence[AnyTokenizer]) -> None:
-        self.tokenizers, self.vocabularies = (
-            tokenizers,
-            [tokenizer.vocabulary() for tokenizer in tokenizers],
-        )
+        self.tokenizers = tokenizers
+        self.vocabularies = [tokenizer.vocabulary() for tokenizer in tokenizers]
         # All share these, or one would be charged for text that another never sees.
         specials = (special for vocabulary in self.vocabularies for special in vocabulary.specials)
         self.separators = sorted({*specials, *(self.spec.special_tokens or ())})
@@ -48,9 +46,8 @@ class Measuring(Job[S, Usages, R]):
         splits = []
         for name, (_, files, reading) in self.sources.items():
             size = self.spec.split_size or default_split_size(files)
-            splits += [
-                (name, s) for s in make_splits(segments_of(files, reading, size), reading, size)
-            ]
+            segments = segments_of(files, reading, size)
+            splits += [(name, split) for split in make_splits(segments, reading, size)]
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
         tasks = [Task(s, i, name) for i in range(len(self.tokenizers)) for name, s in splits]
         usages = [{n: Usage.empty(len(v.tokens)) for n in self.sources} for v in self.vocabularies]

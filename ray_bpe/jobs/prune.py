@@ -47,12 +47,8 @@ class Prune(Measuring[PruneSpec, Model]):
             (reading.stored_settings(), [(str(f.location), f.size, f.stamp) for f in files])
             for _, files, reading in self.sources.values()
         ]
-        rules = (
-            self._size,
-            spec.min_documents,
-            self.separators,
-            mix.weighting(used, spec.temperature),
-        )
+        weighting = mix.weighting(used, spec.temperature)
+        rules = self._size, spec.min_documents, self.separators, weighting
         fingerprint = versioned.fingerprint(native.render(Export(old)), inputs, rules)
         self._output = TokenizerFolder(output, spec.overwrite, fingerprint)
         self._is_done = self._output.is_done()
@@ -79,11 +75,9 @@ class Prune(Measuring[PruneSpec, Model]):
         removed = self._tree.leaves_to_remove(formed, self._size, least)
         model, old_ids = without(old, removed)
         files, reasons = render_folder(model)
-        id_map = {
-            embedding_maps.ID_MAP_FILE: embedding_maps.render_id_map(old_ids, len(old.tokens))
-        }
+        id_map = embedding_maps.render_id_map(old_ids, len(old.tokens))
         about = self.run_record() | weights.record() | {"not_written": reasons}
-        self._output.publish(id_map | files, about)
+        self._output.publish({embedding_maps.ID_MAP_FILE: id_map} | files, about)
         warn_of_left_out(reasons)
         log.info(
             "Removed %s, of which %s never occurred. Wrote %s to %s.",

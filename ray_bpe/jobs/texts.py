@@ -77,10 +77,8 @@ class TrainOnTexts(Train):
             raise ConfigError("superwords_after reads the corpus twice: save the texts as files")
 
     def stored_counts(self) -> list[Location]:
-        source, root = (
-            _source_of(self._texts, self.spec),
-            checkpoint_of(self.spec) or self._scratch(),
-        )
+        source = _source_of(self._texts, self.spec)
+        root = checkpoint_of(self.spec) or self._scratch()
         if others := {stored.name for stored in read_index(root) or ()} - {NAME}:
             raise ConfigError(
                 f"{root} holds the counts of {min(others)!r}: choose another checkpoint for texts"

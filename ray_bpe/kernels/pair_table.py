@@ -6,15 +6,9 @@ from typing import Any
 import numpy as np
 
 from ray_bpe.jit import Int32s, Int64s, MutInt64s, inline, kernel
+from ray_bpe.kernels.bits import either_is_zero, leading_zeros, signed, unsigned
 from ray_bpe.kernels.hash_range import ALL_HASHES, HASH_BITS, HashRange
-from ray_bpe.kernels.intrinsics import (
-    either_is_zero,
-    leading_zeros,
-    load_int64,
-    prefetch,
-    signed,
-    unsigned,
-)
+from ray_bpe.kernels.intrinsics import load_int64, prefetch
 from ray_bpe.kernels.pages import zeroed
 
 # In training this symbol follows each word, so that a pass over many words is one flat loop.

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
-from ray_bpe.kernels.intrinsics import copy_bytes, unsigned
+from ray_bpe.kernels.bits import unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 _EXACT_IN_A_DOUBLE = 1 << 53

@@ -11,15 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import (
-    copy_bytes,
-    leading_zeros,
-    load_int64,
-    prefetch,
-    same_bytes,
-    signed,
-    unsigned,
-)
+from ray_bpe.kernels.bits import leading_zeros, signed, unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes, load_int64, prefetch, same_bytes
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.strings import Counts, Strings, with_room
 

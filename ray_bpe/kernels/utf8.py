@@ -3,7 +3,8 @@
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutBytes, inline, kernel
-from ray_bpe.kernels.intrinsics import NONE, STRIDE, range_mask, signed, unsigned
+from ray_bpe.kernels.bits import NONE, STRIDE, signed, unsigned
+from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings, offsets_of
 
 _INVALID = -1

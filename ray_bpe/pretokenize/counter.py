@@ -10,18 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import (
+from ray_bpe.kernels.bits import (
     ONE,
     STRIDE,
     bits_below,
     leading_zeros,
-    load_int64,
-    prefetch,
-    range_mask,
     signed,
     trailing_zeros,
     unsigned,
 )
+from ray_bpe.kernels.intrinsics import load_int64, prefetch, range_mask
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import mix
 from ray_bpe.kernels.strings import Counts, Strings, with_room

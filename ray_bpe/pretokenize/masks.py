@@ -14,17 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import (
+from ray_bpe.kernels.bits import (
     NONE,
     ONE,
     STRIDE,
     Mask,
     bits_below,
     leading_zeros,
-    range_mask,
     trailing_zeros,
     unsigned,
 )
+from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import LETTER, LOWER, MARK, NUMBER, SPACE, UPPER

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import STRIDE, range_mask, trailing_zeros, unsigned
+from ray_bpe.kernels.bits import STRIDE, trailing_zeros, unsigned
+from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.kernels.utf8 import code_point_at, previous_start

@@ -6,7 +6,7 @@
 from typing import NamedTuple
 
 from ray_bpe.jit import Bytes, inline
-from ray_bpe.kernels.intrinsics import signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import LETTER, LOWER, NEWLINE, NUMBER, OTHER, SPACE, UPPER
 from ray_bpe.pretokenize.patterns import GPT2_FAMILY, O200K_FAMILY, Dialect

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import NONE, ONE, STRIDE, Mask, range_mask, trailing_zeros, unsigned
+from ray_bpe.kernels.bits import NONE, ONE, STRIDE, Mask, trailing_zeros, unsigned
+from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
 from ray_bpe.pretokenize.classes import flag_table

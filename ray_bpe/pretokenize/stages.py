@@ -13,7 +13,8 @@ import numpy as np
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s, MutInt64s, inline
-from ray_bpe.kernels.intrinsics import STRIDE, Mask, count_ones, put_eight, signed, unsigned
+from ray_bpe.kernels.bits import STRIDE, Mask, count_ones, signed, unsigned
+from ray_bpe.kernels.intrinsics import put_eight
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import TEXT
 from ray_bpe.pretokenize.syntax import compile_pattern

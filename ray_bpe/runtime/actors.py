@@ -7,30 +7,22 @@ creates every actor, so all of them end with it, and replaces those that die.
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, cast
 
 import ray
 from ray import exceptions
+from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_bpe.errors import RayBpeError
 from ray_bpe.jit.ahead import kernel_bundle
 from ray_bpe.logs import log_to_stderr
-from ray_bpe.runtime.base import (
-    BEAT_SECONDS,
-    Actor,
-    Group,
-    Placement,
-    R,
-    W,
-    WorkerLostError,
-    wait_on_others,
-)
+from ray_bpe.runtime.base import Actor, Group, Placement, R, W, WorkerLostError
 from ray_bpe.runtime.connection import connected
-from ray_bpe.runtime.gauges import Gauges
-from ray_bpe.runtime.host import Call, Host, Place, Vitals
+from ray_bpe.runtime.host import BEAT_SECONDS, Call, Host, Place, Vitals, wait_on_others
 
 FAN_IN = 16  # replies are summed in a tree, so that no process receives more
 _LOSSES = (
@@ -46,6 +38,9 @@ _LOSSES = (
 )
 # Threads beside the one that runs an actor's calls.
 _SIDE_THREADS = {"watching": 1, "peeking": 1}
+_OPTIONS: dict[str, Any] = {"concurrency_groups": _SIDE_THREADS}
+_REPEAT_SECONDS = 1.0
+_JOB_LABEL = "ray_job"  # Prometheus keeps `job` for itself
 
 
 class _RayHost:
@@ -86,7 +81,6 @@ class CoordinatorActor(_RayHost):
     pass
 
 
-_OPTIONS: dict[str, Any] = {"concurrency_groups": _SIDE_THREADS}
 _WORKER: Any = ray.remote(num_cpus=1, **_OPTIONS)(ShardActor)
 _COORDINATOR: Any = ray.remote(num_cpus=0, **_OPTIONS)(CoordinatorActor)
 
@@ -243,3 +237,29 @@ def _translate(error: BaseException) -> BaseException:
         lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
         return WorkerLostError(lines[-1] if lines else repr(cause))
     return error
+
+
+class Gauges:
+    """Ray drops a gauge that is not set again and again, so a thread repeats the last values."""
+
+    def __init__(self) -> None:
+        self._tags = {_JOB_LABEL: ray.get_runtime_context().get_job_id()}
+        self._values: dict[str, float] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, name="ray_bpe", daemon=True)
+        self._thread.start()
+
+    def update(self, metrics: Mapping[str, float]) -> None:
+        self._values = {**self._values, **metrics}  # a new dict, as the thread reads the old one
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _repeat(self) -> None:
+        gauges: dict[str, Gauge] = {}
+        while not self._closed.wait(_REPEAT_SECONDS):
+            for name, value in self._values.items():
+                if name not in gauges:
+                    gauges[name] = Gauge(f"bpe_{name}", f"ray_bpe: {name}", (_JOB_LABEL,))
+                gauges[name].set(value, self._tags)

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from ray_bpe import heartbeat
-from ray_bpe.runtime.host import Call, Place, Vitals, stop_if_cancelled
+from ray_bpe.runtime.host import (
+    Call,
+    Place,
+    Vitals,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
 R_co = TypeVar("R_co", covariant=True)
 W_co = TypeVar("W_co", covariant=True)
-
-BEAT_SECONDS = 0.1
 
 
 class WorkerLostError(Exception):
@@ -155,12 +156,6 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """End all actors, and whatever the engine itself started."""
-
-
-def wait_on_others() -> None:
-    """An actor that waits for others has not stalled: the driver watches those itself."""
-    heartbeat.beat()
-    stop_if_cancelled()
 
 
 def _fail(future: Future[Any], error: WorkerLostError) -> None:

@@ -27,9 +27,8 @@ def prepare_engine(address: str | None) -> None:
 @contextlib.contextmanager
 def started_engine(address: str | None) -> Iterator[Engine]:
     compile_imported()  # what planning has added
-    with contextlib.closing(
-        _ray_engine(address) if uses_ray(address) else ThreadEngine()
-    ) as engine:
+    engine = _ray_engine(address) if uses_ray(address) else ThreadEngine()
+    with contextlib.closing(engine):
         yield engine
         finish_compiling()
 

@@ -11,6 +11,7 @@ from ray_bpe.errors import RayBpeError
 # A thread that only polls uses far less of a CPU than this, and one that works uses far more.
 _WORKING_CPU_FRACTION = 0.01
 _of_thread = threading.local()
+BEAT_SECONDS = 0.1
 
 
 class CallCancelledError(RayBpeError):
@@ -92,3 +93,9 @@ def stop_if_cancelled() -> None:
     host = getattr(_of_thread, "host", None)
     if host and host.is_cancelled():
         raise CallCancelledError("the call was cancelled")
+
+
+def wait_on_others() -> None:
+    """An actor that waits for others has not stalled: the driver watches those itself."""
+    heartbeat.beat()
+    stop_if_cancelled()

@@ -8,9 +8,8 @@ from typing import Any, Generic
 from ray_bpe.errors import ClusterError, StorageError
 from ray_bpe.logs import log, plural, size_text
 from ray_bpe.runtime.base import Actor, Engine, Placement, R, W, W_co, WorkerLostError
-from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures
+from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures, Watchdog
 from ray_bpe.runtime.host import Vitals
-from ray_bpe.runtime.watchdog import Watchdog
 from ray_bpe.settings.running import RunOptions
 
 REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work

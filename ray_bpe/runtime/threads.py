@@ -12,17 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from ray_bpe.limits import usable_cpus
-from ray_bpe.runtime.base import (
-    BEAT_SECONDS,
-    Actor,
-    Group,
-    Placement,
-    R,
-    W,
-    WorkerLostError,
-    wait_on_others,
-)
-from ray_bpe.runtime.host import Call, Host, Place, Vitals
+from ray_bpe.runtime.base import Actor, Group, Placement, R, W, WorkerLostError
+from ray_bpe.runtime.host import BEAT_SECONDS, Call, Host, Place, Vitals, wait_on_others
 
 
 class ThreadActor(Actor[W]):

@@ -15,7 +15,8 @@ from typing import Any
 
 from ray_bpe.errors import ChangedFileError, MissingFileError, StorageError
 from ray_bpe.storage.drivers import Memory
-from ray_bpe.storage.drivers.base import Driver, Target, stamp_of
+from ray_bpe.storage.drivers.base import Driver, stamp_of
+from ray_bpe.storage.drivers.download import Target
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import in_background

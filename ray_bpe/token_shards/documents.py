@@ -6,7 +6,7 @@ text that continues an earlier document, and reads past its own end to finish it
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from ray_bpe.storage.streams import check_unchanged
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.words import SYMBOL_BYTES
+
+Batches = Callable[..., Iterator[Batch]]  # `Reader.batches`, with the options given
 
 
 class Run(NamedTuple):
@@ -59,20 +61,16 @@ class DocumentEncoder:
         is_plain = segment.file.format == "text"
         encoder = self._encoder(is_plain or self._rules.match_specials)
         reader = Reader(encoder.pretokenizer, self._record_limit)
+        batches = functools.partial(reader.batches, reading=reading, keep=self._rules.keep)
         read = self._plain_runs if is_plain else self._record_runs
-        for run in read(encoder, reader, segment, reading, totals):
+        for run in read(encoder, batches, segment, totals):
             totals.documents += len(run.ends)
             yield run
 
     def _record_runs(
-        self,
-        encoder: Encoder,
-        reader: Reader,
-        segment: Segment,
-        reading: ReadOptions,
-        totals: Totals,
+        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
     ) -> Iterator[Run]:
-        for batch in reader.batches(segment, reading, totals, self._rules.keep):
+        for batch in batches(segment, totals=totals):
             pieces = _separated(encoder, batch, segment)
             ids, offsets = encoder.encode_pieces(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
@@ -82,16 +80,11 @@ class DocumentEncoder:
             yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
 
     def _plain_runs(
-        self,
-        encoder: Encoder,
-        reader: Reader,
-        segment: Segment,
-        reading: ReadOptions,
-        totals: Totals,
+        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
     ) -> Iterator[Run]:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
-        for batch in reader.batches(segment, reading, totals):
+        for batch in batches(segment, totals=totals):
             texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
             if texts.continues and not is_open:
                 texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)
@@ -103,7 +96,7 @@ class DocumentEncoder:
         if not is_open:
             return
         if segment.end < segment.file.size:
-            for texts in _rest_of_document(encoder, reader, segment, reading):
+            for texts in _rest_of_document(encoder, batches, segment):
                 yield self._open_run(encoder, texts, totals)
         yield self._ending()
 
@@ -149,19 +142,15 @@ class _Texts(NamedTuple):
         return _Texts(pieces, firsts, lasts + 1, continues and bool(is_text[:1].any()))
 
 
-def _rest_of_document(
-    encoder: Encoder, reader: Reader, segment: Segment, reading: ReadOptions
-) -> Iterator[_Texts]:
+def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> Iterator[_Texts]:
     """Yield the text past a segment that continues its last document.
 
     The next segments read that text too, and they count what is invalid in it.
     """
     file = segment.file
     beyond = segment._replace(start=segment.end, end=file.size)
-    with contextlib.closing(
-        batch for batch in reader.batches(beyond, reading, Totals())
-    ) as batches:
-        for batch in batches:
+    with contextlib.closing(batch for batch in batches(beyond, totals=Totals())) as rest:
+        for batch in rest:
             texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
             if texts.continues:
                 yield texts._replace(firsts=texts.firsts[:1], ends=texts.ends[:1])

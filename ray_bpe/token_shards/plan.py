@@ -19,8 +19,7 @@ from ray_bpe.storage.credentials import redact
 from ray_bpe.token_shards.documents import Rules
 from ray_bpe.token_shards.folder import Manifest, Receipt, SourceTotals, TokenizerFacts
 from ray_bpe.token_shards.layouts import LAYOUTS
-from ray_bpe.token_shards.worker import Task
-from ray_bpe.token_shards.writer import Packing
+from ray_bpe.token_shards.worker import Packing, Task
 from ray_bpe.tokenizer.model import Model
 
 _DEFAULT_SPLITS = 16

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import SPARE_INT32S, copy_int32s, prefetch, signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
+from ray_bpe.kernels.intrinsics import SPARE_INT32S, copy_int32s, prefetch
 from ray_bpe.pretokenize.pieces import NO_TOKEN
 from ray_bpe.tokenizer.merge_table import Group, MergeTable, Ranks, merge_words
 from ray_bpe.tokenizer.slots import (

@@ -23,7 +23,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import LEAST_BITS, LEAST_WIDTH, least, prefetch, signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
+from ray_bpe.kernels.intrinsics import LEAST_BITS, LEAST_WIDTH, least, prefetch
 from ray_bpe.kernels.pair_table import PairTable, expect_lookup, pair_key, pair_keys, value_of
 from ray_bpe.tokenizer.words import Merges, Words
 

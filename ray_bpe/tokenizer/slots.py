@@ -12,16 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import (
-    SPARE_INT32S,
-    copy_bytes,
-    copy_int32s,
-    leading_zeros,
-    load_int64,
-    same_bytes,
-    signed,
-    unsigned,
-)
+from ray_bpe.kernels.bits import leading_zeros, signed, unsigned
+from ray_bpe.kernels.intrinsics import SPARE_INT32S, copy_bytes, copy_int32s, load_int64, same_bytes
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.strings import Strings, with_room
 

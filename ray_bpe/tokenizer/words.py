@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
-from ray_bpe.kernels.intrinsics import signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
 from ray_bpe.kernels.pair_table import END
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at

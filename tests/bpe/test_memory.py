@@ -15,7 +15,7 @@ from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.supervisor import assign
 from ray_bpe.counts.buckets import into_buckets
 from ray_bpe.counts.files import NewFile, read_counts
-from ray_bpe.counts.undo_log import UndoableCounter
+from ray_bpe.counts.worker import UndoableCounter
 from ray_bpe.kernels.hash_range import ALL_HASHES
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime import memory
@@ -55,7 +55,7 @@ def test_a_reader_needs_only_its_own_buckets(tmp_path):
 
 
 def test_the_latest_split_can_be_told_from_the_earlier_ones(rng, monkeypatch):
-    monkeypatch.setattr("ray_bpe.counts.undo_log._SHORTEST_FOLDED_LOG", 1000)
+    monkeypatch.setattr("ray_bpe.counts.worker._SHORTEST_FOLDED_LOG", 1000)
     vocabulary = [rng.randbytes(6).hex()[: rng.randint(1, 12)].encode() for _ in range(5000)]
     counter, expected = UndoableCounter([vocabulary[0]], 1 << 40), [Counter(), Counter()]
     for batch in range(20):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ray_bpe
-from ray_bpe.bpe.core.word_limit import WordLimit
+from ray_bpe.bpe.core.eligibility import WordLimit
 from ray_bpe.bpe.superwords import SentenceShard
 from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize.patterns import PRESETS

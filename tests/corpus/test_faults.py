@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ray_bpe.corpus import decoding, jsonl, parquet
+from ray_bpe.corpus import blocks as decoding
+from ray_bpe.corpus import jsonl, parquet
 from ray_bpe.corpus.files import list_files
 from ray_bpe.corpus.reader import read_batches, reader_of
 from ray_bpe.corpus.splits import Segment

@@ -9,8 +9,8 @@ import pytest
 
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment, Split
+from ray_bpe.counts.counting import Scheduler
 from ray_bpe.counts.parts import Coverage, Covered
-from ray_bpe.counts.scheduler import Scheduler
 from ray_bpe.counts.worker import CountWorker, Saved
 from ray_bpe.errors import PassingStorageError
 from ray_bpe.runtime import pool, tasks

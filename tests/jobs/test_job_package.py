@@ -145,7 +145,7 @@ def test_help_imports_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "ray_bpe", "submit", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "ray_bpe.cli.submit" in imported
+    assert "ray_bpe.cli.jobs" in imported
     assert imported.isdisjoint({"ray", "numba", "numpy", "pyarrow", "fsspec", "aiohttp"})
 
 

@@ -238,7 +238,7 @@ def test_a_web_page_is_no_corpus(store, monkeypatch):
 
 @only("http")
 def test_a_silent_server_is_given_up(store, monkeypatch):
-    monkeypatch.setattr("ray_bpe.storage.drivers.base.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("ray_bpe.storage.drivers.download.SILENCE_SECONDS", 0.05)
     released = threading.Event()
     store.fault = lambda _: released.wait() and 500
     with pytest.raises(PassingStorageError, match="Timeout"):

@@ -9,7 +9,7 @@ import pytest
 import ray_bpe
 from ray_bpe.tokenizer import encoder
 from ray_bpe.tokenizer import tokenizer as batches
-from ray_bpe.tokenizer.thread_state import SHORT_CHARACTERS
+from ray_bpe.tokenizer.encoder import SHORT_CHARACTERS
 
 import naive
 from helpers import END, spelled

@@ -15,21 +15,17 @@ from numpy.typing import NDArray
 from ray_bpe.bpe.core.history import History
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.jit.loader import Array
-from ray_bpe.kernels.intrinsics import (
+from ray_bpe.kernels.bits import (
     NONE,
     ONE,
     STRIDE,
     Mask,
-    copy_bytes,
     count_ones,
     leading_zeros,
-    load_int64,
-    prefetch,
-    range_mask,
-    sealed,
     trailing_zeros,
     unsigned,
 )
+from ray_bpe.kernels.intrinsics import copy_bytes, load_int64, prefetch, range_mask, sealed
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import END, MIX, split_keys
 from ray_bpe.kernels.strings import Counts, Strings

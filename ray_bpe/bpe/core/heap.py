@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ray_bpe.jit import MutBytes, MutInt64s, inline
-from ray_bpe.kernels.intrinsics import signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
 
 SMALLEST_PAIR_ID, LARGEST_CONTENT, FIRST_SEEN = range(3)
 TIE_RULES = {

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from ray_bpe.bpe.core.bounds import CoordinatorBounds
-from ray_bpe.bpe.core.word_limit import WordLimit
+from ray_bpe.bpe.core.eligibility import WordLimit
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.settings.vocabulary import TieBreak

@@ -14,10 +14,10 @@ from operator import le
 
 import numpy as np
 
+from ray_bpe.bpe.core.eligibility import WordLimit
 from ray_bpe.bpe.core.history import NO_LENGTH_CAP, History, Request, Rules
 from ray_bpe.bpe.core.ranking import Threshold
 from ray_bpe.bpe.core.window import learn_in_window
-from ray_bpe.bpe.core.word_limit import WordLimit
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.tokenizer.merge_table import MergeTable

@@ -15,8 +15,8 @@ from ray_bpe.bpe.core.chunk import NARROW, Chunk, NarrowSymbols, Packing
 from ray_bpe.bpe.core.history import History
 from ray_bpe.bpe.core.ranking import Report, joined
 from ray_bpe.jit import Int64s, MutInt64s, kernel
+from ray_bpe.kernels.bits import signed, unsigned
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
-from ray_bpe.kernels.intrinsics import signed, unsigned
 from ray_bpe.kernels.pages import zeroed
 from ray_bpe.kernels.pair_table import PairTable, pair_keys
 

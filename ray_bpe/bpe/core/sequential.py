@@ -9,12 +9,12 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe.bpe.core.duplicate_tokens import SpellingHashes, hash_and_suspect
+from ray_bpe.bpe.core.eligibility import SpellingHashes, hash_and_suspect, joined_shape
 from ray_bpe.bpe.core.heap import FIRST_SEEN, LARGEST_CONTENT, Heap, pop, push
-from ray_bpe.bpe.core.word_limit import joined_shape
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.jit.loader import Array
-from ray_bpe.kernels.intrinsics import copy_bytes, prefetch, signed, unsigned
+from ray_bpe.kernels.bits import signed, unsigned
+from ray_bpe.kernels.intrinsics import copy_bytes, prefetch
 from ray_bpe.kernels.pair_table import END, pair_key
 
 # A symbol in a linked list. `pair` is the pair that it starts, and `weight` its word's count.

@@ -8,12 +8,11 @@ import numpy as np
 
 from ray_bpe import limits
 from ray_bpe.bpe.core import sequential
-from ray_bpe.bpe.core.duplicate_tokens import spelling_hashes
+from ray_bpe.bpe.core.eligibility import ANY_SHAPE, spelling_hashes
 from ray_bpe.bpe.core.heap import LARGEST_CONTENT, TIE_RULES, Heap
 from ray_bpe.bpe.core.history import Request
 from ray_bpe.bpe.core.ranking import Threshold
 from ray_bpe.bpe.core.sequential import CLEARED, MERGES, PAIRS, SUSPECT, TOKEN_BYTES, Window
-from ray_bpe.bpe.core.word_limit import ANY_SHAPE
 from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s, MutInt64s
 from ray_bpe.kernels.pages import zeroed

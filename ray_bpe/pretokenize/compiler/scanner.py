@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.jit.cache import cached_bytes
-from ray_bpe.kernels.intrinsics import ONE, STRIDE, range_mask, signed, trailing_zeros, unsigned
+from ray_bpe.kernels.bits import ONE, STRIDE, signed, trailing_zeros, unsigned
+from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.compiler.choices import machine_of

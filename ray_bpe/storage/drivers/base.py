@@ -1,29 +1,27 @@
 """Listing, downloading and writing through the calls that every fsspec file system has."""
 
 import contextlib
-import errno
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
 from ray_bpe import heartbeat
-from ray_bpe.errors import ChangedFileError
+from ray_bpe.storage.drivers.download import (
+    Download,
+    Target,
+)
 
 Info = Mapping[str, Any]  # what fsspec says of a path: "name", "type", "size" and more
 
-# A connection that is silent for this long counts as broken.
-SILENCE_SECONDS = 60
 # Checkpoints store stamps, so a new key goes last.
 _STAMP_KEYS = (
     *("ETag", "etag", "mtime", "LastModified", "last_modified", "updated", "created"),
     *("Last-Modified", "modify", "sha", "CRC"),
 )
 _SMALLEST_REQUEST = 64 << 10
-_CHANGED = (412, 416)  # the condition failed, or the range now lies past the end
 
 
 def stamp_of(info: Info) -> str:
@@ -34,15 +32,6 @@ def stamp_of(info: Info) -> str:
     return ""
 
 
-class Target(NamedTuple):
-    """The version of a file that is to be downloaded."""
-
-    fs: Any
-    path: str
-    size: int
-    stamp: str | None  # None if any version of that size will do
-
-
 class Write(NamedTuple):
     """A write in two steps: the content is stored out of sight, and then takes its place."""
 
@@ -51,43 +40,6 @@ class Write(NamedTuple):
     chunks: Callable[[], Iterable[bytes | memoryview]]  # from the start, for each try
     aside: str  # a hidden path that it may use
     check: Callable[[], None] = lambda: None  # called between the steps, to raise
-
-
-class Download:
-    """Reads ranges of one file, for one thread. It raises `ChangedFileError` if it sees a change.
-
-    This class learns of progress only when a request ends, so it asks for as many bytes as the
-    store has lately sent in a second. Its subclasses beat the heartbeat as the bytes arrive.
-    """
-
-    def __init__(self, driver: "Driver", target: Target) -> None:
-        self.driver, self.target = driver, target
-        self._file: Any = None
-
-    def read_into(self, position: int, buffer: memoryview) -> int:
-        """Fill the start of the buffer, and return the number of bytes."""
-        # A file that fails is dropped, so that the next try connects anew.
-        file, self._file = self._opened(), None
-        buffer, began = buffer[: self.driver.request_bytes], time.monotonic()
-        try:
-            file.seek(position)
-            count = int(file.readinto(buffer))
-        except ValueError as error:  # how fsspec says that a server offers no ranges
-            raise OSError(errno.EINVAL, str(error)) from None
-        self._file = file
-        self.driver.note_request(count, time.monotonic() - began)
-        return count
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _opened(self) -> Any:
-        if self._file is None:
-            self._file = self.target.fs.open(self.target.path, "rb", cache_type="none")
-            if getattr(self._file, "size", self.target.size) != self.target.size:
-                raise ChangedFileError
-        return self._file
 
 
 class Driver:
@@ -198,60 +150,3 @@ class ObjectStore(Driver):
         entries = [info for info in self.entries(fs, path) if info["name"].startswith(f"{path}/")]
         folders = (info["name"] for info in entries if info["type"] == "directory")
         return [*entries, *(info for folder in folders for info in self.tree(fs, folder))]
-
-
-def range_header(position: int, buffer: memoryview) -> str:
-    return f"bytes={position}-{position + len(buffer) - 1}"
-
-
-def silence_timeout() -> Any:
-    """Return a timeout for aiohttp, whose default would end a slow download after five minutes."""
-    from aiohttp import ClientTimeout
-
-    return ClientTimeout(total=None, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-
-
-def check_status(status: int) -> None:
-    if status in _CHANGED:
-        raise ChangedFileError
-    if status == 404:
-        raise FileNotFoundError
-
-
-def check_range(headers: Mapping[str, str], position: int, target: Target) -> None:
-    """Raise unless the body begins at the position, and comes from a file of the listed size."""
-    if span := headers.get("content-range"):
-        start, size = span.removeprefix("bytes ").partition("-")[0], span.rpartition("/")[2]
-    else:
-        start, size = "0", headers.get("content-length", "")
-    if size.isdecimal() and int(size) != target.size:
-        raise ChangedFileError
-    if start != str(position):
-        raise OSError(errno.EINVAL, "the server does not support range requests")
-
-
-class Body:
-    """Gathers the start of a body, and beats the heartbeat for each chunk that arrives."""
-
-    def __init__(self, size: int) -> None:
-        self.missing = size
-        self._chunks: list[bytes] = []
-
-    def add(self, chunk: bytes) -> None:
-        self._chunks.append(chunk[: self.missing])
-        self.missing -= len(self._chunks[-1])
-        heartbeat.beat()
-
-    async def receive(self, stream: Any) -> None:
-        while self.missing and (chunk := await stream.read(self.missing)):
-            self.add(chunk)
-
-    def copy_to(self, buffer: memoryview) -> int:
-        """Call this on the buffer's own thread, which may free it while a request goes on."""
-        if not self._chunks:
-            raise ConnectionError("the reply was empty")
-        done = 0
-        for chunk in self._chunks:
-            buffer[done : done + len(chunk)] = chunk
-            done += len(chunk)
-        return done

@@ -9,14 +9,11 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from ray_bpe.storage.drivers.base import (
+from ray_bpe.storage.drivers.base import Info, ObjectStore
+from ray_bpe.storage.drivers.download import (
     Body,
     Download,
-    Info,
-    ObjectStore,
-    check_range,
     check_status,
-    range_header,
     silence_timeout,
 )
 
@@ -29,23 +26,21 @@ class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
         if not is_stored_gzipped(self._opened().details):
             return super().read_into(position, buffer)
-        body = Body(len(buffer))
-        sync(self.target.fs.loop, self._receive, position, range_header(position, buffer), body)
+        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, len(buffer)))
         return body.copy_to(buffer)
 
-    async def _receive(self, position: int, span: str, body: Body) -> None:
+    async def _receive(self, body: Body) -> None:
         fs = self.target.fs
         async with fs.session.get(
             fs.url(self.target.path),
             params=fs._get_params({}),
-            headers=fs._get_headers({"Range": span, "Accept-Encoding": "gzip"}),
+            headers=fs._get_headers({"Range": body.range, "Accept-Encoding": "gzip"}),
             timeout=fs.requests_timeout,
             auto_decompress=False,
         ) as reply:
             check_status(reply.status)
             reply.raise_for_status()
-            check_range(reply.headers, position, self.target)
-            await body.receive(reply.content)
+            await body.receive(reply.headers, reply.content)
 
 
 class Gcs(ObjectStore):

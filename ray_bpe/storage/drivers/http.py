@@ -14,16 +14,12 @@ from urllib.parse import urljoin
 from fsspec.asyn import sync
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import (
+from ray_bpe.storage.drivers.base import Driver, Info, stamp_of
+from ray_bpe.storage.drivers.download import (
     Body,
     Download,
-    Driver,
-    Info,
-    check_range,
     check_status,
-    range_header,
     silence_timeout,
-    stamp_of,
 )
 
 _VALIDATORS = ("ETag", "Last-Modified")
@@ -32,20 +28,18 @@ _INDEX_TYPES = ("text/html", "application/json", "application/xml", "text/xml")
 
 class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
-        body = Body(len(buffer))
-        sync(self.target.fs.loop, self._receive, position, range_header(position, buffer), body)
+        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, len(buffer)))
         return body.copy_to(buffer)
 
-    async def _receive(self, position: int, span: str, body: Body) -> None:
+    async def _receive(self, body: Body) -> None:
         fs, url, _, stamp = self.target
         # The reply's own validator is compared: `If-Match` fails across a redirect to a mirror.
-        async with _request(fs, "GET", url, Range=span) as reply:
+        async with _request(fs, "GET", url, Range=body.range) as reply:
             if stamp:
                 key = "Last-Modified" if stamp.endswith(" GMT") else "ETag"
                 if stamp_of({key: reply.headers.get(key, stamp)}) != stamp:
                     raise ChangedFileError
-            check_range(reply.headers, position, self.target)
-            await body.receive(reply.content)
+            await body.receive(reply.headers, reply.content)
 
 
 class Http(Driver):

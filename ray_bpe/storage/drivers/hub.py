@@ -10,16 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import (
+from ray_bpe.storage.drivers.base import Driver, Info
+from ray_bpe.storage.drivers.download import (
     SILENCE_SECONDS,
     Body,
     Download,
-    Driver,
-    Info,
     Target,
-    check_range,
     check_status,
-    range_header,
 )
 
 
@@ -39,9 +36,8 @@ class _Download(Download):
             revision=file.revision,
             endpoint=fs.endpoint,
         )
-        headers = build_hf_headers(token=fs.token)
-        headers |= {"Range": range_header(position, buffer), "Accept-Encoding": "identity"}
-        body = Body(len(buffer))
+        body, headers = Body(self.target, position, len(buffer)), build_hf_headers(token=fs.token)
+        headers |= {"Range": body.range, "Accept-Encoding": "identity"}
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=SILENCE_SECONDS
         ) as reply:
@@ -51,7 +47,7 @@ class _Download(Download):
                 hf_raise_for_status(reply)
             if stamp and _hash_of(reply) != stamp:
                 raise ChangedFileError
-            check_range(reply.headers, position, self.target)
+            body.check(reply.headers)
             for chunk in reply.iter_raw():
                 if not body.missing:
                     break

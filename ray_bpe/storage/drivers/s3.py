@@ -8,16 +8,12 @@ from fsspec.asyn import sync
 
 from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError
-from ray_bpe.storage.drivers.base import (
+from ray_bpe.storage.drivers.base import ObjectStore, Write, stamp_of
+from ray_bpe.storage.drivers.download import (
     Body,
     Download,
-    ObjectStore,
     Target,
-    Write,
-    check_range,
     check_status,
-    range_header,
-    stamp_of,
 )
 from ray_bpe.storage.requests import may_pass, side_by_side, status_of
 
@@ -27,29 +23,27 @@ _PARTS_AT_ONCE = 4
 class _Download(Download):
     def read_into(self, position: int, buffer: memoryview) -> int:
         fs, path, _, stamp = self.target
-        bucket, key, version = fs.split_path(path)
-        request = {"Bucket": bucket, "Key": key, "Range": range_header(position, buffer)}
+        (bucket, key, version), body = fs.split_path(path), Body(self.target, position, len(buffer))
+        request = {"Bucket": bucket, "Key": key, "Range": body.range}
         if version:
             request["VersionId"] = version
         etag = stamp if self.driver.checks_each_read(self.target) else None
         # s3fs has this option for servers that mishandle the condition.
         if etag and not getattr(fs, "local_expiry_check", False):
             request["IfMatch"] = f'"{etag}"'
-        body = Body(len(buffer))
         try:
             reply = fs.call_s3("get_object", **request, **fs.req_kw)
         except OSError as error:
             check_status(status_of(error) or 0)
             raise
-        sync(fs.loop, self._receive, reply, position, etag, body)
+        sync(fs.loop, self._receive, reply, etag, body)
         return body.copy_to(buffer)
 
-    async def _receive(self, reply: Any, position: int, etag: str | None, body: Body) -> None:
+    async def _receive(self, reply: Any, etag: str | None, body: Body) -> None:
         try:
             if etag and stamp_of(reply) != etag:
                 raise ChangedFileError
-            check_range(reply["ResponseMetadata"]["HTTPHeaders"], position, self.target)
-            await body.receive(reply["Body"])
+            await body.receive(reply["ResponseMetadata"]["HTTPHeaders"], reply["Body"])
         finally:
             reply["Body"].close()
 

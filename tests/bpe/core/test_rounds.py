@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from ray_bpe import RayBpeError, limits
-from ray_bpe.bpe.core import chunk, duplicate_tokens, level, pairs
+from ray_bpe.bpe.core import chunk, pairs
+from ray_bpe.bpe.core import eligibility as duplicate_tokens
+from ray_bpe.bpe.core import shard as level
 from ray_bpe.bpe.core import shard as shard_module
 from ray_bpe.bpe.core.bounds import CoordinatorBounds, ShardBounds
 from ray_bpe.bpe.core.coordinator import Coordinator
