@@ -61,12 +61,12 @@ def counting(corpus, scratch, repeats):
 
     def ours(name):
         worker = ShardServer(
-            Pretokenizer(Recipe.of_pattern(PRESETS[name].regex), [peers.END]), Allowance(None)
+            Pretokenizer(Recipe.of_pattern(PRESETS[name].steps[0]), [peers.END]), Allowance(None)
         )
         return file.size / 1e6 / seconds_of(worker.count, Target(0, None, "error"), 0, split, None)
 
     def baseline():
-        pattern, words = regex.compile(PRESETS["gpt2"].regex), Counter()
+        pattern, words = regex.compile(PRESETS["gpt2"].steps[0]), Counter()
         return (
             size / 1e6 / seconds_of(lambda: [words.update(pattern.findall(d)) for d in documents])
         )
@@ -110,7 +110,7 @@ def remote(corpus, scratch, repeats):
 
     def rate(requests):
         worker = ShardServer(
-            Pretokenizer(Recipe.of_pattern(PRESETS["gpt2"].regex), [peers.END]), Allowance(None)
+            Pretokenizer(Recipe.of_pattern(PRESETS["gpt2"].steps[0]), [peers.END]), Allowance(None)
         )
         with mock.patch.object(streams, "REQUESTS_AHEAD", requests):
             return size / 1e6 / seconds_of(worker.count, Target(0, None, "error"), 0, split, None)

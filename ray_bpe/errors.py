@@ -5,7 +5,7 @@ Each message is one line: the cause, then the remedy.
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 
 class RayBpeError(Exception):
@@ -27,6 +27,12 @@ class FormatError(RayBpeError, ValueError):
 class StorageError(RayBpeError, OSError):
     """Storage refused a request, or kept failing."""
 
+    location: Any = None  # the `Location` that was not found, if one was not
+
+    def at(self, location: Any) -> Self:
+        self.location = location
+        return self
+
 
 class PassingStorageError(StorageError):
     """Storage kept failing in a way that may pass, such as throttling. A later try may succeed."""
@@ -35,13 +41,9 @@ class PassingStorageError(StorageError):
 class ChangedFileError(StorageError):
     """A file is no longer the version that was listed."""
 
-    location: Any = None  # its `Location`, if it was not found at all
-
 
 class MissingFileError(StorageError, FileNotFoundError):
     """Nothing is stored at a URL."""
-
-    location: Any = None  # the `Location` that was asked for, if it was one
 
 
 class ClusterError(RayBpeError, RuntimeError):

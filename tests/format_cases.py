@@ -25,10 +25,10 @@ from ray_bpe.pretokenize.patterns import PRESETS, steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
-from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
-GPT2 = PRESETS["gpt2"].regex
+GPT2 = PRESETS["gpt2"].steps[0]
 SPECIALS = (END_OF_TEXT, "<|end|>")
 PIECES = [
     *"abAB  \n\n\r\t\v\0'/.,#\\\"123é²ſЖж中文\xa0\x85\x1c\u2028\u0301🙂",
@@ -56,7 +56,7 @@ def learner_over(texts, pattern, unit="byte", base=None):
     if unit == "unicode":
         characters.update(ord(c) for word in words.elements() for c in word.decode() if c > "\x7f")
     counts = Counts(Strings.of(words), np.array(list(words.values())))
-    base = base or Model.untrained(pattern, unit=unit)
+    base = base or Model(byte_tokens("raw"), (), {}, Recipe.of_pattern(pattern), unit)
     return Learner(base, in_one_window(counts), Rules(), characters)
 
 
@@ -76,9 +76,9 @@ def trained(pattern="gpt2", unit="byte"):
 def handmade(pairs, extra=(), **fields):
     """Ids follow the order of `extra` and then of the merges' results."""
     joined = [*extra, *(left + right for left, right in pairs)]
-    tokens = tuple(dict.fromkeys([*Model.untrained(None).tokens, *map(str.encode, joined)]))
+    tokens = tuple(dict.fromkeys([*Model.untrained(Recipe()).tokens, *map(str.encode, joined)]))
     ids = [[tokens.index(part.encode()) for part in (a, b, a + b)] for a, b in pairs]
-    return Model(tokens, tuple(Merge(*row, 0) for row in ids), {}, GPT2, **fields)
+    return Model(tokens, tuple(Merge(*row, 0) for row in ids), {}, Recipe((GPT2,)), **fields)
 
 
 def save(model, folder):

@@ -11,7 +11,7 @@ HARD = [
     *["'ll", "'RE", "   ", "é", "É", "中", "ǅ", "ʰ", "\u0301", "ſ", "हि", "ß", "\ufeff"],
     *["\u00a0", "\u3000", "\x85", "\u2028", "٣", "Ⅳ", "²", "𝐀", "😀", "—", "\U0010ffff"],
 ]
-PATTERNS = {name: preset.regex for name, preset in PRESETS.items() if preset.dialect}
+PATTERNS = {name: preset.steps[0] for name, preset in PRESETS.items() if preset.dialect}
 DIGITS_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
 TINY_AYA_DIGITS = r"\d{1,3}(?=(?:\d{3})*\b)"
 BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
@@ -38,3 +38,8 @@ def expected_pretokens(text, steps):
 def pretokens(pretokenizer, *documents):
     found = pretokenizer.pretokenize(Strings.of_texts(documents))
     return [pretoken.decode() for pretoken in found.to_list()]
+
+
+def regex_of(preset):
+    (step,) = PRESETS[preset].steps
+    return step

@@ -133,10 +133,8 @@ class InTurns:
             for finder in self._finders:
                 finder.passed_over = np.union1d(finder.passed_over, learned.passed_over)
             if starved != NOBODY:
-                reached = thresholds.counts[starved]
-                self._narrowings = [
-                    n for n in self._narrowings if n.floors.counts[starved] < reached
-                ]
+                count = thresholds.counts[starved]
+                self._narrowings = [n for n in self._narrowings if n.floors.counts[starved] < count]
             if is_whole:
                 self._lengths = {0: first_lengths, len(history.merges) + len(merges): lengths}
         stats.merges = len(merges)

@@ -67,9 +67,8 @@ class Rounds:
                 log.info("Resuming: %s learned already.", plural(resumed, "merge"))
         known, turns = self._known[key]
         if len(known) <= len(so_far) or not np.array_equal(known[: len(so_far)], so_far):
-            request = replace(
-                request, rules=replace(request.rules, bounds=self._bounds), turns=turns
-            )
+            rules = replace(request.rules, bounds=self._bounds)
+            request = replace(request, rules=rules, turns=turns)
             merges, stats, turns = self._supervisor.call(CoordinatorServer.round, request)
             self.stats.append(stats)
             known = np.concatenate([so_far, merges])
@@ -90,9 +89,8 @@ def read_merges(file: Location) -> Learned:
     if hashlib.sha256(found.rows + found.turns).hexdigest() != found.sha256:
         log.warning("%s is damaged: its merges are learned again.", file)
         return Learned()
-    return Learned(
-        np.frombuffer(found.rows, "<i8").reshape(-1, 4), np.frombuffer(found.turns, "<i8")
-    )
+    rows, turns = (np.frombuffer(data, "<i8") for data in (found.rows, found.turns))
+    return Learned(rows.reshape(-1, 4), turns)
 
 
 def _write_merges(file: Location, learned: Learned) -> None:

@@ -150,10 +150,9 @@ class ShardServer(CountWorker):
         self.unload()
         lists, ignored, kind = inventory.get()
         sizes = [1 + sum(ref.file.bytes for ref in files) for files in lists]
+        for_summing = max(self._memory // 2, 1 << 16)
         for files, size in zip(lists, sizes, strict=True):
-            words = summed_words(
-                self.cache, files, hashes, ignored, max(self._memory // 2, 1 << 16)
-            )
+            words = summed_words(self.cache, files, hashes, ignored, for_summing)
             if self._limit:
                 words = refusing_long_words(words, self._limit)
             bounds = ShardBounds.within(self._memory * size // sum(sizes), self.cache.spill_store)

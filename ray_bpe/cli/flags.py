@@ -15,9 +15,7 @@ from ray_bpe.storage.credentials import literal_secrets
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]
 
-CONFIG = click.option(
-    "--config", metavar="FILE.yaml", help="Settings from a file. Flags override it."
-)
+CONFIG = click.option("--config", metavar="FILE.yaml", help="Settings that flags override.")
 INPUTS = click.argument("inputs", nargs=-1, metavar="INPUT...")
 
 

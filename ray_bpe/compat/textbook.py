@@ -10,11 +10,11 @@ from ray_bpe.bpe.core.learner import Learner, in_one_window
 from ray_bpe.formats import gob
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.tally import Tally
-from ray_bpe.pretokenize.patterns import regex_of
+from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location, Url
-from ray_bpe.tokenizer.merge_rules import MergeRules, rules_of
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, MergeRules, Model, rules_of
 
 # Each move of the progress bar costs a pass over the words, so the moves get ever longer.
 _FIRST_STRIDE = 256
@@ -31,7 +31,7 @@ def train_bpe(
     """
     if progress is not None and not hasattr(progress, "write"):
         raise TypeError("progress takes a stream, such as sys.stderr")
-    base = Model.untrained(regex_of("simple"))
+    base = Model.untrained(Recipe(steps_of("simple")))
     wanted = max(0, operator.index(vocab_size) - len(base.tokens) - 1)
     pretokenizer = Pretokenizer(base.recipe, [end_token])
     words = Tally(pretokenizer.specials)

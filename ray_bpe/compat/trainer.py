@@ -209,9 +209,8 @@ class BpeTrainer:
         if self._learner is None:
             counts, stats = self._inventory.counts(), self._stats
             parallel = counts.strings.size >= self._parallel_from
-            coordinator = Coordinator(
-                LocalGroup(shards_of(counts, usable_cpus() if parallel else 1))
-            )
+            shards = shards_of(counts, usable_cpus() if parallel else 1)
+            coordinator = Coordinator(LocalGroup(shards))
 
             def next_merges(request: Request) -> Merges:
                 merges, measured, _ = coordinator.round(request)

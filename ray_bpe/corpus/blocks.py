@@ -28,6 +28,7 @@ else:
 
 # `zstd --long=31` needs this much history, which the library refuses unless it is asked to.
 _LONGEST_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
+_ZSTD = functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
 # A decompressor loses what it decoded in the call that meets the damage, so calls are short.
 _READ_BYTES = 1 << 16
 # Each read of the file itself goes through the retries, which cost more than a short read does.
@@ -35,9 +36,7 @@ _BUFFER_BYTES = 1 << 20
 _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
     None: lambda stream: _reads(stream.read),
     "gzip": lambda stream: _reads(gzip.GzipFile(fileobj=stream).read1),
-    "zstd": lambda stream: _all_members(
-        stream, lambda: zstd.ZstdDecompressor(options=_LONGEST_WINDOW)
-    ),
+    "zstd": lambda stream: _all_members(stream, _ZSTD),
     "bz2": lambda stream: _all_members(stream, bz2.BZ2Decompressor),
     "xz": lambda stream: _all_members(stream, lzma.LZMADecompressor),
 }

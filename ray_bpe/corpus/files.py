@@ -89,9 +89,7 @@ def list_files(
         named += [(str(file.location), file) for file in _without_companions(files, root)]
     named.sort(key=lambda pair: pair[0])
     times = Counter(name for name, _ in named)
-    _warn(
-        "Files listed more than once count each time", [name for name in times if times[name] > 1]
-    )
+    _warn("Files listed more than once count each time", [n for n in times if times[n] > 1])
     _warn(
         "A change that keeps a file's size goes unnoticed where the store gives no ETag or time",
         [name for name, file in named if not file.stamp],

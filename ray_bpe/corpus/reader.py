@@ -49,7 +49,10 @@ _MOST_BLOCKS_OF_SPACE = 3  # a larger batch is rare, so its offsets' space is no
 
 
 class Reader:
-    """Reads one split after another. Buffers are reused, so each item is valid until the next."""
+    """Reads one split after another. Buffers are reused, so each item is valid until the next.
+
+    It holds a few copies of its longest record. `record_limit` bounds that, in bytes.
+    """
 
     def __init__(self, pretokenizer: Pretokenizer, record_limit: int | None = None) -> None:
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
@@ -60,7 +63,7 @@ class Reader:
     def batches(
         self, segment: Segment, options: ReadOptions, totals: Totals, keep: Sequence[str] = ()
     ) -> Iterator[Batch]:
-        """Yield a segment's documents in their order. A batch may hold none.
+        """Yield a segment's documents in their order, and raise if its file changes meanwhile.
 
         A record gives a document for each text field, or for each element of a list, in that order.
         Null or empty text is an empty document. Blank lines, null or empty lists, records that the
@@ -71,8 +74,12 @@ class Reader:
         strings: a JSON null is a null, and any other value that is no string is its JSON text. A
         field that a JSON record lacks is an error, or a null if `on_invalid` says to go on.
         """
+        if within_lists := [field for field in keep if EACH in field]:
+            raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
+        name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
         cuts = self._cuts[segment.cut_at_specials]
-        return read_batches(segment, options, cuts, totals, self._record_limit, keep)
+        context = SegmentContext(name, options, totals, self._record_limit, fields, segment, cuts)
+        return reader_of(segment.file.format)(context)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
         """Added tokens may be among them, but then their spelling is in `Separator.specials`."""
@@ -121,25 +128,6 @@ def reader_of(format: Format) -> FormatReader:
     """Import a format's reader, so that a run loads only the kernels and libraries of its files."""
     reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
     return reader
-
-
-def read_batches(
-    segment: Segment,
-    options: ReadOptions,
-    cuts: TextCuts,
-    totals: Totals,
-    record_limit: int | None = None,
-    keep: Sequence[str] = (),
-) -> Iterator[Batch]:
-    """Yield a segment's documents, and raise before the end if its file has changed.
-
-    A reader holds a few copies of its longest record. `record_limit` bounds that, in bytes.
-    """
-    if within_lists := [field for field in keep if EACH in field]:
-        raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
-    name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
-    context = SegmentContext(name, options, totals, record_limit, fields, segment, cuts)
-    return reader_of(segment.file.format)(context)
 
 
 def read_text(context: SegmentContext) -> Iterator[Batch]:

@@ -41,9 +41,8 @@ class Corpus:
         """Drop a part, and return the splits that make it again."""
         del self.parts[part.name]
         files = {version_of(file): file for file in self.files}
-        return self.splits_of(
-            Segment(files[s.file], s.start, s.end, s.excerpt) for s in part.segments
-        )
+        segments = (Segment(files[s.file], s.start, s.end, s.excerpt) for s in part.segments)
+        return self.splits_of(segments)
 
     def stored(self) -> Stored:
         record, parts = self.record, self.parts.values()

@@ -32,6 +32,7 @@ from ray_bpe.runtime.progress import Progress
 from ray_bpe.runtime.tasks import Reply, TaskRunner, run_tasks
 
 Worker = Actor[CountWorker]
+Workers = Pool[CountWorker]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +43,7 @@ class _Count(SplitTask):
 
 
 class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
-    def __init__(self, corpora: Sequence[Corpus], pool: Pool[CountWorker], interval: float) -> None:
-        """`interval` is the seconds between a worker's saves."""
+    def __init__(self, corpora: Sequence[Corpus], pool: Workers, interval: float) -> None:
         super().__init__(pool, self._call)
         self.splits_counted = self._counted_bytes = 0
         self.holders: dict[str, Worker] = {}  # by part: the worker that may have it in its cache
@@ -126,11 +126,7 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
 
 class Counting:
     def __init__(
-        self,
-        corpora: Sequence[Corpus],
-        store: Store | None,
-        pool: Pool[CountWorker],
-        interval: float,
+        self, corpora: Sequence[Corpus], store: Store | None, pool: Workers, interval: float
     ) -> None:
         """`interval` is the seconds between a worker's saves."""
         self.corpora, self._store, self._pool = corpora, store, pool

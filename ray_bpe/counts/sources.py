@@ -174,9 +174,7 @@ def _check_same_source(
     source: Source, spec: Spec, pretokenizer: Pretokenizer, found: list[Stored]
 ) -> None:
     """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
-    keys = [
-        key for key in ("max_bytes", "text_field", "format", "encoding") if getattr(source, key)
-    ]
+    keys = [k for k in ("max_bytes", "text_field", "format", "encoding") if getattr(source, k)]
     if source.where is not None or spec.where:
         keys.append("where")
     wanted = stored_settings(source, spec, pretokenizer) | {"paths": _paths(source, spec)}

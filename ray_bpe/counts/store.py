@@ -196,9 +196,8 @@ class CountFolder(Output):
     def other_result(self) -> str | None:
         """A checkpoint has no index, so its sources' records show what would be lost."""
         store, ours = Store(self.folder), {(r.name, r.fingerprint) for r in self._records}
-        lost = [
-            s.name for s in read_index(self.folder) or () if (s.name, s.fingerprint) not in ours
-        ]
+        indexed = read_index(self.folder) or ()
+        lost = [s.name for s in indexed if (s.name, s.fingerprint) not in ours]
         files = {store.folder_of(record): record.urls for record in self._records}
         lost += [old.name for at, old in store.records().items() if old.urls - files.get(at, set())]
         return f"counts of {min(lost)!r} from other inputs or settings" if lost else None

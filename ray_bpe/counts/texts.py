@@ -5,13 +5,17 @@ pretokens, which makes it the same however the texts were divided among threads,
 """
 
 import contextlib
+import pickle
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.objects import Objects
@@ -21,7 +25,7 @@ from ray_bpe.counts.buckets import bucket_count, hashes_of, into_buckets
 from ray_bpe.counts.files import CountFile, NewFile
 from ray_bpe.counts.store import SOURCE_FILE
 from ray_bpe.counts.worker import added_spellings
-from ray_bpe.errors import ClusterError, ConfigError, PassingStorageError, StorageError
+from ray_bpe.errors import ClusterError, ConfigError, PassingStorageError, RayBpeError, StorageError
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import log, size_text
@@ -37,9 +41,37 @@ from ray_bpe.settings.running import RunOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
 
+R = TypeVar("R")
 NAME = "texts"  # of the argument, and of the source
 _TABLES_IN_MEMORY = 4  # a full table is copied thrice on its way out
 _REPORT_SECONDS = 5.0
+
+
+def is_ray_dataset(value: object) -> bool:
+    """A program that has one has imported Ray Data, so this need not."""
+    return "ray.data" in sys.modules and isinstance(value, sys.modules["ray.data"].Dataset)
+
+
+def map_blocks(dataset: Any, function: Callable[[Any], R]) -> Iterator[R]:
+    """Yield the result for each block's Arrow table, in any order. No block reaches the driver.
+
+    Ray Data runs a lost task again, and passes on the result of only one try.
+    """
+    reply_to = partial(_reply, function)
+    replies = dataset.map_batches(reply_to, batch_size=None, batch_format="pyarrow")
+    for row in replies.iter_rows():
+        if isinstance(reply := pickle.loads(row["reply"]), RayBpeError):
+            raise reply
+        yield reply
+
+
+def _reply(function: Callable[[Any], Any], block: Any) -> Any:
+    """Our own errors travel as results, since Ray Data would print them with a traceback."""
+    try:
+        replies = [function(block)] if len(block) else []
+    except RayBpeError as error:
+        replies = [error]
+    return pa.table({"reply": pa.array(map(pickle.dumps, replies), pa.large_binary())})
 
 
 @dataclass

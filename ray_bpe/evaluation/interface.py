@@ -73,9 +73,8 @@ def unreachable_ids(model: Model) -> list[int]:
     tried = {t: i for t, i in possible.items() if model.unit == "byte" or text_of(t)}
     tried = {} if model.whole_words else tried
     found = Encoder(model, warns=False).merge(Strings.of(tried)).as_strings().to_list()
-    unmade = (
-        i for i, own in zip(tried.values(), found, strict=True) if own != np.int32(i).tobytes()
-    )
+    results = zip(tried.values(), found, strict=True)
+    unmade = (i for i, ids in results if ids != np.int32(i).tobytes())
     return sorted({*ordinary.values()} - {*possible.values()} | {*unmade})
 
 

@@ -106,9 +106,8 @@ class SentencePieceTokenizer(NamedTuple):
         pieces = processor.id_to_piece(list(range(processor.get_piece_size())))
         specials = {piece: i for i, piece in enumerate(pieces) if processor.is_control(i)}
         tokens, unknown_id = list(map(str.encode, pieces)), processor.unk_id()
-        return Vocabulary(
-            "SentencePiece", tokens, specials, {*specials.values(), unknown_id}, unknown_id
-        )
+        special_ids = {*specials.values(), unknown_id}
+        return Vocabulary("SentencePiece", tokens, specials, special_ids, unknown_id)
 
     def start(self, cache_bytes: int) -> LoadedTokenizer:
         processor = self._load()

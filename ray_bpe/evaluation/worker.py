@@ -39,7 +39,7 @@ class Meter:
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
         # Documents that are put together again may be cut by any recipe.
-        recipe = Recipe.of_pattern(PRESETS["gpt2"].regex) if recipe is None else recipe
+        recipe = Recipe(PRESETS["gpt2"].steps) if recipe is None else recipe
         added = [token for token in added if token.content not in separators]
         tokens: list[Any] = [*separators, *added]
         self._pretokenizer = Pretokenizer(recipe, tokens)

@@ -16,7 +16,7 @@ from ray_bpe.errors import FormatError
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.choices import Choices
 from ray_bpe.pretokenize.compiler.parser import Anchor, Character, Flags, Group, Node, Repeat, Set
-from ray_bpe.pretokenize.patterns import PRESETS, preset_name, regex_of
+from ray_bpe.pretokenize.patterns import PRESETS, preset_name, usual_spellings
 from ray_bpe.pretokenize.syntax import V0, V1
 from ray_bpe.settings.vocabulary import SUPERWORDS_REGEX
 
@@ -39,7 +39,7 @@ _MISREAD_BY_TIKTOKEN = ("$", r"\Z", r"\<", r"\>", "[", "&&", "~~", V0, V1)
 
 def to_huggingface(pattern: str) -> str:
     if name := preset_name(pattern):
-        pattern = PRESETS[name].regex.replace("{1,3}+", "{1,3}")
+        pattern = PRESETS[name].steps[0].replace("{1,3}+", "{1,3}")
     return _LLAMA_LOOKALIKE.sub(r"(?:\g<0>)", _Translation(pattern, from_python=True).text)
 
 
@@ -48,7 +48,7 @@ def from_huggingface(pattern: str) -> str:
     if step := _preset_steps().get(pattern.replace("\r\n", r"\r\n")):
         return step
     translated = _Translation(pattern, from_python=False).text
-    return regex_of(translated) if preset_name(translated) else translated
+    return usual_spellings((translated,))[0]
 
 
 @functools.cache

@@ -31,16 +31,13 @@ def render_new_tokens(old: Model, model: Model) -> bytes:
     old_ids: dict[int, list[int]] = {}
     for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
         ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
-        old_ids |= {
-            i: ids[a:b].tolist() for i, (a, b) in zip(chosen, pairwise(offsets), strict=True)
-        }
+        spans = zip(chosen, pairwise(offsets), strict=True)
+        old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
     names = {i: model.tokens[i].decode() if i in apart else spell(model.tokens[i]) for i in new}
     rows = (msgspec.json.encode({"id": i, "token": names[i], "old_ids": old_ids[i]}) for i in new)
     opening = versioned.dump("new_tokens", VERSION, {"old_vocab_size": len(old.tokens)})
-    return b'%b,\n "tokens": [\n  %b\n ]\n}\n' % (
-        opening.removesuffix(b"\n}\n"),
-        b",\n  ".join(rows),
-    )
+    opening, listed = opening.removesuffix(b"\n}\n"), b",\n  ".join(rows)
+    return b'%b,\n "tokens": [\n  %b\n ]\n}\n' % (opening, listed)
 
 
 def render_id_map(old_ids: Sequence[int], old_vocab_size: int) -> bytes:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.added_tokens import entries_of
-from ray_bpe.formats.table import FORMATS, Features, Format, function_named
+from ray_bpe.formats.table import FORMATS, Features, Format
 from ray_bpe.formats.vocabulary import spell_all
 from ray_bpe.logs import log
 from ray_bpe.tokenizer.merge_table import first_ranks
@@ -38,7 +38,7 @@ class Export:
             raise ConfigError(f"the format {format.name!r} is only read: choose another --format")
         if lacked := next(self._needs_beyond(format.features), None):
             raise FormatError(f"the tokenizer {lacked}, which this format cannot say")
-        files: dict[str, bytes] = function_named(format.writer)(self)
+        files: dict[str, bytes] = format.function(format.writer)(self)
         return files
 
     def log_warnings(self) -> None:

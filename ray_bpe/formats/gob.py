@@ -15,8 +15,16 @@ from ray_bpe.formats.found import Found, Given
 from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.merge_rules import FIRST_MERGE_ID, MergeRules, merges_of, model_of, rules_of
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
+from ray_bpe.tokenizer.model import (
+    END_OF_TEXT,
+    FIRST_MERGE_ID,
+    MergeRules,
+    Model,
+    byte_tokens,
+    merges_of,
+    model_of,
+    rules_of,
+)
 
 _INT_TYPE, _RULES_TYPE, _PAIR_TYPE, _DICT_TYPE, _ORDER_TYPE = 2, 64, 65, 66, 67
 _INT64_BYTES = 8
@@ -60,11 +68,11 @@ def read(found: Found, given: Given) -> Model:
     return parse(found.file.read(), found, given.specials[0] if given.specials else END_OF_TEXT)
 
 
-def render_files(export: Export) -> dict[str, bytes]:
-    return {"merge_rules.gob": render(export.model)}
+def render(export: Export) -> dict[str, bytes]:
+    return {"merge_rules.gob": render_model(export.model)}
 
 
-def render(model: Model) -> bytes:
+def render_model(model: Model) -> bytes:
     if problem := _what_go_would_misread(model):
         raise FormatError(f"gob cannot hold this tokenizer, since Go {problem}")
     if END_OF_TEXT not in model.specials:

@@ -10,7 +10,7 @@ from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.folder import refuse_unfinished
 from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
-from ray_bpe.formats.table import FORMATS, Features, Format, format_named, function_named
+from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
@@ -127,7 +127,7 @@ def _parse(found: Found, given: Given) -> Model:
             raise ConfigError(f"{found} stores no pattern: give it with --pattern or --regex")
         given = given._replace(recipe=given.recipe._replace(steps=steps_of(row.assumed_pattern)))
     with errors_naming(found):
-        model: Model = function_named(row.reader)(found, given)
+        model: Model = row.function("read")(found, given)
     if assumes:
         log.warning(
             "%s stores no pattern, so %s is assumed: give another with --pattern or --regex.",

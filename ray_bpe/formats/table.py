@@ -1,7 +1,7 @@
 """The tokenizer formats. To add one, write its module and add a row here.
 
 Locating, reading, converting, the trained folder and the command line all follow from the rows.
-A row names its reader and writer as text, so that `--help` can list formats without loading them.
+A row names its module as text, so that `--help` can list formats without loading them.
 """
 
 from enum import Flag, auto
@@ -27,23 +27,26 @@ class Features(Flag):
 
 class Format(NamedTuple):
     name: str
-    reader: str  # MODULE:FUNCTION in this package, from `Found` and `Given` to a `Model`
-    writer: str | None  # from an `Export` to each file's content, main file first; or FormatError
+    module: str  # its `read` makes a `Model` of a `Found` and a `Given`
     features: Features
     named: str  # a regular expression for the name of its main file
+    writer: str | None = "render"  # from an `Export` to each file's content, main file first
     files: tuple[str, ...] = ()  # what a trained tokenizer's folder has of it, main file first
     merges_name: str | None = None  # of a pair of files, the second; it may use groups of `named`
     suffix: str | None = None  # of a name that gets the main file alone
     keys: tuple[str, ...] = ()  # top-level JSON keys that tell it under any name
     assumed_pattern: str | None = None  # the preset that its readers take when none is stored
 
+    def function(self, name: str) -> Any:
+        return resolve_name(f"{__package__}.{self.module}:{name}")
+
 
 _FFBPE_PAIR = Format(
     "ffbpe-gpt2",
-    "ffbpe:read",
-    "ffbpe:render_gpt2",
+    "ffbpe",
     Features.SPECIALS | Features.COUNTS,
     named=r"vocab\.(.*\[(?:byte|unicode)\])\.json",
+    writer="render_gpt2",
     merges_name=r"merges.\1.txt",
     assumed_pattern="gpt2",
 )
@@ -51,8 +54,7 @@ _FFBPE_PAIR = Format(
 _ROWS = (
     Format(
         "ray-bpe",
-        "native:read",
-        "native:render",
+        "native",
         Features.ALL,
         named=r"model\.json",
         files=("model.json",),
@@ -61,8 +63,7 @@ _ROWS = (
     ),
     Format(
         "huggingface",
-        "huggingface:read",
-        "huggingface:render",
+        "huggingface",
         Features.ALL & ~Features.COUNTS,
         named=r"tokenizer\.json",
         files=("tokenizer.json", "tokenizer_config.json"),
@@ -71,16 +72,15 @@ _ROWS = (
     ),
     Format(
         "tekken",
-        "tekken:read",
-        None,
+        "tekken",
         Features.PATTERN | Features.SPECIALS | Features.CONVENTIONS,
         named=r"tekken(?:_\w+)?\.json",
+        writer=None,
         keys=("config", "vocab"),
     ),
     Format(
         "gpt2",
-        "gpt2:read",
-        "gpt2:render",
+        "gpt2",
         Features.SPECIALS,
         named=r"vocab\.json",
         files=("vocab.json", "merges.txt"),
@@ -89,25 +89,15 @@ _ROWS = (
     ),
     Format(
         "tiktoken",
-        "tiktoken:read",
-        "tiktoken:render",
+        "tiktoken",
         Features.NOTHING,
         named=r".*\.tiktoken|(?:tokenizer|tiktoken)\.model",
         files=("tokenizer.tiktoken",),
         suffix=".tiktoken",
     ),
     _FFBPE_PAIR,
-    _FFBPE_PAIR._replace(
-        name="unitoken", writer="ffbpe:render_unitoken", keys=("{u0000}", "{xff}")
-    ),
-    Format(
-        "gob",
-        "gob:read",
-        "gob:render_files",
-        Features.PATTERN | Features.SPECIALS,
-        named=r".*\.gob",
-        suffix=".gob",
-    ),
+    _FFBPE_PAIR._replace(name="unitoken", writer="render_unitoken", keys=("{u0000}", "{xff}")),
+    Format("gob", "gob", Features.PATTERN | Features.SPECIALS, named=r".*\.gob", suffix=".gob"),
 )
 FORMATS = {row.name: row for row in _ROWS}
 WRITABLE = tuple(row.name for row in _ROWS if row.writer)
@@ -117,8 +107,3 @@ def format_named(name: str) -> Format:
     if name not in FORMATS:
         raise ConfigError(f"the format {name!r} is unknown: use one of {', '.join(FORMATS)}")
     return FORMATS[name]
-
-
-def function_named(name: str) -> Any:
-    """Import a row's reader or writer."""
-    return resolve_name(f"{__package__}.{name}")

@@ -109,11 +109,9 @@ def _is_one_file(dest: Location, format: Format) -> bool:
 
 def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:
     model, name = export.model, format.name
-    preset = model.recipe.preset
-    if Features.PATTERN not in format.features and (
-        preset is None or preset != format.assumed_pattern
-    ):
-        pattern = preset or model.pattern
+    is_assumed = model.recipe.preset and model.recipe.preset == format.assumed_pattern
+    if Features.PATTERN not in format.features and not is_assumed:
+        pattern = model.recipe.preset or model.pattern
         log.warning("The %s format stores no pattern: give its readers %s", name, pattern)
     if Features.SPECIALS not in format.features and model.specials:
         specials = export.specials

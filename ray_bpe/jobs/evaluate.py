@@ -79,9 +79,7 @@ class Evaluate(Measuring[EvalSpec, Report]):
 
     def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
-        meters = [
-            Meter(tokenizer, self.separators, self.allowance) for tokenizer in self.tokenizers
-        ]
+        meters = [Meter(each, self.separators, self.allowance) for each in self.tokenizers]
         samples = {}
         for name, (_, files, reading) in self.sources.items():
             found = samples_of(meters[0], Split(tuple(whole_files(files)), reading))

@@ -53,9 +53,8 @@ def check_portable(spec: Spec) -> None:
 
 def pack(spec: Spec, folder: Path) -> None:
     """Fill the job's working folder. Ray leaves out what a .gitignore names, and here is none."""
-    shutil.copytree(
-        _PACKAGE, folder / "ray_bpe", ignore=shutil.ignore_patterns("__pycache__", ".*")
-    )
+    ignore = shutil.ignore_patterns("__pycache__", ".*")
+    shutil.copytree(_PACKAGE, folder / "ray_bpe", ignore=ignore)
     # With no address, a job's driver joins the cluster that runs it.
     settings = msgspec.to_builtins(replace(spec, address=None))
     # Whether a text field was given decides how a CSV is read, so the default is not sent.

@@ -90,16 +90,14 @@ class Job(abc.ABC, Generic[S, Made, R]):
             key: dict.fromkeys(getattr(self.spec, key), "***")
             for key in ("input_storage_options", "output_storage_options")
         }
-        versions = {
-            name: sys.modules[name].__version__ for name in _LIBRARIES if name in sys.modules
-        }
+        versions = {n: sys.modules[n].__version__ for n in _LIBRARIES if n in sys.modules}
+        versions |= {"python": platform.python_version(), "numba": metadata.version("numba")}
         return {
             "finished": now(),
             "run": self.progress.run_id,
             "seconds": self.progress.seconds,
             "settings": _redacted(msgspec.to_builtins(replace(self.spec, **hidden))),
-            "versions": versions
-            | {"python": platform.python_version(), "numba": metadata.version("numba")},
+            "versions": versions,
         }
 
 

@@ -20,8 +20,8 @@ from ray_bpe.limits import usable_cpus
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec
-from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.versioned import fingerprint
 from ray_bpe.tokenizer.model import Model
 
 Record = dict[str, Any]  # for `run.json`
@@ -48,7 +48,7 @@ class Stage:
         self.names = [name for name, _ in inputs]  # of the sources in the mix
         mix.check_shares(spec.sources, self.names)
         weighting = mix.weighting(spec.sources, spec.temperature)
-        self.fingerprint = versioned.fingerprint(goal.fingerprint, sorted(inputs), weighting)
+        self.fingerprint = fingerprint(goal.fingerprint, sorted(inputs), weighting)
 
     def limited(self, allowance: Allowance) -> Allowance:
         return allowance
@@ -83,9 +83,7 @@ class ParityStage(Stage):
             )
         self.names = [source.name for source in languages]
         ratios = tuple(source.parity_ratio for source in languages if source.parity_ratio)
-        self._balance = balance = Balance(
-            len(languages), ratios, spec.parity_after, spec.window_steps
-        )
+        self._balance = Balance(len(languages), ratios, spec.parity_after, spec.window_steps)
         # No source's own name holds a "+". These are seldom stored like the corpus.
         texts = tuple(
             Source(name=f"{s.name}+parity", paths=(s.parity_text,))
@@ -98,9 +96,9 @@ class ParityStage(Stage):
         parallel = find_sources(plain, (), goal.pretokenizer, store, own_urls)[0] if texts else []
         self.corpora += parallel
         versions = [corpus.record.fingerprint for corpus in parallel]
-        self.fingerprint = versioned.fingerprint(self.fingerprint, self.names, balance, versions)
+        self.fingerprint = fingerprint(self.fingerprint, self.names, self._balance, versions)
         apart = [*self.names, *(source.name for source in texts)]
-        self.layout = Layout(TextShard, partial(ParityCoordinator, balance), apart)
+        self.layout = Layout(TextShard, partial(ParityCoordinator, self._balance), apart)
 
     def completed(self, record: Record, model: Model, rounds: Rounds) -> Record:
         from ray_bpe.bpe.parity import merges_by_language
@@ -123,7 +121,7 @@ class SuperwordStage(Stage):
         super().__init__(goal, (), first.store and Store(first.store.root / "superwords"), own_urls)
         _check_unchanged(first, self)
         settings = first.goal.ordinary_size, goal.max_words
-        self.fingerprint = versioned.fingerprint(first.fingerprint, self.fingerprint, settings)
+        self.fingerprint = fingerprint(first.fingerprint, self.fingerprint, settings)
         self.layout = Layout(SentenceShard)
 
     def follow(self, model: Model, record: Record) -> None:
@@ -138,9 +136,8 @@ class SuperwordStage(Stage):
 
     def completed(self, record: Record, model: Model, rounds: Rounds) -> Record:
         summed = {key: self._earlier[key] + record[key] for key in _SUMMED_KEYS if self._earlier}
-        return (
-            record | summed | {"superword_merges": len(model.merges) - len(self.goal.base.merges)}
-        )
+        merges = len(model.merges) - len(self.goal.base.merges)
+        return record | summed | {"superword_merges": merges}
 
     def delete_sentences(self) -> None:
         """Their counts hold most of the corpus verbatim."""

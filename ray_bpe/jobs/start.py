@@ -50,9 +50,7 @@ def start_of(spec: TrainSpec) -> Start:
             )
     # An added token that is an ordinary one already keeps that id, as it does in Hugging Face.
     shared = [e for e in start.last if e.content.encode() in ordinary and can_share_id(e.content)]
-    base = with_entries(
-        start.base, (entry.at(ordinary[entry.content.encode()]) for entry in shared)
-    )
+    base = with_entries(start.base, (e.at(ordinary[e.content.encode()]) for e in shared))
     return Start(base, _closed_up([e for e in start.last if e not in shared]), start.old)
 
 

@@ -14,23 +14,16 @@ from typing import Any
 
 from ray_bpe.corpus.objects import check_texts
 from ray_bpe.corpus.totals import check_totals
+from ray_bpe.counts import store
 from ray_bpe.counts.sources import stored_settings
-from ray_bpe.counts.store import (
-    INDEX_FILE,
-    CountedSource,
-    CountFolder,
-    SourceRecord,
-    Store,
-    read_index,
-)
-from ray_bpe.counts.texts import NAME, Counted, TextCounting
+from ray_bpe.counts.store import CountedSource, CountFolder, SourceRecord, Store
+from ray_bpe.counts.texts import NAME, Counted, TextCounting, is_ray_dataset, map_blocks
 from ray_bpe.errors import ConfigError, StorageError
 from ray_bpe.jobs.goal import pretokenizer_of
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.jobs.train import Train
 from ray_bpe.limits import usable_cpus
-from ray_bpe.runtime.datasets import is_ray_dataset, map_blocks
 from ray_bpe.runtime.engines import allowance_of
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, TrainSpec
@@ -40,7 +33,7 @@ from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
 
-_OF_TEXTS = re.compile(rf"{INDEX_FILE}|counts/{NAME}-[0-9a-f]{{16}}/")
+_OF_TEXTS = re.compile(rf"{store.INDEX_FILE}|counts/{NAME}-[0-9a-f]{{16}}/")
 _MOST_THREADS = 8  # one thread iterates, and it cannot feed more
 
 
@@ -79,7 +72,7 @@ class TrainOnTexts(Train):
     def stored_counts(self) -> list[Location]:
         source = _source_of(self._texts, self.spec)
         root = checkpoint_of(self.spec) or self._scratch()
-        if others := {stored.name for stored in read_index(root) or ()} - {NAME}:
+        if others := {stored.name for stored in store.read_index(root) or ()} - {NAME}:
             raise ConfigError(
                 f"{root} holds the counts of {min(others)!r}: choose another checkpoint for texts"
             )
@@ -112,9 +105,8 @@ def _count(texts: Any, source: Source, spec: CountSpec, root: Leased) -> Counted
     pretokenizer, path = pretokenizer_of(spec), f"counts/{NAME}-{os.urandom(8).hex()}"
     settings, workers = stored_settings(source, spec, pretokenizer), spec.workers or usable_cpus()
     folder = Store(root).begin(SourceRecord(NAME, settings, []), root / path)
-    counting = TextCounting(
-        pretokenizer, spec.for_source(source), allowance_of(spec), folder, workers
-    )
+    reading = spec.for_source(source)
+    counting = TextCounting(pretokenizer, reading, allowance_of(spec), folder, workers)
     try:
         if is_ray_dataset(texts):
             counted = sum(map_blocks(texts, counting.count_block), Counted())

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from ray_bpe.errors import ConfigError
-
 # The mask scanner's families. Presets of one family differ only in the other fields of `Dialect`.
 GPT2_FAMILY, CL100K_FAMILY, O200K_FAMILY = range(3)
 
@@ -20,16 +18,6 @@ class Dialect(NamedTuple):
 class Preset(NamedTuple):
     steps: tuple[str, ...]
     dialect: Dialect | None = None  # without one, the steps are compiled like any others
-
-    @property
-    def regex(self) -> str:
-        """The regular expression of a preset that has one step."""
-        if len(self.steps) > 1:
-            raise ConfigError(
-                f"the preset {preset_of(self.steps)} has {len(self.steps)} steps, and only one "
-                "regular expression fits here: use another preset"
-            )
-        return self.steps[0]
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -130,8 +118,3 @@ def steps_of(name_or_regex: str) -> tuple[str, ...]:
     """Return a preset's steps for its name or spelling. Any other regex is one step."""
     preset = PRESETS.get(name_or_regex)
     return preset.steps if preset else usual_spellings((name_or_regex,))
-
-
-def regex_of(name_or_regex: str) -> str:
-    """Do as `steps_of` does, for callers that can take only one step."""
-    return Preset(steps_of(name_or_regex)).regex

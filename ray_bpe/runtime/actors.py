@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Generic, NamedTuple, cast
 
 import ray
@@ -136,8 +137,9 @@ class RayGroup(Group[W]):
         while len(sums) > 1:
             groups = (sums[i : i + fan_in] for i in range(0, len(sums), fan_in))
             sums = [_sum_replies.remote(total, *group) for group in groups]
+        wait = partial(ray.wait, num_returns=len(replies), timeout=BEAT_SECONDS, fetch_local=False)
         # Nobody watches the tasks that sum, so waiting for them alone is no sign of life.
-        while len(ray.wait(replies, **_all_within_a_beat(replies))[0]) < len(replies):
+        while wait(replies)[1]:
             wait_on_others()
         return cast(R, _value_of(sums[0]))
 
@@ -204,10 +206,6 @@ class RayEngine:
 
 def _resources_by_node() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-
-
-def _all_within_a_beat(replies: Sequence[Any]) -> dict[str, Any]:
-    return {"num_returns": len(replies), "timeout": BEAT_SECONDS, "fetch_local": False}
 
 
 def _when_ready(replies: list[Any]) -> Iterator[Any]:

@@ -96,18 +96,13 @@ class Failures:
         is_bad = len(failures) >= _FAILURES_OF_A_BAD_NODE and len({f.node for f in failures}) == 1
         return failures[0].node if is_bad else None
 
-    def suits(
-        self, work: Hashable, worker: tuple[Hashable, str], others: Iterable[tuple[Hashable, str]]
-    ) -> bool:
-        """Work that failed waits for another node, or else another worker, if there is one.
-
-        Workers are given with their nodes.
-        """
+    def suits(self, work: Hashable, worker: Actor[Any], others: Iterable[Actor[Any]]) -> bool:
+        """Work that failed waits for another node, or else another worker, if there is one."""
         if not (failures := self._failures.get(work)):
             return True
 
-        def record(candidate: tuple[Hashable, str]) -> tuple[int, int]:
-            on_its_node = sum(failure.node == candidate[1] for failure in failures)
-            return on_its_node, sum(failure.worker == candidate[0] for failure in failures)
+        def record(actor: Actor[Any]) -> tuple[int, int]:
+            on_its_node = sum(failure.node == actor.place.node for failure in failures)
+            return on_its_node, sum(failure.worker == actor for failure in failures)
 
         return record(worker) <= min(map(record, others), default=record(worker))

@@ -90,8 +90,7 @@ class Host:
 
 def stop_if_cancelled() -> None:
     """A call cannot be stopped from outside, so a long one asks now and then."""
-    host = getattr(_of_thread, "host", None)
-    if host and host.is_cancelled():
+    if (host := getattr(_of_thread, "host", None)) and host.is_cancelled():
         raise CallCancelledError("the call was cancelled")
 
 

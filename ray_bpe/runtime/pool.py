@@ -113,8 +113,7 @@ class Pool(Generic[W_co]):
         return [w for w in self.ready if w not in busy and self._resting_until.get(w, 0) <= now]
 
     def suits(self, work: Hashable, worker: Actor[W_co]) -> bool:
-        others = ((other, other.place.node) for other in self.ready)
-        return self._failures.suits(work, (worker, worker.place.node), others)
+        return self._failures.suits(work, worker, self.ready)
 
     def quiet_seconds(self, worker: Actor[W_co]) -> float:
         """How long a worker has shown no progress."""

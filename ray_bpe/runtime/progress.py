@@ -52,14 +52,11 @@ class Progress:
         self._exporter: Callable[[Mapping[str, float]], None] | None = None
         self._folder: Location | None = None
         self._is_published = False
-        self._status = Status("planning", run=os.urandom(8).hex(), job=job_id(), started=now())
+        self.run_id = os.urandom(8).hex()
+        self._status = Status("planning", run=self.run_id, job=job_id(), started=now())
         self._began = self._reported = time.monotonic()
         self._done_at_first = 0
         self._bar: Any = None
-
-    @property
-    def run_id(self) -> str | None:
-        return self._status.run
 
     @contextlib.contextmanager
     def reporting_to(self, folder: Location | None) -> Iterator["Progress"]:
@@ -96,14 +93,9 @@ class Progress:
 
     def begin(self, phase: str, total: int = 0, done: int = 0, message: str | None = None) -> None:
         self.close()
-        self._status = msgspec.structs.replace(
-            self._status,
-            phase=phase,
-            done=done,
-            total=total,
-            unit=("tokens" if phase == "merging" else "bytes") if total else None,
-            message=message,
-        )
+        status = self._status
+        status.phase, status.done, status.total, status.message = phase, done, total, message
+        status.unit = ("tokens" if phase == "merging" else "bytes") if total else None
         self._done_at_first = done
         if total and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from tqdm import tqdm

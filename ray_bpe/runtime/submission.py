@@ -47,14 +47,12 @@ class Job:
         with self._explained("no Ray job server answers", "start one, or check --address"):
             self._client = _Client(address)
 
-    def start(self, entrypoint: str, folder: Path, pip: dict[str, Any] | None) -> None:
-        """Upload `folder`, and run `entrypoint` in it."""
+    def start(self, command: str, folder: Path, pip: dict[str, Any] | None) -> None:
+        """Upload `folder`, and run `command` in it."""
         log.info("Submitting the job %s to %s.", self.id, self._address)
-        environment = {"working_dir": str(folder), **({"pip": pip} if pip else {})}
+        env = {"working_dir": str(folder), **({"pip": pip} if pip else {})}
         with self._explained("the job was not accepted", "check the head, then submit again"):
-            self._client.submit_job(
-                entrypoint=entrypoint, submission_id=self.id, runtime_env=environment
-            )
+            self._client.submit_job(entrypoint=command, submission_id=self.id, runtime_env=env)
         if pip:
             log.info("Each node first installs the dependencies that it lacks.")
 

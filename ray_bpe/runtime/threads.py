@@ -119,7 +119,6 @@ class ThreadEngine:
 
     def __init__(self) -> None:
         self._actors: list[Actor[Any]] = []
-        self._numbers = itertools.count(1)
 
     def slots(self, placement: Placement) -> int:
         return usable_cpus()
@@ -128,10 +127,11 @@ class ThreadEngine:
         return True
 
     def start_worker(self, make: Callable[[], W], placement: Placement) -> Actor[W]:
-        return self._start(make)
+        return self.start_coordinator(make)
 
     def start_coordinator(self, make: Callable[[], W]) -> Actor[W]:
-        return self._start(make)
+        self._actors.append(ThreadActor(make, f"thread {len(self._actors) + 1}"))
+        return self._actors[-1]
 
     def group(self, workers: Sequence[Actor[W]]) -> _ThreadGroup[W]:
         return _ThreadGroup(list(workers))
@@ -145,7 +145,3 @@ class ThreadEngine:
     def close(self) -> None:
         for actor in self._actors:
             actor.kill()
-
-    def _start(self, make: Callable[[], W]) -> Actor[W]:
-        self._actors.append(ThreadActor(make, f"thread {next(self._numbers)}"))
-        return self._actors[-1]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ray_bpe.errors import ConfigError, did_you_mean
-from ray_bpe.settings.fields import SIZE, check_distinct, settings_of
+from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, ReportOptions, Spec, TokenizeOptions, TrainSpec
 
@@ -45,7 +45,7 @@ def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) 
     """Settings override the YAML file. A setting of None is not given."""
     _check_keys(settings, Config)
     given = {key: value for key, value in settings.items() if value is not None}
-    overridden = {rival for key in given for rival in settings_of(Config)[key].overrides}
+    overridden = {key for rivals in RIVALS if given.keys() & rivals for key in rivals}
     stored = read_yaml(file) if file is not None else {}
     merged = {key: value for key, value in stored.items() if key not in overridden} | given
     for key in given.keys() & stored.keys():

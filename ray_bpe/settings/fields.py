@@ -3,17 +3,9 @@
 import copy
 import dataclasses
 import functools
+import typing
 from collections.abc import Iterable
-from typing import (
-    Annotated,
-    Any,
-    Literal,
-    NamedTuple,
-    TypeVar,
-    dataclass_transform,
-    get_args,
-    get_origin,
-)
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from msgspec import Meta
 
@@ -22,10 +14,19 @@ from ray_bpe.errors import ConfigError
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 SIZE = "SIZE"  # as a metavar, it lets a number of bytes be written like 64MB
+# Only one of each may be set. One that is given overrides its rivals in the config file.
+RIVALS = (
+    ("inputs", "sources"),
+    ("pattern", "regex", "steps"),
+    ("from_tokenizer", "like"),
+    ("vocab_size", "add"),
+    ("checkpoint", "no_checkpoint"),
+    ("eos_token", "no_eos"),
+)
 G = TypeVar("G", bound="Group")
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True)
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 class Group:
     """Its subclasses are frozen dataclasses. One with several bases has their fields and checks."""
 
@@ -35,15 +36,16 @@ class Group:
     def __post_init__(self) -> None:
         for group in reversed(type(self).__mro__):
             vars(group).get("check", id)(self)
+        for rivals in RIVALS:
+            if len(given := [key for key in rivals if getattr(self, key, None)]) > 1:
+                raise ValueError(f"both {given[0]} and {given[1]} are set: keep one")
 
     def check(self) -> None:
         """Raise a `ValueError` if this group's own fields contradict each other."""
 
     def as_group(self, group: type[G]) -> G:
         """Return the settings that another group shares, with its defaults for the rest."""
-        return group(
-            **{key: getattr(self, key) for key in settings_of(group) if hasattr(self, key)}
-        )
+        return group(**{k: getattr(self, k) for k in settings_of(group) if hasattr(self, k)})
 
 
 class Setting(NamedTuple):
@@ -51,7 +53,6 @@ class Setting(NamedTuple):
     help: str = ""  # with none, there is no flag
     metavar: str | None = None  # by default the choices, or none for a switch
     flag: str | None = None  # by default the key with dashes; several are separated by spaces
-    overrides: tuple[str, ...] = ()  # keys of the config file that give way when this one is given
     is_url: bool = False  # whether it names something that a submitted job must reach
     repeats: bool = True  # for a list: whether its flag is given once for each item
     # These follow from the field's type.
@@ -75,11 +76,6 @@ def check_distinct(what: str, items: Iterable[str]) -> None:
         if item in seen:
             raise ConfigError(f"{what} {item!r} is given twice: remove one")
         seen.add(item)
-
-
-def keep_one(group: Group, *rivals: str) -> None:
-    if len(given := [key for key in rivals if getattr(group, key)]) > 1:
-        raise ConfigError(f"both {given[0]} and {given[1]} are set: keep one")
 
 
 @functools.cache

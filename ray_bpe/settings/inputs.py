@@ -50,9 +50,7 @@ class ReadOptions(Group):
         "The field or column with the text; a.b if nested, a[].b in a list.",
         "NAME",
     )
-    where: Filters = setting(
-        (), "Read only records like 'language: en' or 'score: {min: 3}'.", "YAML"
-    )
+    where: Filters = setting((), "Only records like 'language: en' or 'score: {min: 3}'.", "YAML")
     encoding: Name = setting("utf-8", "Of text, JSON Lines and CSV.", "NAME")
     on_invalid: OnInvalid = setting("error", "For bad text and records.")
 
@@ -102,7 +100,7 @@ class ReadOptions(Group):
 class InputOptions(Group):
     """Where the corpus is, and how it is divided into work."""
 
-    inputs: tuple[Name, ...] = setting((), overrides=("sources",), is_url=True)
+    inputs: tuple[Name, ...] = setting((), is_url=True)
     sources: tuple[Source, ...] = ()
     seed: int = setting(0, "For the sample of a source with max_bytes.", "N")
     split_size: Positive | None = setting(
@@ -111,8 +109,6 @@ class InputOptions(Group):
     input_storage_options: dict[str, Any] = setting({}, "the inputs", flag="--input-storage-option")
 
     def check(self) -> None:
-        if self.inputs and self.sources:
-            raise ValueError("both inputs and sources are set: make the inputs one more source")
         check_distinct("source", [source.name for source in self.sources])
 
     def all_sources(self) -> tuple[Source, ...]:

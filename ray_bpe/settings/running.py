@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ray_bpe.settings.fields import SIZE, Group, Name, Positive, keep_one, setting
+from ray_bpe.settings.fields import SIZE, Group, Name, Positive, setting
 
 
 class OutputOptions(Group):
@@ -20,13 +20,8 @@ class OutputOptions(Group):
 class CheckpointOptions(Group):
     """Where unfinished work and the status are kept."""
 
-    checkpoint: Name | None = setting(
-        None, "[default: OUTPUT.checkpoint]", "URL", overrides=("no_checkpoint",), is_url=True
-    )
-    no_checkpoint: bool = setting(False, "For throwaway runs.", overrides=("checkpoint",))
-
-    def check(self) -> None:
-        keep_one(self, "checkpoint", "no_checkpoint")
+    checkpoint: Name | None = setting(None, "[default: OUTPUT.checkpoint]", "URL", is_url=True)
+    no_checkpoint: bool = setting(False, "For throwaway runs.")
 
 
 class SavingOptions(Group):

@@ -7,7 +7,7 @@ One config file serves all jobs. Each passes over the keys of the others, but fo
 from typing import ClassVar, Literal
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, keep_one, setting
+from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.inputs import InputOptions, MixOptions, ReadOptions
 from ray_bpe.settings.running import CheckpointOptions, OutputOptions, RunOptions, SavingOptions
 from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, RecipeOptions, TokenOptions
@@ -25,13 +25,9 @@ class TokenizeOptions(Group):
     shard_size: Positive | None = setting(
         None, "The most ids in a shard, in bytes.  [default: 256MB, less for a small corpus]", SIZE
     )
-    id_bits: int | None = setting(
-        None, "The width of an id.  [default: as the layout has it]", "16|32"
-    )
+    id_bits: int | None = setting(None, "The width of an id.  [default: by layout]", "16|32")
     no_eos: bool = setting(False, "Put no token after a document.")
-    match_specials: bool = setting(
-        False, "Encode a special token's spelling in a record as that token."
-    )
+    match_specials: bool = setting(False, "Encode a special token's text in a record as its id.")
     keep: tuple[Name, ...] = setting((), "A field to carry into Parquet, beside the ids.", "FIELD")
 
     def check(self) -> None:
@@ -79,12 +75,9 @@ class CountSpec(SavingOptions, TokenOptions, Spec):
 
 class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, CountSpec):
     required = ("vocab_size",)
-    counts: tuple[Name, ...] = setting(
-        (), "Stored counts, or a (word, count) table.", "URL", is_url=True
-    )
+    counts: tuple[Name, ...] = setting((), "Stored counts, or a table of them.", "URL", is_url=True)
 
     def check(self) -> None:
-        keep_one(self, "vocab_size", "add")
         for key in ("add", "first_new_id"):
             if getattr(self, key) and not self.from_tokenizer:
                 raise ValueError(f"{key} is for an extension: name the old tokenizer with --from")
@@ -106,9 +99,6 @@ class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
     eos_token: Name | None = setting(
         None, "The token after each document.  [default: the tokenizer's]", "TOKEN"
     )
-
-    def check(self) -> None:
-        keep_one(self, "eos_token", "no_eos")
 
 
 class EvalSpec(ReportOptions, Spec):

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.limits import MAX_VOCAB_SIZE
-from ray_bpe.settings.fields import Group, Name, Positive, check_distinct, keep_one, setting
+from ray_bpe.settings.fields import Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.inputs import Source
 
 Preset = Literal[
@@ -31,18 +31,10 @@ _WINDOW_STEPS = 100  # as in the paper on parity
 class RecipeOptions(Group):
     """What decides the pretokens of a text, or completes a tokenizer's file that does not say."""
 
-    pattern: Preset | None = setting(
-        None, "One of {choices}.  [default: gpt2]", "PRESET", overrides=("regex", "steps")
-    )
-    regex: Name | None = setting(
-        None, "A pattern of your own.", "RE", overrides=("pattern", "steps")
-    )
+    pattern: Preset | None = setting(None, "One of {choices}.  [default: gpt2]", "PRESET")
+    regex: Name | None = setting(None, "A pattern of your own.", "RE")
     steps: tuple[Name, ...] = setting(
-        (),
-        "A pattern or preset that divides the pieces of the step before it.",
-        "RE",
-        "--step",
-        overrides=("pattern", "regex"),
+        (), "A pattern or preset that divides the pieces of the step before it.", "RE", "--step"
     )
     normalize: Normalize | None = setting(None, "Give text this normal form first.")
     special_tokens: tuple[Name, ...] | None = setting(
@@ -53,7 +45,6 @@ class RecipeOptions(Group):
     )
 
     def check(self) -> None:
-        keep_one(self, "pattern", "regex", "steps")
         check_distinct("special token", self.special_tokens or ())
         _check_lengths(self.special_tokens or ())
         parse_special_ids(self.special_token_ids)
@@ -73,23 +64,16 @@ class TokenOptions(RecipeOptions):
     eos_token: Name | None = setting(None, "The special token that ends a text.", "TOKEN")
     pad_token: Name | None = setting(None, "The special token that pads a batch.", "TOKEN")
     from_tokenizer: Name | None = setting(
-        None,
-        "Extend this tokenizer, keeping its ids.",
-        "TOKENIZER",
-        "--from",
-        overrides=("like",),
-        is_url=True,
+        None, "Extend this tokenizer, keeping its ids.", "TOKENIZER", "--from", is_url=True
     )
     like: Name | None = setting(
         None,
         "Take this tokenizer's recipe, special tokens, roles and templates.",
         "TOKENIZER",
-        overrides=("from_tokenizer",),
         is_url=True,
     )
 
     def check(self) -> None:
-        keep_one(self, "from_tokenizer", "like")
         check_distinct("added token", self.added_tokens)
         _check_lengths(self.roles.values())
 
@@ -121,18 +105,10 @@ class LearnOptions(Group):
     """What is learned from the counts, and what the tokenizer has besides."""
 
     vocab_size: tuple[_Size, ...] = setting(
-        (),
-        "Bytes, merges and specials. Several go to OUTPUT/N/.",
-        "N[,N...]",
-        overrides=("add",),
-        repeats=False,
+        (), "Bytes, merges and specials. Several go to OUTPUT/N/.", "N[,N...]", repeats=False
     )
     add: tuple[_Count, ...] = setting(
-        (),
-        "With --from: so many more tokens, in place of a size.",
-        "N[,N...]",
-        overrides=("vocab_size",),
-        repeats=False,
+        (), "With --from: so many more tokens, in place of a size.", "N[,N...]", repeats=False
     )
     first_new_id: _Count | None = setting(
         None, "With --from: leave the ids below this one as they are.", "ID"
@@ -151,9 +127,7 @@ class LearnOptions(Group):
         None, "With Unicode units: the fraction that is learned before byte fallback.", "R"
     )
     tie_break: TieBreak = setting("smallest_pair_id", "Among equal counts.")
-    initial_alphabet: InitialAlphabet | None = setting(
-        None, "The order of the byte ids.  [default: raw]"
-    )
+    initial_alphabet: InitialAlphabet | None = setting(None, "Order of byte ids.  [default: raw]")
     min_frequency: Annotated[int, Meta(ge=0, le=2**62)] = setting(
         1, "Stop when the best pair counts less.", "N"
     )

@@ -46,21 +46,16 @@ class Leased(Location):
 
     def check(self) -> None:
         if self.lease.read_if_present() is None:
-            lost = ChangedFileError(
-                f"another run has taken over {self.lease.parent}: let it finish"
-            )
-            lost.location = self.lease
-            raise lost from None
+            message = f"another run has taken over {self.lease.parent}: let it finish"
+            raise ChangedFileError(message).at(self.lease) from None
 
     def aside(self) -> str:
         """Return a path for content that is not yet in its place."""
         return (self.lease.parent / f".{os.urandom(8).hex()}.partial").path
 
     def write(self, data: bytes | memoryview) -> None:
-        view = memoryview(data)
-        self._put(
-            lambda: (view[i : i + _CHUNK_BYTES] for i in range(0, len(view) or 1, _CHUNK_BYTES))
-        )
+        view, starts = memoryview(data), range(0, len(data) or 1, _CHUNK_BYTES)
+        self._put(lambda: (view[i : i + _CHUNK_BYTES] for i in starts))
 
     def upload(self, file: IO[bytes]) -> None:
         """Write the content of an open file, a few chunks at a time."""

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import fsspec
@@ -140,12 +141,10 @@ class Location:
 
     def start_if_present(self, size: int) -> bytes | None:
         """Return the first bytes of a file that may be large."""
-        try:
-            return bytes(
-                self.retrying("read", lambda: self.fs.cat_file(self.path, start=0, end=size))
-            )
-        except MissingFileError:
-            return None
+        with contextlib.suppress(MissingFileError):
+            request = partial(self.fs.cat_file, self.path, start=0, end=size)
+            return bytes(self.retrying("read", request))
+        return None
 
     def write(self, data: bytes | memoryview) -> None:
         """Replace the file at once: readers see the old content or the new, never a mixture."""
@@ -198,17 +197,12 @@ class Location:
 
     def _failure(self, verb: str, error: Exception) -> StorageError:
         if isinstance(error, FileNotFoundError):
-            missing = MissingFileError(
-                f"cannot {verb} {self}: there is no such file or bucket; check the path"
-            )
-            missing.location = self
-            return missing
+            message = f"cannot {verb} {self}: there is no such file or bucket; check the path"
+            return MissingFileError(message).at(self)
         problem = f"cannot {verb} {self}: {self._cause(error)}"
         if may_pass(error):
             return PassingStorageError(f"{problem}; check that the store answers, then run again")
-        return StorageError(
-            f"{problem}; check the path, permissions and storage options, then run again"
-        )
+        return StorageError(f"{problem}; check the path, permissions and storage options")
 
     def _cause(self, error: BaseException) -> str:
         text = redact(str(error) or type(error).__name__, self.fs.storage_options)

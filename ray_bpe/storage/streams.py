@@ -125,9 +125,7 @@ class _Handle:
         except MissingFileError:
             if self._target.stamp is None:
                 raise
-            gone = _changed(self._location)
-            gone.location = self._location
-            raise gone from None
+            raise _changed(self._location).at(self._location) from None
         raise _changed(self._location)
 
     def read(self, span: range) -> memoryview:

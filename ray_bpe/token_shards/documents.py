@@ -61,7 +61,7 @@ class DocumentEncoder:
         is_plain = segment.file.format == "text"
         encoder = self._encoder(is_plain or self._rules.match_specials)
         reader = Reader(encoder.pretokenizer, self._record_limit)
-        batches = functools.partial(reader.batches, reading=reading, keep=self._rules.keep)
+        batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
         read = self._plain_runs if is_plain else self._record_runs
         for run in read(encoder, batches, segment, totals):
             totals.documents += len(run.ends)

@@ -1,9 +1,10 @@
-"""What training produces: tokens by id, and merges by rank.
+"""What training produces: tokens by id, and merges by rank. The textbook's rules say the same.
 
 A model also carries `Conventions`, the roles and templates of its tokens. Those change no ids of a
 text. They are for the libraries that build a language model's input from the ids.
 """
 
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from ray_bpe.errors import FormatError
+from ray_bpe.limits import MAX_RECORD_BYTES, MAX_VOCAB_SIZE
 from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import InitialAlphabet, Unit
@@ -23,6 +25,8 @@ _TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF5))  # UTF-8 never holds the others
 # is `ordinary` is also a token that bytes and merges make, under the same id.
 TokenFlag = Literal["single_word", "lstrip", "rstrip", "normalized", "ordinary"]
 MATCHING_FLAGS: tuple[TokenFlag, ...] = ("single_word", "lstrip", "rstrip", "normalized")
+MergeRules = Mapping[tuple[int, int], int]  # (left id, right id) -> new id, earliest first
+FIRST_MERGE_ID = 256
 
 
 class Slot(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -84,14 +88,9 @@ class Model:
     unknown_id: int | None = None  # it stands for each byte that has no token
     conventions: Conventions = field(default_factory=Conventions)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "recipe", _as_recipe(self.recipe))
-
     @staticmethod
-    def untrained(
-        recipe: Recipe | str | None, alphabet: InitialAlphabet = "raw", unit: Unit = "byte"
-    ) -> "Model":
-        return Model(byte_tokens(alphabet), (), {}, _as_recipe(recipe), unit)
+    def untrained(recipe: Recipe) -> "Model":
+        return Model(byte_tokens("raw"), (), {}, recipe)
 
     @property
     def pattern(self) -> str | None:
@@ -191,11 +190,6 @@ class Model:
                 raise FormatError(f"{text!r} is used as a special or added token, but is neither")
 
 
-def _as_recipe(recipe: Recipe | str | None) -> Recipe:
-    """A regular expression stands for the recipe of that one step, and None for that of none."""
-    return recipe if isinstance(recipe, Recipe) else Recipe.of_pattern(recipe)
-
-
 def byte_tokens(alphabet: InitialAlphabet) -> tuple[bytes, ...]:
     """Return the 256 single bytes, in id order."""
     first = VISIBLE_BYTES if alphabet == "byte_level" else ()
@@ -208,3 +202,43 @@ def text_of(token: bytes) -> str | None:
         return token.decode()
     except UnicodeDecodeError:
         return None
+
+
+def rules_of(model: Model) -> dict[tuple[int, int], int]:
+    return {(left, right): result for left, right, result, _ in model.merges}
+
+
+def merges_of(rules: MergeRules) -> list[Merge]:
+    try:
+        index = operator.index
+        return [Merge(index(a), index(b), index(result), 0) for (a, b), result in rules.items()]
+    except (AttributeError, TypeError, ValueError):
+        raise FormatError(
+            "merge rules map two ids to a new id: write them like {(105, 115): 256}"
+        ) from None
+
+
+def model_of(rules: MergeRules, recipe: Recipe, end_token: str) -> Model:
+    """The end token takes the id after the highest."""
+    if not end_token:
+        raise FormatError("the end token is empty: name one, such as <|endoftext|>")
+    merges = merges_of(rules)
+    spelled = dict(enumerate(byte_tokens("raw")))
+    total_bytes = 0
+    for left, right, result, _ in merges:
+        rule = f"the rule ({left}, {right}) -> {result}"
+        if left not in spelled or right not in spelled:
+            raise FormatError(f"{rule} uses an id that no earlier rule makes: check the order")
+        if result in spelled or not 0 <= result < MAX_VOCAB_SIZE:
+            raise FormatError(
+                f"{rule} cannot make that id: use a free one from 256 to {MAX_VOCAB_SIZE - 1}"
+            )
+        # Each rule can double a length, so a few dozen could ask for all memory.
+        total_bytes += len(spelled[left]) + len(spelled[right])
+        if total_bytes > MAX_RECORD_BYTES:
+            raise FormatError(
+                f"with {rule} the tokens pass {MAX_RECORD_BYTES >> 20} MiB: use fewer rules"
+            )
+        spelled[result] = spelled[left] + spelled[right]
+    tokens = tuple(spelled.get(i, b"") for i in range(max(spelled) + 1))
+    return Model(tokens, tuple(merges), {}, recipe).with_specials([end_token])

@@ -22,8 +22,7 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.tokenizer.merge_rules import MergeRules, model_of
-from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, MergeRules, Model, model_of
 
 if TYPE_CHECKING:
     from ray_bpe.tokenizer.encoder import Encoder

@@ -34,7 +34,7 @@ PARALLEL = {name: text_in(name, 100, i) for i, name in enumerate(LETTERS)}
 
 def expected(by_ratio=False, weights=(1, 1, 1), **settings):
     texts, parallel = (
-        [naive.count([text], PRESETS["gpt2"].regex) for text in some.values()]
+        [naive.count([text], PRESETS["gpt2"].steps[0]) for text in some.values()]
         for some in (TEXTS, PARALLEL)
     )
     texts = [{w: n * k for w, n in text.items()} for text, k in zip(texts, weights, strict=True)]

@@ -16,6 +16,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.formats.vocabulary import spell, unspell
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.pretokenize.patterns import PRESETS
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.base import Group
 from ray_bpe.tokenizer.model import Model
 
@@ -23,7 +24,7 @@ import naive
 
 
 def inventory_of(text):
-    return naive.count([text], PRESETS["gpt2"].regex)
+    return naive.count([text], PRESETS["gpt2"].steps[0])
 
 
 def random_case(rng, longest=100):
@@ -97,7 +98,7 @@ def learn(rng, inventories, balance, rules, wanted, cap=None):
         stats.append(round.stats)
         return round.merges
 
-    learner = Learner(Model.untrained(None), next_merges, rules, {}, cap)
+    learner = Learner(Model.untrained(Recipe()), next_merges, rules, {}, cap)
     learner.grow(256 + wanted, rules.floor)
     merges = [(learner.tokens[m.left], learner.tokens[m.right], m.count) for m in learner.merges]
     return merges, log[log >= 0].tolist(), stats

@@ -33,7 +33,7 @@ def sentences_of(documents, pattern=PAPER):
 
 
 def expected(documents, ordinary, more, pattern=PAPER, max_words=4, **rules):
-    first = naive.train(naive.count(documents, PRESETS["gpt2"].regex), ordinary, **rules)
+    first = naive.train(naive.count(documents, PRESETS["gpt2"].steps[0]), ordinary, **rules)
     more += ordinary - len(first)
     return first + naive.superwords(
         sentences_of(documents, pattern), first, more, max_words, **rules

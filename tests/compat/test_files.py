@@ -12,7 +12,7 @@ from ray_bpe.tokenizer.model import Merge, Model
 
 TEXT = "a\u00a0b\u2028\x85 => {x41}␣\r\n\0中丁"
 SPECIALS = ["<s> {\n", "é"]
-SMALL = Model.untrained(None)
+SMALL = Model.untrained(Recipe())
 SMALL = replace(
     SMALL,
     tokens=(*SMALL.tokens, b"ab", b"abc"),

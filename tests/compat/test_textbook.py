@@ -7,10 +7,10 @@ import pytest
 
 from ray_bpe import Tokenizer, train_bpe
 from ray_bpe.errors import FormatError
-from ray_bpe.pretokenize.patterns import regex_of
 
 import naive
 from helpers import ROOT
+from texts import regex_of
 
 END = "<|endoftext|>"
 EXAMPLE = f"Hello world!{END}This is BPE training."

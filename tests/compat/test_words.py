@@ -7,9 +7,9 @@ import pytest
 
 from ray_bpe import PreTokenizer
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.pretokenize.patterns import regex_of
 
 import naive
+from texts import regex_of
 
 
 def new_counter():

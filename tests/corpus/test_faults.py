@@ -12,16 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ray_bpe.corpus import blocks as decoding
-from ray_bpe.corpus import jsonl, parquet
+from ray_bpe.corpus import blocks, jsonl, parquet
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.reader import read_batches, reader_of
+from ray_bpe.corpus.reader import Reader, reader_of
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import ChangedFileError, InputError
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.inputs import Format, ReadOptions
 
-LINES = jsonl._LINES
 MB = 1 << 20
 
 
@@ -29,7 +29,8 @@ def batches(path, totals=None, record_limit=None, **options):
     """The file is listed at once, and read as the batches are asked for."""
     (file,) = list_files([str(path)], {})
     segment, options = Segment(file, 0, file.size), ReadOptions(**options)
-    return read_batches(segment, options, LINES, totals or Totals(), record_limit)
+    reader = Reader(Pretokenizer(Recipe(), ["\n"]), record_limit)
+    return reader.batches(segment, options, totals or Totals())
 
 
 def documents(path, **options):
@@ -69,11 +70,11 @@ def test_a_changed_file_is_named_before_its_reader_ends(
 
 def test_zstd_with_the_longest_window(tmp_path):
     """A stream of unknown size declares its whole window, as `zstd --long=31 < file` does."""
-    window = {decoding.zstd.CompressionParameter.window_log: 31}
-    compressor = decoding.zstd.ZstdCompressor(options=window)
+    window = {blocks.zstd.CompressionParameter.window_log: 31}
+    compressor = blocks.zstd.ZstdCompressor(options=window)
     data = compressor.compress(b'{"text": "a"}\n') + compressor.flush()
-    with pytest.raises(decoding.zstd.ZstdError, match="too much memory"):
-        decoding.zstd.decompress(data)
+    with pytest.raises(blocks.zstd.ZstdError, match="too much memory"):
+        blocks.zstd.decompress(data)
     (tmp_path / "a.jsonl.zst").write_bytes(data)
     assert documents(tmp_path / "a.jsonl.zst") == [b"a"]
 
@@ -163,9 +164,11 @@ def test_python_exits_cleanly_while_threads_are_reading_parquet(tmp_path):
     script = f"""
 import sys, threading, time
 from ray_bpe.corpus.files import list_files
-from ray_bpe.corpus.reader import ReadOptions, Segment, Totals, read_batches
+from ray_bpe.corpus.reader import ReadOptions, Pretokenizer, Reader, Segment, Totals
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.streams import Stream
 (file,), inside = list_files([{str(path)!r}], {{}}), threading.Event()
+reader = Reader(Pretokenizer(Recipe(), []))
 def slow_read(self, size):
     inside.set()
     time.sleep(0.01)
@@ -173,7 +176,7 @@ def slow_read(self, size):
 Stream.read = slow_read
 def work():
     while True:
-        list(read_batches(Segment(file, 0, file.size), ReadOptions(), None, Totals()))
+        list(reader.batches(Segment(file, 0, file.size), ReadOptions(), Totals()))
 for _ in range(4):
     threading.Thread(target=work, daemon=True).start()
 inside.wait()
@@ -191,10 +194,12 @@ def test_plain_training_imports_neither_the_encoder_nor_the_json_kernel():
     script = r"""
 import sys
 import ray_bpe.bpe.core.coordinator, ray_bpe.bpe.core.learner, ray_bpe.formats.embedding_maps
-from ray_bpe.corpus.reader import reader_of
+from ray_bpe.corpus.reader import Reader, reader_of
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.formats.export import render_folder
 from ray_bpe.tokenizer.model import Model
-render_folder(Model.untrained(r"\S+|\s+"))
+render_folder(Model.untrained(Recipe()))
 reader_of("text")
 assert not {"ray_bpe.tokenizer.encode_kernels", "ray_bpe.corpus.json_scan"} & set(sys.modules)
 reader_of("jsonl")

@@ -21,6 +21,7 @@ from ray_bpe.evaluation import worker
 from ray_bpe.evaluation.interface import unreachable_ids
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.jobs.evaluate import Evaluate
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.config import make_spec
 from ray_bpe.settings.specs import EvalSpec
 from ray_bpe.tokenizer.model import Merge, Model
@@ -240,9 +241,9 @@ def test_tokens_that_never_occur_or_come_from_few_documents(folder):
 
 
 def test_a_token_that_other_merges_forestall_is_unreachable():
-    tokens = (*Model.untrained(None).tokens, b"ab", b"bc", b"abc", b"xy", b"\xe6a", b"\xe0\xa4")
+    tokens = (*Model.untrained(Recipe()).tokens, b"ab", b"bc", b"abc", b"xy", b"\xe6a", b"\xe0\xa4")
     merges = (97, 98, 256), (98, 99, 257), (97, 257, 258), (0xE6, 97, 260), (0xE0, 0xA4, 261)
-    model = Model(tokens, tuple(Merge(*merge, 0) for merge in merges), {}, None)
+    model = Model(tokens, tuple(Merge(*merge, 0) for merge in merges), {}, Recipe())
     assert [i for i in unreachable_ids(model) if i > 255] == [258, 259, 260]
     assert [i for i in unreachable_ids(replace(model, whole_words=True)) if i > 255] == [260]
 

@@ -24,6 +24,7 @@ from ray_bpe.evaluation.table import render_table
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.jobs.evaluate import Evaluate
 from ray_bpe.jobs.prune import Prune
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.config import make_spec
 from ray_bpe.settings.specs import EvalSpec, PruneSpec
 from ray_bpe.tokenizer.encoder import Encoder
@@ -120,8 +121,10 @@ def test_the_curve_of_unicode_units_is_that_of_fewer_merges(folder):
     ],
 )
 def test_there_is_no_curve_where_it_would_be_a_guess(merges, whole_words):
-    tokens = (*Model.untrained(None).tokens, b"ab", b"bc", b"abc")
-    model = Model(tokens, tuple(Merge(*m, 0) for m in merges), {}, None, whole_words=whole_words)
+    tokens = (*Model.untrained(Recipe()).tokens, b"ab", b"bc", b"abc")
+    model = Model(
+        tokens, tuple(Merge(*m, 0) for m in merges), {}, Recipe(), whole_words=whole_words
+    )
     usage = Usage.empty(len(tokens))
     usage.frequencies[258] = 1
     vocabulary = OwnTokenizer(model).vocabulary()

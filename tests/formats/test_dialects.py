@@ -12,10 +12,17 @@ from ray_bpe.formats.dialects import (
     skipped_character,
     to_huggingface,
 )
-from ray_bpe.pretokenize.patterns import PRESETS, regex_of
+from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.recipe import Recipe
 
-from texts import BLOOM, DIGITS_FROM_THE_RIGHT, TINY_AYA_DIGITS, expected_pretokens, hard_text
+from texts import (
+    BLOOM,
+    DIGITS_FROM_THE_RIGHT,
+    TINY_AYA_DIGITS,
+    expected_pretokens,
+    hard_text,
+    regex_of,
+)
 
 PRESET_STEPS = list(dict.fromkeys(step for preset in PRESETS.values() for step in preset.steps))
 FROM_THE_RIGHT = regex_of("llama3").replace(r"\p{N}{1,3}", DIGITS_FROM_THE_RIGHT)

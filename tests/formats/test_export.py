@@ -14,7 +14,7 @@ from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.own_files import TOKENIZER
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 from format_cases import (
@@ -114,7 +114,7 @@ def test_tokenizers_1_gives_our_ids(tmp_path):
         *map(trained, [*PRESETS, *TOTAL_PATTERNS, *SKIPPING_PATTERNS, None]),
         trained(unit="unicode"),
         *(with_recipe(name, "nfc") for name in PRESETS),
-        replace(trained(), recipe=PRESETS["llama3"].regex.replace("{1,3}", "+")),
+        replace(trained(), recipe=Recipe((PRESETS["llama3"].steps[0].replace("{1,3}", "+"),))),
         with_gaps_and_specials_first(),
         handmade([("a", "b")], extra=["abz"], whole_words=True),
     ]
@@ -130,7 +130,7 @@ def with_two_names(model):
 
 
 def with_gaps_and_specials_first():
-    bytes_only = Model.untrained(GPT2, "byte_level")
+    bytes_only = Model(byte_tokens("byte_level"), (), {}, Recipe((GPT2,)))
     tokens = (*map(str.encode, SPECIALS), b"", *bytes_only.tokens, b"")
     base = replace(bytes_only, tokens=tokens, specials={s: i for i, s in enumerate(SPECIALS)})
     learner = learner_over(TEXTS, GPT2, base=base)

@@ -8,12 +8,12 @@ import pytest
 from ray_bpe import Tokenizer, load_merges, save_merges
 from ray_bpe.errors import FormatError
 from ray_bpe.formats import gob
-from ray_bpe.pretokenize.patterns import regex_of
-from ray_bpe.tokenizer.merge_rules import model_of
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
+from ray_bpe.pretokenize.patterns import steps_of
+from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens, model_of
 
 RULES = {(105, 115): 256, (256, 32): 257, (105, 110): 258}
-MODEL = model_of(RULES, regex_of("simple"), END_OF_TEXT)
+MODEL = model_of(RULES, Recipe(steps_of("simple")), END_OF_TEXT)
 
 # RULES, under other type names and ids than ours, and with Dict in another order than Order.
 FROM_GO = bytes.fromhex(
@@ -63,10 +63,10 @@ def test_rules_keep_their_order_at_any_url(rng, tmp_path):
 
 
 def test_a_model_makes_the_round_trip():
-    assert gob.parse(gob.render(MODEL), "file") == MODEL
+    assert gob.parse(gob.render_model(MODEL), "file") == MODEL
 
 
-@pytest.mark.parametrize("data", [FROM_GO, gob.render(MODEL), gob.render_rules({})], ids=len)
+@pytest.mark.parametrize("data", [FROM_GO, gob.render_model(MODEL), gob.render_rules({})], ids=len)
 def test_a_file_cut_anywhere_is_refused(data):
     for length in range(len(data)):
         with pytest.raises(FormatError, match=r"cut\.gob .*ends too soon"):
@@ -111,7 +111,7 @@ def test_damage_gives_a_format_error_or_a_sound_model(rng):
         except FormatError:
             refused += 1
         else:
-            assert gob.parse(gob.render(model), "file") == model
+            assert gob.parse(gob.render_model(model), "file") == model
     assert 1500 < refused < 3000
 
 
@@ -132,24 +132,27 @@ def test_rules_that_are_no_tokenizer_are_refused_as_a_model(rules, cause):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (replace(MODEL, recipe=regex_of("gpt2")), "simple"),
-        (replace(MODEL, recipe=None), "simple"),
+        (replace(MODEL, recipe=Recipe(steps_of("gpt2"))), "simple"),
+        (replace(MODEL, recipe=Recipe()), "simple"),
         (replace(MODEL, unit="unicode"), "byte unit"),
         (replace(MODEL, whole_words=True), "merges alone"),
-        (Model.untrained(MODEL.pattern, "byte_level").with_specials(["<e>"]), "raw alphabet"),
-        (Model((b"<e>", *byte_tokens("raw")), (), {"<e>": 0}, MODEL.pattern), "tokens last"),
-        (Model.untrained(MODEL.pattern), "exactly one"),
+        (
+            Model(byte_tokens("byte_level"), (), {}, MODEL.recipe).with_specials(["<e>"]),
+            "raw alphabet",
+        ),
+        (Model((b"<e>", *byte_tokens("raw")), (), {"<e>": 0}, MODEL.recipe), "tokens last"),
+        (Model.untrained(MODEL.recipe), "exactly one"),
         (MODEL.with_specials(["<pad>"]), "exactly one"),
-        (model_of({(97, 98): 257}, MODEL.pattern, "<e>"), "no gap"),
+        (model_of({(97, 98): 257}, MODEL.recipe, "<e>"), "no gap"),
     ],
 )
 def test_a_model_that_go_would_misread_is_refused(model, cause):
     with pytest.raises(FormatError, match=cause):
-        gob.render(model)
+        gob.render_model(model)
 
 
 def test_another_end_token_is_not_lost_in_silence(caplog):
-    gob.render(model_of(RULES, MODEL.pattern, "</s>"))
+    gob.render_model(model_of(RULES, MODEL.recipe, "</s>"))
     assert "</s>" in caplog.text
 
 

@@ -83,7 +83,7 @@ def saved_again(model, folder):
 def test_the_stored_version_1_file_loads(tmp_path):
     tokens = (*byte_tokens("raw"), b"ab", b" ab", END_OF_TEXT.encode())
     merges = (Merge(97, 98, 256, 2**32 + 1), Merge(32, 256, 257, 2))
-    model = Model(tokens, merges, {END_OF_TEXT: 258}, GPT2)
+    model = Model(tokens, merges, {END_OF_TEXT: 258}, Recipe((GPT2,)))
     assert read(FIXTURE) == model
     assert read(saved_again(model, tmp_path)) == model
 
@@ -116,7 +116,7 @@ def test_a_version_1_pattern_with_a_nested_set_keeps_its_meaning(tmp_path):
     model = read(tmp_path)
     assert our_ids(model, ["ab"]) == [[97, 98]]
     assert read(saved_again(model, tmp_path)) == model
-    assert our_ids(replace(model, recipe=document["pattern"]), ["ab"]) == [[256]]
+    assert our_ids(replace(model, recipe=Recipe.of_pattern(document["pattern"])), ["ab"]) == [[256]]
 
 
 def test_a_newer_version_is_refused(tmp_path):
@@ -205,9 +205,9 @@ def test_a_tokenizer_that_hugging_face_trained(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"pre_tokenizer": splits(split(PRESETS["cl100k"].regex))},
+        {"pre_tokenizer": splits(split(PRESETS["cl100k"].steps[0]))},
         {"pre_tokenizer": splits(split(r"\S+$|\s{1,2}+|\x{4e2d}.|.\z"))},
-        {"pre_tokenizer": splits(split(PRESETS["llama3"].regex, "Removed", invert=True))},
+        {"pre_tokenizer": splits(split(PRESETS["llama3"].steps[0], "Removed", invert=True))},
         {"pre_tokenizer": splits({**split(""), "pattern": {"String": "."}})},
         {"pre_tokenizer": splits()},
         {"normalizer": {"type": "Sequence", "normalizers": []}},

@@ -188,7 +188,7 @@ def of_ranks(file, preset, specials):
     file.write_bytes(b"".join(b"%b %d\n" % (base64.b64encode(t), i) for t, i in ranks.items()))
     ids = {name: len(ranks) + distance for name, distance in specials.items()}
     theirs = tiktoken.Encoding(
-        preset, pat_str=PRESETS[preset].regex, mergeable_ranks=ranks, special_tokens=ids
+        preset, pat_str=PRESETS[preset].steps[0], mergeable_ranks=ranks, special_tokens=ids
     )
     given = {"pattern": preset, "special_tokens": ids}
     return Real(file, lambda text: theirs.encode(text, allowed_special="all"), given)

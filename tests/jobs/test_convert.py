@@ -14,7 +14,7 @@ from ray_bpe.tokenizer.model import END_OF_TEXT
 
 from format_cases import SPECIALS, TEXTS, learner_over, our_ids, read, save, trained
 
-SIMPLE = PRESETS["simple"].regex
+SIMPLE = PRESETS["simple"].steps[0]
 
 
 @pytest.fixture(scope="module")

@@ -263,7 +263,7 @@ def test_like_takes_all_but_the_vocabulary(old):
 
 def test_what_is_given_overrides_like(old):
     ours = train("--like", "old", "--pattern", "o200k", "--bos-token", "<b>", "--add-bos")
-    assert (ours.pattern, ours.normalize) == (PRESETS["o200k"].regex, "nfc")
+    assert (ours.pattern, ours.normalize) == (PRESETS["o200k"].steps[0], "nfc")
     assert ours.decode(ours.encode("a", add_special_tokens=True)) == "<b>a</s>"
 
 

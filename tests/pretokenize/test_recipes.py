@@ -10,7 +10,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize import stages as backtracking
 from ray_bpe.pretokenize.compiler.scanner import CompiledSteps, stages_of
 from ray_bpe.pretokenize.cuts import TextCuts
-from ray_bpe.pretokenize.patterns import PRESETS, VERSION_1_PRESETS, regex_of, steps_of
+from ray_bpe.pretokenize.patterns import PRESETS, VERSION_1_PRESETS, steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 
@@ -21,6 +21,7 @@ from texts import (
     expected_pretokens,
     hard_text,
     pretokens,
+    regex_of,
 )
 
 KIMI = regex_of("kimi")
@@ -211,5 +212,3 @@ def test_recipes_name_themselves():
     assert Recipe(steps_of("qwen2"), "nfc").description == "qwen2 after NFC"
     assert Recipe(("[0-9]", regex_of("gpt2"))).description == "'[0-9]' then gpt2"
     assert [Recipe(steps_of(name)).preset for name in PRESETS] == list(PRESETS)
-    with pytest.raises(ConfigError, match="deepseek3 has 3 steps"):
-        regex_of("deepseek3")

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,7 @@ from ray_bpe.evaluation.worker import EvaluationWorker
 from ray_bpe.runtime import pool, tasks
 from ray_bpe.runtime.base import WorkerLostError
 from ray_bpe.runtime.failures import Failure, Failures
+from ray_bpe.runtime.host import Place
 from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.token_shards.worker import TokenizingWorker
 
@@ -201,10 +203,11 @@ def test_counts_that_go_with_a_bad_node_are_counted_again(run, started, monkeypa
     assert run(workers=3, no_checkpoint=True, split_size="20kB")["workers_lost"] == 2
 
 
-def test_work_that_failed_waits_for_another_node_and_then_failuress_its_own():
-    failures, workers = Failures(), [("a1", "a"), ("a2", "a"), ("b1", "b")]
-    assert failures.charge("split", Failure("a1", "a", last_alive=1, noticed=2)) == 1
-    assert failures.charge("split", Failure("a2", "a", last_alive=1, noticed=3)) == 1
+def test_work_that_failed_waits_for_another_node_and_then_suspects_its_own():
+    failures = Failures()
+    workers = [SimpleNamespace(place=Place(name[0], name)) for name in ("a1", "a2", "b1")]
+    assert failures.charge("split", Failure(workers[0], "a", last_alive=1, noticed=2)) == 1
+    assert failures.charge("split", Failure(workers[1], "a", last_alive=1, noticed=3)) == 1
     assert [failures.suits("split", worker, workers) for worker in workers] == [False, False, True]
     assert [failures.suits("split", worker, workers[:2]) for worker in workers[:2]] == [False, True]
     for moment in (4, 6):

@@ -10,6 +10,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer import encoder
 from ray_bpe.tokenizer.encode_kernels import TILE_BYTES, TILE_PRETOKENS
 from ray_bpe.tokenizer.encoder import Encoder
@@ -90,7 +91,7 @@ def test_threads_that_start_together_make_no_more_caches_than_allowed(monkeypatc
 
     monkeypatch.setattr(encoder, "ThreadState", slowly)
     monkeypatch.setattr(encoder, "usable_cpus", lambda: 2)
-    shared = encoder.Encoder(Model.untrained(None))
+    shared = encoder.Encoder(Model.untrained(Recipe()))
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(shared.list_one, ["ab"] * 12)) == [[97, 98]] * 12
     assert len(made) <= 2

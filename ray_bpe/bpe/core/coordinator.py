@@ -96,9 +96,7 @@ class Coordinator:
             window = self._gather(request, stats)
             merges = self._learn(window, stats) if window else NO_MERGES
             floor = self._floor(request)
-            if window is None or (
-                window.threshold == floor and len(merges) < window.request.wanted
-            ):
+            if not window or (window.threshold == floor and len(merges) < window.request.wanted):
                 self._narrowings = [n for n in self._narrowings if n.floor != floor]
                 if floor == Threshold(request.rules.floor):
                     break

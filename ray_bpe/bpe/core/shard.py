@@ -84,9 +84,7 @@ class Level:
             return None
         self._extract = extract if extract.sites else None
         self._pairs.release()
-        runs = (
-            run for stored in extract.tables for run in runs_of(counts_in(stored), _FRAGMENT_RUN)
-        )
+        runs = (run for table in extract.tables for run in runs_of(counts_in(table), _FRAGMENT_RUN))
         packing = Packing.of(history)
         chunks = (Chunk.of_words(packing.unpack(run.strings), run.counts, packing) for run in runs)
         return Level(chunks, history, self._bounds, extract.threshold)

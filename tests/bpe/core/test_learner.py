@@ -9,10 +9,11 @@ from ray_bpe.bpe.core.learner import Learner
 from ray_bpe.bpe.core.shard import shards_of
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.threads import LocalGroup
-from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.model import Model, byte_tokens
 
-UNTRAINED = Model.untrained(None, unit="unicode")
+UNTRAINED = Model(byte_tokens("raw"), (), {}, Recipe(), "unicode")
 
 
 def learner_of(words, base=UNTRAINED, cap=None):

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from ray_bpe import RayBpeError, limits
-from ray_bpe.bpe.core import chunk, pairs
-from ray_bpe.bpe.core import eligibility as duplicate_tokens
-from ray_bpe.bpe.core import shard as level
+from ray_bpe.bpe.core import chunk, pairs, shard
 from ray_bpe.bpe.core import shard as shard_module
 from ray_bpe.bpe.core.bounds import CoordinatorBounds, ShardBounds
 from ray_bpe.bpe.core.coordinator import Coordinator
@@ -17,6 +15,7 @@ from ray_bpe.bpe.core.history import Rules
 from ray_bpe.bpe.core.learner import Learner
 from ray_bpe.bpe.core.shard import Shard, shards_of
 from ray_bpe.kernels.strings import Counts, Strings
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.threads import LocalGroup
 from ray_bpe.storage.spill_store import SpillStore
 from ray_bpe.tokenizer.model import Model, byte_tokens
@@ -59,7 +58,7 @@ def scatter(rng, inventory, shards):
 
 
 def learn(shards, wanted, rules=None, cap=None, base=None, stats=None):
-    coordinator, base = Coordinator(shards), base or Model.untrained(None)
+    coordinator, base = Coordinator(shards), base or Model.untrained(Recipe())
 
     def next_merges(request):
         result = coordinator.round(request)
@@ -94,7 +93,7 @@ def test_rounds_equal_the_naive_trainer(tie_break, budget, rng, monkeypatch):
         floor, size = rng.choice([1, 1, 2, 5]), rng.choice([None, 1, 2, 3, 10, 10**6])
         shards = Shards(scatter(rng, inventory, rng.randint(1, 8)), rng.choice([2, 3, 16]))
         rules = Rules(tie_break, floor, window_size=size, bounds=CoordinatorBounds(budget))
-        found = learn(shards, wanted, rules, cap, Model.untrained(None, alphabet))
+        found = learn(shards, wanted, rules, cap, Model(byte_tokens(alphabet), (), {}, Recipe()))
         order = b"".join(byte_tokens(alphabet))
         assert spelled(found) == naive.train(inventory, wanted, tie_break, order, cap, floor)
 
@@ -103,7 +102,7 @@ def test_rounds_equal_the_naive_trainer(tie_break, budget, rng, monkeypatch):
 def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
     """Words stream from disk, tables overflow, reports cannot grow, and shards get replaced."""
     monkeypatch.setattr(shard_module, "CHUNK_SYMBOLS", 40)
-    monkeypatch.setattr(level, "_FRAGMENT_RUN", 60)
+    monkeypatch.setattr(shard, "_FRAGMENT_RUN", 60)
     depths = set()
     for _ in range(40):
         widen_at_random(rng, monkeypatch)
@@ -138,7 +137,7 @@ def test_tiny_bounds_change_no_merge(tie_break, rng, tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [1, 4, None])
 def test_merges_go_on_past_the_last_two_byte_symbol(size, rng):
     for spare in range(-2, 8):
-        inventory, base = tie_heavy(rng), Model.untrained(None)
+        inventory, base = tie_heavy(rng), Model.untrained(Recipe())
         holes = [b""] * (chunk.NARROW.end - len(base.tokens) - spare)
         base = dataclasses.replace(base, tokens=(*base.tokens, *holes))
         shards = Shards(scatter(rng, inventory, 2))
@@ -153,13 +152,13 @@ def zipf_words(rng, count):
 
 
 def test_all_words_are_read_a_few_times_whatever_the_budget(rng, monkeypatch):
-    inventory, reads, catch_up = zipf_words(rng, 20_000), [], level.Level.catch_up
+    inventory, reads, catch_up = zipf_words(rng, 20_000), [], shard.Level.catch_up
 
     def recorded(self, history):
         reads.append(self.threshold.count == 0 and len(history.merges) > len(self.history.merges))
         catch_up(self, history)
 
-    monkeypatch.setattr(level.Level, "catch_up", recorded)
+    monkeypatch.setattr(shard.Level, "catch_up", recorded)
     merges, rounds, full_reads = [], [], []
     for budget in (10**7, 1000):
         stats, reads[:] = [], []
@@ -207,7 +206,7 @@ def test_a_token_that_only_shares_an_existing_ones_hash_is_learned():
     first, second = b"a", b"b"
     for _ in range(11):  # Thue-Morse strings collide in any polynomial hash modulo 2 to the 64
         first, second = first + second, second + first
-    hashes = duplicate_tokens.spelling_hashes([first, second], 0, []).values
+    hashes = eligibility.spelling_hashes([first, second], 0, []).values
     assert hashes[0] == hashes[1]
     rules = Rules(existing_tokens=frozenset([second]))
     assert first in learn(Shards([{first: 1}]), 100, rules).vocab
