@@ -215,6 +215,8 @@ class Gcs(Store):
 
     def answer(self, request):
         route = request.route.rstrip("/")
+        if request.command != "GET" and request.command != "HEAD":
+            return self._change(request, route)
         if route.endswith("/b/b"):
             return _json({"kind": "storage#bucket", "name": "b"})
         if route.endswith("/b/b/o"):
@@ -229,6 +231,27 @@ class Gcs(Store):
         headers = {"Content-Encoding": "gzip"} if name in self.gzipped else {}
         return self.download(request, name, headers)
 
+    def _change(self, request, route):
+        name, _, target = route.partition("/b/b/o/")[2].partition("/rewriteTo/b/b/o/")
+        if request.query.get("uploadType") == "resumable":
+            name = json.loads(request.body)["name"]
+            return 200, {"Location": f"{self.url}/session/{quote(name)}"}, b""
+        if route.startswith("/session/"):  # in one chunk, as the files of tests are small
+            self.put(name := route.removeprefix("/session/"), request.body)
+        elif request.query.get("uploadType") == "multipart":
+            _, about, data = request.body.removesuffix(b"\n--==0==--").split(b"\n\n", 2)
+            name = json.loads(about.partition(b"\n")[0])["name"]
+            self.put(name, data)
+        elif name not in self.files:
+            return self.refusal(404)
+        elif target:
+            self.put(target, self.files[name])
+            return _json({"done": True})
+        else:
+            self.remove(name)
+            return 204, {}, b""
+        return _json(self._entry(name))
+
     def _entry(self, name):
         entry = {"name": name, "bucket": "b", "size": str(len(self.files[name]))}
         entry |= {"etag": self.digest(name), "updated": "2026-01-01T00:00:00.000Z"}
@@ -242,6 +265,7 @@ class Azure(Store):
 
     def __init__(self):
         super().__init__()
+        self._blocks, self._copies = {}, {}
         connection = f"AccountName=me;AccountKey=a2V5;BlobEndpoint={self.url}/me;"
         self.options = {"connection_string": f"DefaultEndpointsProtocol=http;{connection}"}
 
@@ -255,10 +279,31 @@ class Azure(Store):
             return self._list(query.get("prefix", ""), query.get("delimiter", ""))
         if query.get("restype") == "container":
             return 200, {}, b""
+        if request.command == "PUT":
+            return self._write(request, name)
         if name not in self.files:
             return self.refusal(404)
+        if request.command == "DELETE":
+            self.remove(name)
+            return 202, {}, b""
+        status = "success"
+        if source := self._copies.pop(name, None):  # a copy ends only when it is looked at
+            status = "pending"
+            self.put(name, self.files.get(source, b""))
         headers = {"ETag": f'"{self.digest(name)}"', "x-ms-blob-type": "BlockBlob"}
-        return self.download(request, name, headers)
+        return self.download(request, name, headers | {"x-ms-copy-status": status})
+
+    def _write(self, request, name):
+        if source := request.headers["x-ms-copy-source"]:
+            self._copies[name] = unquote(source).partition("/me/c/")[2]
+            self.put(name, b"")
+            return 202, {"x-ms-copy-status": "pending"}, b""
+        if request.query.get("comp") == "block":
+            self._blocks[name] = self._blocks.get(name, b"") + request.body
+        else:
+            is_list = request.query.get("comp") == "blocklist"
+            self.put(name, self._blocks.pop(name, b"") if is_list else request.body)
+        return 201, {}, b""
 
     def _list(self, prefix, delimiter):
         files, folders = self.below(prefix, not delimiter)

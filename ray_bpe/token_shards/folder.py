@@ -44,24 +44,24 @@ class SourceTotals(msgspec.Struct):
     text: Totals  # what was read, skipped and replaced
 
 
-class TokenizerFacts(msgspec.Struct):
+class TokenizerRecord(msgspec.Struct):
     name: str
     digest: str
     vocab_size: int
 
     @staticmethod
-    def of(name: str, model: Model) -> "TokenizerFacts":
+    def of(name: str, model: Model) -> "TokenizerRecord":
         """The digest covers all that decides a text's ids, and not how a file stores that."""
         merges = [merge[:3] for merge in model.merges]
         added = sorted(zip(model.added_tokens(), model.named.values(), strict=True))
         rules = model.recipe, model.unit, model.whole_words, model.unknown_id
         digest = hashlib.sha256(msgspec.json.encode((model.tokens, merges, added, rules)))
-        return TokenizerFacts(name, digest.hexdigest(), len(model.tokens))
+        return TokenizerRecord(name, digest.hexdigest(), len(model.tokens))
 
 
 class Manifest(msgspec.Struct):
     fingerprint: str  # of the inputs and of all settings that the shards depend on
-    tokenizer: TokenizerFacts
+    tokenizer: TokenizerRecord
     layout: str
     dtype: str  # of an id, as NumPy names it
     eos_id: int | None

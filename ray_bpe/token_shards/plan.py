@@ -17,7 +17,7 @@ from ray_bpe.settings.specs import TokenizeSpec
 from ray_bpe.storage import versioned
 from ray_bpe.storage.credentials import redact
 from ray_bpe.token_shards.documents import Rules
-from ray_bpe.token_shards.folder import Manifest, Receipt, SourceTotals, TokenizerFacts
+from ray_bpe.token_shards.folder import Manifest, Receipt, SourceTotals, TokenizerRecord
 from ray_bpe.token_shards.layouts import LAYOUTS
 from ray_bpe.token_shards.worker import Packing, Task
 from ray_bpe.tokenizer.model import Model
@@ -32,7 +32,7 @@ class Plan:
         assert spec.layout and spec.tokenizer
         name = redact(spec.tokenizer)
         _check_has_fields(sources, spec.keep)
-        self._tokenizer = TokenizerFacts.of(name, model)
+        self._tokenizer = TokenizerRecord.of(name, model)
         eos_id = None if spec.no_eos else _eos_id(model, spec.eos_token)
         self.rules = Rules(model, eos_id, spec.match_specials, spec.keep)
         id_type = LAYOUTS[spec.layout].id_type(len(model.tokens), spec.id_bits)

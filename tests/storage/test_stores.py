@@ -183,6 +183,21 @@ def test_folder_markers_are_not_files(store):
         assert list(map(content, listed(store, path))) == [b"text"], path
 
 
+@only("gcs", "azure")
+def test_writing_needs_rights_on_objects_alone(store, corpus, clean_files):
+    def of_the_bucket(request):
+        return request.route.rstrip("/").endswith(("/b", "/b/b")) or (
+            request.query.get("restype") == "container" and "comp" not in request.query
+        )
+
+    store.fault = lambda request: 403 if of_the_bucket(request) else None
+    options = {"output": f"{store.root}/out", "output_storage_options": store.options}
+    ray_bpe.train(corpus, vocab_size=400, **options)
+    ray_bpe.train(corpus, vocab_size=500, overwrite=True, **options)
+    written = {name[4:]: data for name, data in store.files.items() if name.startswith("out/")}
+    assert written.pop("run.json") and written == clean_files
+
+
 @only("gcs")
 def test_objects_that_gcs_stores_gzipped(store, corpus, clean_files, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "REQUEST_BYTES", 50_000)

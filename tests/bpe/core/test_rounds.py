@@ -11,6 +11,7 @@ from ray_bpe.bpe.core import chunk, pairs, shard
 from ray_bpe.bpe.core import shard as shard_module
 from ray_bpe.bpe.core.bounds import CoordinatorBounds, ShardBounds
 from ray_bpe.bpe.core.coordinator import Coordinator
+from ray_bpe.bpe.core.eligibility import spelling_hashes
 from ray_bpe.bpe.core.history import Rules
 from ray_bpe.bpe.core.learner import Learner
 from ray_bpe.bpe.core.shard import Shard, shards_of
@@ -206,7 +207,7 @@ def test_a_token_that_only_shares_an_existing_ones_hash_is_learned():
     first, second = b"a", b"b"
     for _ in range(11):  # Thue-Morse strings collide in any polynomial hash modulo 2 to the 64
         first, second = first + second, second + first
-    hashes = eligibility.spelling_hashes([first, second], 0, []).values
+    hashes = spelling_hashes([first, second], 0, []).values
     assert hashes[0] == hashes[1]
     rules = Rules(existing_tokens=frozenset([second]))
     assert first in learn(Shards([{first: 1}]), 100, rules).vocab
