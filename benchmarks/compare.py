@@ -98,7 +98,7 @@ def main():
     for corpus in arguments.corpora:
         with tempfile.TemporaryDirectory() as folder:
             runs, checks = compare(corpus, arguments, Path(folder))
-            report(corpus, runs, arguments.timeout, harness.run_facts(Path(folder, "raw")))
+            report(corpus, runs, arguments.timeout, harness.run_record(Path(folder, "raw")))
         title = f"{corpus.name}, {corpus.stat().st_size / 1e6:,.0f} MB: whole process"
         bars[title] = {name: harness.median(r).seconds for name, r in runs.items() if None not in r}
         for who, same in checks.items():

@@ -130,7 +130,7 @@ def sizes(corpus, scratch, repeats):
             f"{size:,}",
             f"{s:.1f}",
             f"{s / seconds[50_000]:.2f}",
-            harness.run_facts(scratch / str(size))["rounds"],
+            harness.run_record(scratch / str(size))["rounds"],
         ]
         for size, s in seconds.items()
     ]

@@ -110,7 +110,7 @@ def run(case):
         if result.returncode:
             outcome = result.stderr.splitlines()[-1].replace(f"{scratch}/", "")
         else:
-            outcome = f"{harness.run_facts(Path(scratch, 'out'))['rounds']} rounds"
+            outcome = f"{harness.run_record(Path(scratch, 'out'))['rounds']} rounds"
     limit = arguments[-1] if "--worker-memory" in arguments else ""
     return [case.__name__, limit, f"{seconds:.1f}", f"{megabytes:,.0f}", outcome]
 

@@ -18,11 +18,11 @@ import psutil
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import loopback
-from helpers import CLI, ROOT, run_facts, running_cluster, tokenizer_files  # noqa: F401
+from helpers import CLI, ROOT, run_record, running_cluster, tokenizer_files  # noqa: F401
 
 loopback.apply()
 
-RELEASE = "facc091"  # 0.1.0
+RELEASE = "34f13bd"  # the latest
 
 
 class Measured(NamedTuple):

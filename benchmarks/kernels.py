@@ -31,7 +31,7 @@ if __name__ == "__main__":
     Kernel.load = timed
     with tempfile.TemporaryDirectory() as scratch:
         ray_bpe.train(sys.argv[1], vocab_size=50_000, output=Path(scratch, "out"))
-        phases = harness.run_facts(Path(scratch, "out"))["seconds"]
+        phases = harness.run_record(Path(scratch, "out"))["seconds"]
     harness.print_table(["Phase", "Seconds"], phases.items())
     seconds = {name: sum(each) for name, each in calls.items()}
     seconds["outside kernels"] = time.process_time() - sum(seconds.values())

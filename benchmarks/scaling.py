@@ -28,7 +28,7 @@ def in_turn(corpus, variants, repeats):
         output = Path(scratch, "out")
         for name in [*variants] * repeats:
             whole = harness.train(corpus, output, *variants[name])
-            facts = harness.run_facts(output)
+            facts = harness.run_record(output)
             phases = facts["seconds"]["counting"], facts["seconds"]["merging"]
             runs[name].append((whole.seconds, *phases, facts["rounds"], whole.megabytes))
             results.append(harness.tokenizer_files(output))
@@ -103,7 +103,7 @@ def generated_run(gigabytes, memory):
         ]
         corpus, output = f"generated://{round(gigabytes * 1e9)}.txt", Path(folder, "out")
         whole = harness.train(corpus, output, *flags, program=[sys.executable, generated.__file__])
-        facts = harness.run_facts(output)
+        facts = harness.run_record(output)
         stored = [file.stat().st_size for file in Path(folder).rglob("*.parquet")]
     seconds = whole.seconds, facts["seconds"]["counting"], facts["seconds"]["merging"], peaks["cpu"]
     # A round that narrows begins with the words of the level above, and at depth 1 those are all.

@@ -30,7 +30,7 @@ def tokenizer_files(folder):
     return files
 
 
-def run_facts(folder):
+def run_record(folder):
     return json.loads((Path(folder) / "run.json").read_text())
 
 

@@ -14,7 +14,7 @@ import tokenizers
 
 import ray_bpe
 
-from helpers import END, ROOT, run_cli, run_facts
+from helpers import END, ROOT, run_cli, run_record
 from shard_readers import read_documents
 
 LETTERS = {
@@ -132,9 +132,9 @@ def test_the_shards_hold_the_records_that_pass_the_filter(guide):
 
 def test_the_mixes_are_those_asked_for(guide):
     folder, _, _ = guide
-    weighted = run_facts(folder / "weighted")["sources"]
+    weighted = run_record(folder / "weighted")["sources"]
     assert {name: s["multiplier"] for name, s in weighted.items()} == {"en": 1, "ru": 2, "ja": 3}
-    shared = run_facts(folder / "shared/16000")["sources"]
+    shared = run_record(folder / "shared/16000")["sources"]
     sizes = {name: source["multiplier"] * source["bytes"] for name, source in shared.items()}
     shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}
     assert shares == pytest.approx({"en": 0.5, "ru": 0.25, "ja": 0.25}, abs=0.002)

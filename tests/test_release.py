@@ -14,7 +14,7 @@ from ray_bpe.cli import cli
 
 import fixed
 import surface
-from helpers import ROOT, run_facts, stored_counts, tokenizer_files
+from helpers import ROOT, run_record, stored_counts, tokenizer_files
 
 FIRST, SECOND = (ROOT / f"tests/fixtures/release-{commit}" for commit in ("facc091", "34f13bd"))
 COUNTS = ROOT / "tests/fixtures/checkpoint-v1"
@@ -87,7 +87,7 @@ def test_the_first_releases_output_is_made_again_recognised_and_resumed(tmp_path
     shutil.copytree(FIRST / "output.checkpoint", tmp_path / "out.checkpoint")
     ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "out")
     assert_same_tokenizer(tmp_path / "out", FIRST / "output")
-    assert run_facts(tmp_path / "out")["rounds"] == 0
+    assert run_record(tmp_path / "out")["rounds"] == 0
     shutil.copytree(FIRST / "output", tmp_path / "old")
     with caplog.at_level("INFO", "ray_bpe"):
         ray_bpe.train(counts=COUNTS, vocab_size=265, output=tmp_path / "old")
@@ -106,7 +106,7 @@ def test_an_output_is_recognised_and_made_again(name, stored):
 def test_a_finished_checkpoint_leaves_nothing_to_do(name, stored):
     ray_bpe.train(output="new", checkpoint=f"{name}.checkpoint", **fixed.METHODS[name])
     assert_same_tokenizer(stored / "new", SECOND / name)
-    assert [run_facts("new")[key] for key in ("splits_counted", "rounds")] == [0, 0]
+    assert [run_record("new")[key] for key in ("splits_counted", "rounds")] == [0, 0]
 
 
 @pytest.mark.parametrize("name", fixed.SETTINGS)
@@ -116,8 +116,8 @@ def test_an_unfinished_checkpoint_resumes(name, stored):
     assert list(map(list, found.merges)) == expected
     old_parts = {*(SECOND / "unfinished" / name).rglob("_part-*")}
     parts = {*(stored / "unfinished" / name).rglob("_part-*")}
-    assert len(parts) - run_facts("new")["splits_counted"] == len(old_parts) == 2
-    assert run_facts("new")["splits_counted"] < {"sampled": 5}.get(name, 7)
+    assert len(parts) - run_record("new")["splits_counted"] == len(old_parts) == 2
+    assert run_record("new")["splits_counted"] < {"sampled": 5}.get(name, 7)
 
 
 def test_merges_of_an_old_sample_do_not_serve_a_new_one(stored):

@@ -133,7 +133,7 @@ def _library(package: str, name: str) -> Any:
     except ImportError:
         raise ConfigError(
             f"comparing with {name} needs the package {package}, on every node: "
-            "pip install 'ray-bpe[compare]'"
+            "install ray-bpe with its [compare] extra"
         ) from None
 
 

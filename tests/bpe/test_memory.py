@@ -23,7 +23,7 @@ from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import SpillStore
 
 import naive
-from helpers import END, run_facts, spelled, tokenizer_files
+from helpers import END, run_record, spelled, tokenizer_files
 from texts import PATTERNS, hard_text
 
 
@@ -129,7 +129,7 @@ def test_shards_stream_from_scratch_files_that_have_no_names(
     settings = {"worker_memory": "300kB", "scratch": scratch, "no_checkpoint": no_checkpoint}
     ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", workers=2, **settings)
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert max(round["depth"] for round in run_facts(tmp_path / "out")["round_details"]) > 0
+    assert max(round["depth"] for round in run_record(tmp_path / "out")["round_details"]) > 0
     assert all(opened and not named for opened, named in seen)
 
 
@@ -164,7 +164,7 @@ def test_a_full_scratch_disk_is_named_and_loses_no_counts(
         ray_bpe.train(corpus, **settings)
     ray_bpe.train(corpus, **settings)
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert run_facts(tmp_path / "out")["splits_counted"] == 0
+    assert run_record(tmp_path / "out")["splits_counted"] == 0
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="control groups are Linux's")

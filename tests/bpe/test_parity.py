@@ -15,7 +15,7 @@ from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.storage.location import Location
 
 import naive
-from helpers import ROOT, run_cli, run_facts, spelled, tokenizer_files
+from helpers import ROOT, run_cli, run_record, spelled, tokenizer_files
 
 LETTERS = {"en": "etaoins", "ru": "оеаинтa", "ja": "のにはをe"}
 RATIOS = {"en": 1, "ru": 1.5, "ja": 2}
@@ -61,7 +61,7 @@ def by_ratio(settings):
 
 def result_of(settings, **more):
     tokenizer = ray_bpe.train(**settings | more)
-    return spelled(tokenizer), run_facts(settings["output"])["parity_merges"]
+    return spelled(tokenizer), run_record(settings["output"])["parity_merges"]
 
 
 @pytest.mark.parametrize("is_by_ratio", [False, True])
@@ -87,14 +87,14 @@ def test_the_commands_train_from_stored_counts(settings, tmp_path):
     config.write_text(json.dumps(settings))
     run_cli("train", "--config", config, "--counts", tmp_path / "counts", "--parity-window")
     ours = ray_bpe.load(tmp_path / "out")
-    assert (spelled(ours), run_facts(tmp_path / "out")["parity_merges"]) == expected(window=100)
+    assert (spelled(ours), run_record(tmp_path / "out")["parity_merges"]) == expected(window=100)
     theirs = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
     assert all(theirs.encode(text).ids == ours.encode(text) for text in PARALLEL.values())
 
 
 def test_each_size_has_its_own_tally(settings, tmp_path):
     ray_bpe.train(**settings | {"vocab_size": [262, 300, 257 + MERGES]}, parity_after=10)
-    tallies = [run_facts(tmp_path / f"out/{size}")["parity_merges"] for size in (262, 300, 337)]
+    tallies = [run_record(tmp_path / f"out/{size}")["parity_merges"] for size in (262, 300, 337)]
     assert [sum(tally.values()) for tally in tallies] == [0, 33, MERGES - 10]
     assert tallies[-1] == expected(after=10)[1]
 
@@ -109,7 +109,7 @@ def test_lost_workers_and_an_interruption_change_nothing(settings, sabotage, cap
     with caplog.at_level("INFO", "ray_bpe"):
         assert result_of(settings) == expected(True, window=9)
     assert "merges learned already" in caplog.text
-    assert run_facts(settings["output"])["workers_lost"] == 2
+    assert run_record(settings["output"])["workers_lost"] == 2
 
 
 def test_a_stored_log_of_turns_resumes(settings, tmp_path, monkeypatch):
@@ -125,7 +125,7 @@ def test_a_stored_log_of_turns_resumes(settings, tmp_path, monkeypatch):
 
     monkeypatch.setattr(rounds, "read_merges", planted)
     assert result_of(settings, parity_window=9) == expected(window=9)
-    assert sum(r["merges"] for r in run_facts(tmp_path / "out")["round_details"]) == MERGES - 40
+    assert sum(r["merges"] for r in run_record(tmp_path / "out")["round_details"]) == MERGES - 40
 
 
 def test_another_parallel_text_or_order_is_another_result(settings, tmp_path):

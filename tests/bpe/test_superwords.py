@@ -13,7 +13,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize.patterns import PRESETS
 
 import naive
-from helpers import END, run_cli, run_facts, spelled, tokenizer_files
+from helpers import END, run_cli, run_record, spelled, tokenizer_files
 
 PAPER = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 PARTS = [" a", " a", " b", " ab", "b", " é", " ", ":", ": ", ".", "\n", "12", "--"]
@@ -81,7 +81,7 @@ def test_real_text_gives_our_ids_in_hugging_face_whatever_the_memory(
     ours = ray_bpe.train(corpus, **settings, output=tmp_path / "a")
     ray_bpe.train(corpus, **settings, output=tmp_path / "b", workers=3, worker_memory="1MB")
     assert tokenizer_files(tmp_path / "a") == tokenizer_files(tmp_path / "b")
-    assert run_facts(tmp_path / "a")["superword_merges"] == 299
+    assert run_record(tmp_path / "a")["superword_merges"] == 299
     assert sum(len(token.split()) > 1 for token in ours.vocab) > 10
     theirs = Tokenizer.from_file(str(tmp_path / "a/tokenizer.json"))
     for text in (*real_documents[:5], "cafe\u0301 is not  in 12345: x  \n"):
@@ -142,7 +142,7 @@ def test_lost_workers_and_an_interruption_change_nothing(rng, tmp_path, sabotage
     sabotage({3: "worker", 20: "coordinator"}, holds_sentences)
     resumed = ray_bpe.train(corpus, **settings, output=tmp_path / "out")
     assert spelled(resumed) == expected(documents, 20, 50)
-    facts = run_facts(tmp_path / "out")
+    facts = run_record(tmp_path / "out")
     assert facts["splits_counted"] == 0
     assert facts["workers_lost"] == 2
     assert sum(round["merges"] for round in facts["round_details"]) < 50

@@ -16,7 +16,7 @@ from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.credentials import redact
 
-from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
+from helpers import CLI, END, ROOT, run_cli, run_record, tokenizer_files
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +160,7 @@ def test_python_settings_are_checked_alike(corpus):
 def test_secrets_are_not_stored(corpus, tmp_path):
     options = {"secret": "hunter2"}
     ray_bpe.train(corpus, vocab_size=300, output=tmp_path / "o", input_storage_options=options)
-    assert run_facts(tmp_path / "o")["settings"]["input_storage_options"] == {"secret": "***"}
+    assert run_record(tmp_path / "o")["settings"]["input_storage_options"] == {"secret": "***"}
     assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.rglob("*.json"))
 
 

@@ -14,7 +14,7 @@ from ray_bpe import RayBpeError
 from ray_bpe.corpus import blocks, delimited
 from ray_bpe.corpus.totals import Totals
 
-from helpers import run_facts, spelled
+from helpers import run_record, spelled
 from tabular import read, save
 from texts import hard_text
 
@@ -62,7 +62,7 @@ def test_a_csv_is_a_table_only_if_a_field_is_named(write, tmp_path, caplog):
         ray_bpe.train(path, text_field="text", **settings)
     tokenizer = ray_bpe.train(path, text_field="text", overwrite=True, **settings)
     assert spelled(tokenizer) == [(b"a", b"b", 2)]
-    assert run_facts(tmp_path / "out")["bytes"] == 5
+    assert run_record(tmp_path / "out")["bytes"] == 5
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])

@@ -13,7 +13,7 @@ from ray_bpe import RayBpeError
 from ray_bpe.errors import ConfigError
 from ray_bpe.settings.config import make_config
 
-from helpers import run_cli, run_facts
+from helpers import run_cli, run_record
 from tabular import ALL, read, save
 
 NAN = float("nan")
@@ -174,7 +174,7 @@ def test_the_filter_is_reported_and_is_part_of_the_counts(dataset, tmp_path):
     counts, paths = tmp_path / "counts", {"paths": dataset}
     ray_bpe.count(sources=[{"name": "web", "where": {"lang": "en"}, **paths}], output=counts)
     assert b"ab" in train({"lang": ["en"]}, counts=counts, output=tmp_path / "out")
-    assert run_facts(tmp_path / "out")["sources"]["web"]["filtered_records"] == 3
+    assert run_record(tmp_path / "out")["sources"]["web"]["filtered_records"] == 3
     for where, source in (({"lang": "de"}, {}), ({}, {}), (None, paths)):
         with pytest.raises(ConfigError, match="counts of 'web' were made with where"):
             train(where, counts=counts, source=source)

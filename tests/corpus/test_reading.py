@@ -22,7 +22,7 @@ from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.inputs import ReadOptions
 
 import naive
-from helpers import END, run_facts
+from helpers import END, run_record
 from texts import PATTERNS, hard_text
 
 GPT2 = PATTERNS["gpt2"]
@@ -186,7 +186,7 @@ def test_totals_of_bad_input_are_reported_for_each_source(save, tmp_path, caplog
         {"name": "b", "paths": save("b.jsonl", jsonl("ab") + b"{oops\n")},
     ]
     ray_bpe.train(sources=sources, vocab_size=258, on_invalid="skip", output=tmp_path / "out")
-    facts = run_facts(tmp_path / "out")["sources"]
+    facts = run_record(tmp_path / "out")["sources"]
     assert (facts["a"]["skipped_bytes"], facts["b"]["skipped_records"]) == (2, 1)
     assert "skipped bytes: 2" in caplog.text
 

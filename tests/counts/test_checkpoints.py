@@ -20,7 +20,7 @@ from ray_bpe.storage.location import Location
 import fixed
 import flaky
 import naive
-from helpers import ROOT, run_facts, spelled, tokenizer_files
+from helpers import ROOT, run_record, spelled, tokenizer_files
 
 FIXTURE = ROOT / "tests/fixtures/checkpoint-v1"
 
@@ -37,7 +37,7 @@ def run(corpus, tmp_path):
             "workers": 2,
         }
         ray_bpe.train(inputs, output=tmp_path / "out", overwrite=True, **settings | changes)
-        return tokenizer_files(tmp_path / "out"), run_facts(tmp_path / "out")
+        return tokenizer_files(tmp_path / "out"), run_record(tmp_path / "out")
 
     return run
 
@@ -163,7 +163,7 @@ def test_an_unfinished_version_1_checkpoint_resumes(name, tmp_path, caplog):
     ray_bpe.train(output=tmp_path / "clean", **settings)
     caplog.set_level("INFO", "ray_bpe")
     ray_bpe.train(output=tmp_path / "out", **settings)
-    resumed, clean = run_facts(tmp_path / "out"), run_facts(tmp_path / "clean")
+    resumed, clean = run_record(tmp_path / "out"), run_record(tmp_path / "clean")
     assert "Resuming: " in caplog.text
     # A new run takes another sample than that release began with.
     if name != "sampled":
@@ -181,7 +181,7 @@ def test_a_stored_version_2_checkpoint_opens_whole(tmp_path):
     assert ray_bpe.train(counts=fixture, vocab_size=300, workers=5).merges == clean.merges
     shutil.copytree(fixture, tmp_path / "out.checkpoint")
     assert ray_bpe.train(output=tmp_path / "out", **settings).merges == clean.merges
-    assert run_facts(tmp_path / "out")["splits_counted"] == 0
+    assert run_record(tmp_path / "out")["splits_counted"] == 0
 
 
 def test_where_checkpoints_go(run, tmp_path):

@@ -16,7 +16,7 @@ from ray_bpe.jobs.count import Count
 from ray_bpe.storage import lease
 
 import naive
-from helpers import CLI, run_cli, run_facts, stored_counts, tokenizer_files
+from helpers import CLI, run_cli, run_record, stored_counts, tokenizer_files
 from texts import PATTERNS
 
 
@@ -38,7 +38,7 @@ def train(folder, tmp_path):
         ray_bpe.train(folder, output=tmp_path / "out", **settings)
         ray_bpe.train(folder, output=tmp_path / "clean", no_checkpoint=True, **settings)
         assert tokenizer_files(tmp_path / "out") == tokenizer_files(tmp_path / "clean")
-        facts, clean = run_facts(tmp_path / "out"), run_facts(tmp_path / "clean")
+        facts, clean = run_record(tmp_path / "out"), run_record(tmp_path / "clean")
         assert facts["sources"] == clean["sources"]
         return facts["splits_counted"]
 
@@ -199,7 +199,7 @@ def test_a_poller_can_tell_which_run_a_status_describes(folder, tmp_path, monkey
 
     ray_bpe.train(folder, vocab_size=300, output=tmp_path / "out")
     old, seen, find_sources = status(), [], stages.find_sources
-    assert old["run"] == run_facts(tmp_path / "out")["run"]
+    assert old["run"] == run_record(tmp_path / "out")["run"]
     monkeypatch.setattr(
         stages, "find_sources", lambda *a: seen.append(status()) or find_sources(*a)
     )

@@ -6,7 +6,7 @@ import ray_bpe
 from ray_bpe.counts.mix import multipliers
 from ray_bpe.settings.inputs import Source
 
-from helpers import run_facts
+from helpers import run_record
 
 
 def shares(sources, sizes, temperature):
@@ -35,7 +35,7 @@ def test_a_run_uses_it_and_knows_when_it_changes(tmp_path, caplog):
     sources = [{"name": name, "paths": tmp_path / f"{name}.txt"} for name in "ab"]
     settings = {"sources": sources, "vocab_size": 258, "output": tmp_path / "out"}
     assert b"ef" in ray_bpe.train(temperature=2, **settings).vocab
-    facts = run_facts(tmp_path / "out")["sources"]
+    facts = run_record(tmp_path / "out")["sources"]
     assert (facts["a"]["share"], facts["b"]["multiplier"]) == (0.75, 3)
     with pytest.raises(ray_bpe.RayBpeError, match="overwrite"):
         ray_bpe.train(temperature=100, **settings)

@@ -181,7 +181,7 @@ def test_unknown_tokens_are_counted_and_told(folder, tmp_path, caplog, kind):
 def test_a_missing_library_names_the_extra(folder, monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with pytest.raises(ConfigError, match=r"pip install 'ray-bpe\[compare\]'"):
+    with pytest.raises(ConfigError, match=r"\[compare\] extra"):
         evaluation([folder / kind], folder / "text.txt").run()
 
 

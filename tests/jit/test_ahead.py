@@ -13,7 +13,7 @@ from helpers import (
     CLI,
     SMALL_NODE,
     run_cli,
-    run_facts,
+    run_record,
     running_cluster,
     tokenizer_files,
     wait_until,
@@ -123,6 +123,6 @@ def test_nodes_get_their_kernels_from_the_driver(corpus, clean_files, tmp_path):
         flags = ["--address", cluster.address, "--workers", 2, "--split-size", "99kB"]
         run_cli("train", corpus, "--vocab-size", 500, "-o", tmp_path / "out", *flags, env=driver)
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert run_facts(tmp_path / "out")["engine"] == "ray"
+    assert run_record(tmp_path / "out")["engine"] == "ray"
     assert any(tmp_path.glob("head/*.bin"))
     assert any(tmp_path.glob("first/*.bin")) or any(tmp_path.glob("second/*.bin"))

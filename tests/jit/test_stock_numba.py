@@ -3,7 +3,7 @@
 import os
 
 import kernel_tests
-from helpers import run_cli, run_facts, running_cluster, tokenizer_files
+from helpers import run_cli, run_record, running_cluster, tokenizer_files
 
 # Compiling takes most of the time, so each long test of training keeps to one rule for ties.
 SKIPPED = ["every_cut", "derived_cuts", "tiny_bounds and largest", "naive_trainer and smallest"]
@@ -26,7 +26,7 @@ def test_a_run_on_ray_gives_the_same_files(corpus, clean_files, tmp_path, monkey
         flags = ["--vocab-size", 500, "--address", cluster.address, "--workers", 1]
         run_cli("train", corpus, "-o", tmp_path / "out", *flags)
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert run_facts(tmp_path / "out")["engine"] == "ray"
+    assert run_record(tmp_path / "out")["engine"] == "ray"
     assert [entry.name.partition("-")[0] for entry in tmp_path.glob("cache/*.bin")] == ["classes"]
 
 

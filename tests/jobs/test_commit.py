@@ -21,7 +21,7 @@ from ray_bpe.storage import lease, requests
 from ray_bpe.storage.drivers.base import Driver
 
 import stores
-from helpers import CLI, END, run_facts, stored_counts, tokenizer_files, wait_until
+from helpers import CLI, END, run_record, stored_counts, tokenizer_files, wait_until
 
 
 def run(command, *more):
@@ -300,7 +300,7 @@ def test_our_own_folders_are_no_input(inputs, here):
     run("tokenize old in --layout parquet -o in/shards")
     run("prune old --input in --vocab-size 300 -o in/pruned")
     run("train", inputs, "--vocab-size", 300, "-o", "in/t2")
-    assert run_facts("in/t2")["bytes"] == (here / "a.txt").stat().st_size + len("text")
+    assert run_record("in/t2")["bytes"] == (here / "a.txt").stat().st_size + len("text")
 
 
 def test_a_repository_gets_one_commit_of_the_tokenizer_alone():

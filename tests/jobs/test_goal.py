@@ -16,7 +16,7 @@ from ray_bpe.errors import RayBpeError
 from ray_bpe.pretokenize.patterns import PRESETS
 
 from format_cases import TEXTS, huggingface_of
-from helpers import END, ROOT, run_cli, run_facts, tokenizer_files
+from helpers import END, ROOT, run_cli, run_record, tokenizer_files
 
 CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -137,7 +137,7 @@ def test_files_left_out_for_one_reason_share_a_warning(folder, caplog):
 def test_digits_grouped_from_the_right_are_exported(folder):
     grouping = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\P{N}+"
     ours, text = train("--regex", grouping), "a 1234567 12"
-    assert run_facts("out")["not_written"] == {}
+    assert run_record("out")["not_written"] == {}
     assert huggingface_of(folder / "out").encode(text).ids == ours.encode(text)
     assert regex.findall(ours.pattern, text) == ["a ", "1", "234", "567", " ", "12"]
 
@@ -175,7 +175,7 @@ def test_settings_for_the_files_alone_are_noticed_and_learn_nothing_again(folder
         with pytest.raises(RayBpeError, match="holds another tokenizer"):
             run(*again, *flags)
         run(*again, *flags, "--overwrite")
-        assert run_facts("out")["rounds"] == 0
+        assert run_record("out")["rounds"] == 0
     (folder / "chat.jinja").write_text("edited")
     with pytest.raises(RayBpeError, match="holds another tokenizer"):
         run(*again, *flags)
@@ -232,7 +232,7 @@ def test_an_extension_on_ray_has_the_same_files(old, cluster):
     flags = ["train", "corpus.txt", "new.txt", "--from", "old", "--add", 50, "--split-size", 2000]
     run(*flags, "-o", "threads")
     run_cli(*flags, "-o", "ray", "--address", cluster.address)
-    assert run_facts("ray")["engine"] != run_facts("threads")["engine"]
+    assert run_record("ray")["engine"] != run_record("threads")["engine"]
     assert tokenizer_files("ray") == tokenizer_files("threads")
 
 

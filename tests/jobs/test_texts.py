@@ -13,7 +13,7 @@ import ray_bpe
 from ray_bpe import RayBpeError
 
 import naive
-from helpers import END, run_facts, spelled, stored_counts, tokenizer_files
+from helpers import END, run_record, spelled, stored_counts, tokenizer_files
 from tabular import save
 from texts import PATTERNS, hard_text
 
@@ -74,7 +74,7 @@ def test_hugging_face_datasets_with_their_views_and_transforms(counted):
 def test_the_files_are_those_of_the_same_corpus(real_documents, clean_files, tmp_path):
     ray_bpe.train(texts=iter(real_documents), vocab_size=500, output=tmp_path / "out")
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert run_facts(tmp_path / "out")["sources"]["texts"]["documents"] == len(real_documents)
+    assert run_record(tmp_path / "out")["sources"]["texts"]["documents"] == len(real_documents)
 
 
 def test_without_an_output_nothing_is_left(tmp_path):
@@ -108,7 +108,7 @@ def test_the_same_texts_are_recognised_however_they_were_divided(tmp_path, rng, 
     assert len(list(checkpoint.glob("counts/*/*.parquet"))) > 1
     assert stored_counts(checkpoint) == count(texts)
     resumed = ray_bpe.train(counts=checkpoint, overwrite=True, **settings)
-    assert (resumed.merges, run_facts(tmp_path / "out")["rounds"]) == (first.merges, 0)
+    assert (resumed.merges, run_record(tmp_path / "out")["rounds"]) == (first.merges, 0)
     with pytest.raises(RayBpeError, match="overwrite"):
         ray_bpe.train(texts=[texts[0].replace("a", "b", 1), *texts[1:]], **settings)
 
@@ -175,4 +175,4 @@ ray_bpe.count(texts=dataset, where={"n": {"min": 100}}, output="counts")
     assert "texts has no column 'body'" in result.stdout
     assert stored_counts(tmp_path / "counts") == count(r["text"] for r in records[100:])
     ray_bpe.train(counts=tmp_path / "counts", vocab_size=260, output=tmp_path / "out")
-    assert run_facts(tmp_path / "out")["sources"]["texts"]["filtered_records"] == 100
+    assert run_record(tmp_path / "out")["sources"]["texts"]["filtered_records"] == 100

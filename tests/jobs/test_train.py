@@ -12,7 +12,7 @@ from ray_bpe import RayBpeError
 from ray_bpe.formats.vocabulary import unspell
 
 import naive
-from helpers import END, run_facts, spelled, tokenizer_files
+from helpers import END, run_record, spelled, tokenizer_files
 from texts import PATTERNS, hard_text
 
 
@@ -128,7 +128,7 @@ def test_unicode_units_equal_the_library_trainer(ratio, cutoff, text_file, tmp_p
         found = ray_bpe.load(output)
         assert list(found.vocab)[:-1] == list(expected.vocab)[1:]
         assert spelled(found) == spelled(expected)
-    assert (run_facts(output)["rounds"], run_facts(output)["splits_counted"]) == (0, 0)
+    assert (run_record(output)["rounds"], run_record(output)["splits_counted"]) == (0, 0)
 
 
 def test_the_same_run_is_recognised_and_another_is_not_replaced(text_file, tmp_path, caplog):
@@ -178,7 +178,7 @@ def test_an_output_within_the_input_folder_is_not_input(text_file, tmp_path):
     text_file("abab")
     for _ in range(2):
         ray_bpe.train(tmp_path, vocab_size=258, output=tmp_path / "out")
-    assert run_facts(tmp_path / "out")["bytes"] == 4
+    assert run_record(tmp_path / "out")["bytes"] == 4
 
 
 def test_any_fsspec_url(text_file):
@@ -188,7 +188,7 @@ def test_any_fsspec_url(text_file):
 
 def test_run_json_holds_the_facts(corpus, real_documents, tmp_path):
     ray_bpe.train(corpus, vocab_size=400, output=tmp_path / "out")
-    facts = run_facts(tmp_path / "out")
+    facts = run_record(tmp_path / "out")
     assert facts["bytes"] == len("".join(real_documents).encode())
     assert facts["documents"] == len(real_documents)
     assert facts["settings"]["vocab_size"] == [400]
@@ -201,7 +201,7 @@ def test_inputs_within_the_output_folder_are_input(text_file, tmp_path):
     text_file("abab")
     for sizes in ("258,259", "260,261"):
         ray_bpe.train(f"{tmp_path}/../{tmp_path.name}", vocab_size=sizes, output=tmp_path)
-    assert run_facts(tmp_path / "261")["bytes"] == 4
+    assert run_record(tmp_path / "261")["bytes"] == 4
 
 
 def test_an_output_named_like_a_glob_deletes_nothing_else(text_file):

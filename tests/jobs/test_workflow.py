@@ -13,7 +13,7 @@ import ray_bpe
 from ray_bpe import RayBpeError
 
 import naive
-from helpers import END, run_facts, spelled, stored_counts, tokenizer_files
+from helpers import END, run_record, spelled, stored_counts, tokenizer_files
 from texts import PATTERNS
 
 
@@ -121,7 +121,7 @@ def test_a_mix_of_stored_counts_is_the_one_reported(mix, share_of_b, two, tmp_pa
     found = ray_bpe.train(
         counts=tmp_path / "counts", sources=named, vocab_size=297, output=tmp_path / "out"
     )
-    used = run_facts(tmp_path / "out")["sources"]
+    used = run_record(tmp_path / "out")["sources"]
     inventory = Counter()
     for name, words in counts.items():
         inventory.update({word: n * used[name]["multiplier"] for word, n in words.items()})
@@ -140,7 +140,7 @@ def test_a_new_mix_reuses_the_checkpoint(two, tmp_path):
             sources=sources, vocab_size=280, output=tmp_path / "o", overwrite=True
         )
         assert found.merges == ray_bpe.train(sources=sources, vocab_size=280).merges
-        assert run_facts(tmp_path / "o")["splits_counted"] == (2 if weight == 1 else 0)
+        assert run_record(tmp_path / "o")["splits_counted"] == (2 if weight == 1 else 0)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from ray_bpe.runtime.host import Place
 from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.token_shards.worker import TokenizingWorker
 
-from helpers import run_facts, tokenizer_files
+from helpers import run_record, tokenizer_files
 
 METHODS = {
     "count": CountWorker,
@@ -41,7 +41,7 @@ def run(corpus, clean_files, tmp_path):
         settings = {"vocab_size": 500, "split_size": "100kB", "workers": 2} | more
         ray_bpe.train(corpus, output=tmp_path / "out", **settings)
         assert tokenizer_files(tmp_path / "out") == clean_files
-        return run_facts(tmp_path / "out")
+        return run_record(tmp_path / "out")
 
     return run
 

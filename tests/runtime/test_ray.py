@@ -16,7 +16,7 @@ from helpers import (
     CLI,
     SMALL_NODE,
     run_cli,
-    run_facts,
+    run_record,
     running_cluster,
     tokenizer_files,
     wait_until,
@@ -75,7 +75,7 @@ assert ray.is_initialized()
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
     ray_bpe.train(path, output=tmp_path / "threads", **settings)
     assert tokenizer_files(tmp_path / "ray") == tokenizer_files(tmp_path / "threads")
-    assert (run_facts(tmp_path / "ray")["engine"], run_facts(tmp_path / "ray")["workers"]) == (
+    assert (run_record(tmp_path / "ray")["engine"], run_record(tmp_path / "ray")["workers"]) == (
         "ray",
         3,
     )

@@ -19,7 +19,7 @@ import s3fs
 import yaml
 from moto.server import ThreadedMotoServer
 
-from helpers import CLI, END, ROOT, run_cli, run_facts, tokenizer_files
+from helpers import CLI, END, ROOT, run_cli, run_record, tokenizer_files
 from submit_servers import Gate, RayCluster, fetch, kill_trees, wait_for
 
 KEYS = {
@@ -199,7 +199,7 @@ def test_a_job_on_s3_outlives_a_node(
     assert "A worker was lost" in log
     result = download(s3, output, tmp_path)
     assert tokenizer_files(result) == clean_files
-    facts = run_facts(result)
+    facts = run_record(result)
     assert (facts["workers_lost"], facts["splits_counted"]) == (1, EARLY_FILES + LATE_FILES)
     assert run_status(output, endpoint).startswith("done")
     assert {(method, path[:7]) for method, path in gate.requests} <= {
@@ -257,4 +257,4 @@ def test_plain_ray_job_submit(cluster, config, gate, s3, output, clean_files, tm
     ray_job("submit", cluster, "--runtime-env-json", installed, "--", *command)
     result = download(s3, output, tmp_path)
     assert tokenizer_files(result) == clean_files
-    assert run_facts(result)["engine"] == "ray"
+    assert run_record(result)["engine"] == "ray"
