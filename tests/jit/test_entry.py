@@ -123,10 +123,13 @@ def test_python_runs_while_a_kernel_does():
     assert True in seen
 
 
+PRINT = print  # Ray Data replaces the built-in one
+
+
 def test_a_kernel_that_needs_numbas_runtime_is_refused():
     @kernel
     def prints(number: int) -> None:
-        print(number)
+        PRINT(number)
 
     with pytest.raises(TypeError, match="only Numba's runtime has"):
         prints(1)
