@@ -72,7 +72,7 @@ def evaluate(
     named = [each if isinstance(each, Tokenizer) else os.fspath(each) for each in listed]
     # An argument that is left at its default gives way to the config file.
     settings |= {"parallel": parallel} if parallel else {}
-    settings |= {"min_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
+    settings |= {"rare_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
     with visible_log():
         spec = make_spec(EvalSpec, config, inputs=inputs, **settings)
         return _as_dict(Evaluate(spec, named).run())

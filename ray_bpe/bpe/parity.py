@@ -17,6 +17,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ray_bpe.bpe.coordinator_server import Shards
+from ray_bpe.bpe.core import coordinator
 from ray_bpe.bpe.core.chunk import Packing
 from ray_bpe.bpe.core.coordinator import Coordinator, Round, RoundStats, sum_arrays, sum_fragments
 from ray_bpe.bpe.core.history import History, Request
@@ -36,10 +37,6 @@ _FIRST_WINDOW_SIZE = 64
 _WINDOW_GROWTH = 4
 _PAIRS_PER_WANTED_MERGE = 3
 _SPARE_SHARE = 2  # a language's K allows for so many times its share of the steps so far
-# No threshold can divide a tie, so one may take this many budgets. Past that it goes a merge a
-# round, which is hopeless for a long one.
-_BUDGETS_FOR_A_WHOLE_TIE = 8
-_LONGEST_TIE_BY_SINGLE_MERGES = 1 << 16
 _NO_FRAGMENTS = Counts(Strings.of([]), np.empty(0, np.int64))
 
 
@@ -166,7 +163,8 @@ class InTurns:
             if window := self._fragments(request, hot, budget, stats):
                 return window
             if size == 1:
-                window = self._fragments(request, hot, _BUDGETS_FOR_A_WHOLE_TIE * budget, stats)
+                budget *= coordinator.BUDGETS_FOR_A_WHOLE_TIE
+                window = self._fragments(request, hot, budget, stats)
                 return window or self._bare_pairs(request, hot)
             self._narrowings.append(_Narrowing(_thresholds_of(hot), size))
 
@@ -204,7 +202,7 @@ class InTurns:
     def _bare_pairs(self, request: Request, hot: Sequence[Hot]) -> _Window:
         """Even the best pairs have too many fragments. Their exact counts still pick one merge."""
         longest = max(hot, key=lambda tie: len(tie.keys))
-        if min(len(longest.keys), request.wanted * 64) > _LONGEST_TIE_BY_SINGLE_MERGES:
+        if min(len(longest.keys), request.wanted * 64) > coordinator.LONGEST_TIE_BY_SINGLE_MERGES:
             raise ConfigError(
                 f"one language has {len(longest.keys):,} pairs with the count "
                 f"{longest.threshold.count}, too many to order in this memory: pass "

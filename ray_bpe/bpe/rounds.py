@@ -30,7 +30,7 @@ class _StoredMerges(msgspec.Struct, omit_defaults=True):
     turns: bytes = b""  # such integers too
 
 
-class Learned(NamedTuple):
+class Known(NamedTuple):
     merges: Merges = NO_MERGES
     turns: Int64s = NO_TURNS  # with parity, the log of whose turn each step was
 
@@ -48,7 +48,7 @@ class Rounds:
         self.stats: list[RoundStats] = []
         self._supervisor, self._bounds, self._progress = supervisor, bounds, progress
         self._checkpoint, self._fingerprint = checkpoint, fingerprint
-        self._known: dict[str, Learned] = {}
+        self._known: dict[str, Known] = {}
 
     @functools.cached_property
     def characters(self) -> Mapping[int, int]:
@@ -62,7 +62,7 @@ class Rounds:
         key = versioned.fingerprint(self._fingerprint, barred)
         file = self._checkpoint and self._checkpoint / "merges" / f"{key}.json"
         if key not in self._known:
-            self._known[key] = read_merges(file) if file else Learned()
+            self._known[key] = read_merges(file) if file else Known()
             if (resumed := len(self._known[key].merges)) > len(so_far):
                 log.info("Resuming: %s learned already.", plural(resumed, "merge"))
         known, turns = self._known[key]
@@ -72,7 +72,7 @@ class Rounds:
             merges, stats, turns = self._supervisor.call(CoordinatorServer.round, request)
             self.stats.append(stats)
             known = np.concatenate([so_far, merges])
-            self._known[key] = Learned(known, turns)
+            self._known[key] = Known(known, turns)
             if file:
                 _write_merges(file, self._known[key])
         self._progress.update(len(request.spellings) + len(known) - len(so_far))
@@ -82,18 +82,18 @@ class Rounds:
         return np.concatenate([NO_TURNS, *(known.turns for known in self._known.values())])
 
 
-def read_merges(file: Location) -> Learned:
+def read_merges(file: Location) -> Known:
     found = versioned.read_if_sound(file, "merges", VERSION, _StoredMerges)
     if found is None:
-        return Learned()
+        return Known()
     if hashlib.sha256(found.rows + found.turns).hexdigest() != found.sha256:
         log.warning("%s is damaged: its merges are learned again.", file)
-        return Learned()
+        return Known()
     rows, turns = (np.frombuffer(data, "<i8") for data in (found.rows, found.turns))
-    return Learned(rows.reshape(-1, 4), turns)
+    return Known(rows.reshape(-1, 4), turns)
 
 
-def _write_merges(file: Location, learned: Learned) -> None:
+def _write_merges(file: Location, learned: Known) -> None:
     rows, turns = (array.astype("<i8").tobytes() for array in learned)
     body = _StoredMerges(rows, hashlib.sha256(rows + turns).hexdigest(), turns)
     data = versioned.dump("merges", VERSION, body)

@@ -172,9 +172,9 @@ def _run(
         raise ConfigError("both --no-install and --wheels are given: keep one")
     (spec := spec_of(kind, given)).require(*kind.required, "output")
     check_portable(spec)
-    from ray_bpe.runtime.submission import Job
+    from ray_bpe.runtime.submission import SubmittedJob
 
-    job = Job(address)
+    job = SubmittedJob(address)
     with job.stopped_if_interrupted():
         with tempfile.TemporaryDirectory(prefix="ray_bpe-") as folder:
             pack(spec, Path(folder))

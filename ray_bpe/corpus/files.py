@@ -12,7 +12,7 @@ from ray_bpe.storage.drivers.base import Info, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.listing import expand
 from ray_bpe.storage.location import UNDECODED, Location
-from ray_bpe.storage.own_files import own_file_test
+from ray_bpe.storage.own_files import is_shard_to_read, own_file_test
 
 _COMPRESSIONS = {
     "gz": "gzip",
@@ -79,11 +79,10 @@ def list_files(
     formats = _FORMATS | _TABLES_IF_ASKED if names_fields else _FORMATS
     for url in urls:
         root = Location.of(url, options)
-        files = [
-            _describe(root.at(path), info, format, formats)
-            for path, info in expand(root, _MARKER).items()
-            if path == root.path or not is_own(root.at(path))
-        ]
+        found = expand(root, _MARKER)
+        paths = [path for path in found if path == root.path or not is_own(root.at(path))]
+        paths = paths or [path for path in found if is_shard_to_read(root.at(path), own_files)]
+        files = [_describe(root.at(path), found[path], format, formats) for path in paths]
         if not files:
             raise InputError(f"no file matches {root}: check the path")
         named += [(str(file.location), file) for file in _without_companions(files, root)]

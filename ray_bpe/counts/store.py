@@ -69,6 +69,9 @@ class SourceRecord(msgspec.Struct, frozen=True):
     def folder_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key not in _SETTINGS_IN_PARTS}
 
+    def is_within(self, other: "SourceRecord | None") -> bool:
+        return other is not None and other.settings == self.settings and other.urls >= self.urls
+
     def changes_from(self, old: "SourceRecord") -> list[str]:
         changes = [
             f"{key} was {old.settings.get(key)!r} and is {self.settings.get(key)!r}"
@@ -187,7 +190,7 @@ def read_index(root: Location) -> list[CountedSource] | None:
 class CountFolder(Output):
     """The output of `count`. Its workers write the count files, and the index is its record."""
 
-    kind = COUNTS
+    kind, rival = COUNTS, "model.json"
 
     def __init__(self, folder: Location, overwrite: bool, records: Sequence[SourceRecord]) -> None:
         super().__init__(folder, overwrite)
@@ -198,8 +201,8 @@ class CountFolder(Output):
         store, ours = Store(self.folder), {(r.name, r.fingerprint) for r in self._records}
         indexed = read_index(self.folder) or ()
         lost = [s.name for s in indexed if (s.name, s.fingerprint) not in ours]
-        files = {store.folder_of(record): record.urls for record in self._records}
-        lost += [old.name for at, old in store.records().items() if old.urls - files.get(at, set())]
+        now = {store.folder_of(record): record for record in self._records}
+        lost += [old.name for at, old in store.records().items() if not old.is_within(now.get(at))]
         return f"counts of {min(lost)!r} from other inputs or settings" if lost else None
 
     def publish(

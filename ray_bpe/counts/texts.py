@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,7 @@ from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import log, size_text
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
-from ray_bpe.runtime.base import Actor
+from ray_bpe.runtime.base import Actor, R
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
@@ -41,7 +41,6 @@ from ray_bpe.settings.running import RunOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
 
-R = TypeVar("R")
 NAME = "texts"  # of the argument, and of the source
 _TABLES_IN_MEMORY = 4  # a full table is copied thrice on its way out
 _REPORT_SECONDS = 5.0

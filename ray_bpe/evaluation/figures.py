@@ -7,8 +7,7 @@ import numpy as np
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
-from ray_bpe.evaluation.interface import Vocabulary, unreachable_ids
-from ray_bpe.evaluation.usage import Usage
+from ray_bpe.evaluation.usage import Usage, Vocabulary, unreachable_ids
 from ray_bpe.jit import Int64s
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.pretokenize.recipe import Recipe

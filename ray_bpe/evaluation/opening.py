@@ -14,8 +14,13 @@ import msgspec
 import numpy as np
 
 from ray_bpe.errors import ConfigError, FormatError, InputError
-from ray_bpe.evaluation.interface import AnyTokenizer, LoadedTokenizer, OwnTokenizer, Vocabulary
-from ray_bpe.evaluation.usage import Encoded
+from ray_bpe.evaluation.usage import (
+    AnyTokenizer,
+    Encoded,
+    LoadedTokenizer,
+    OwnTokenizer,
+    Vocabulary,
+)
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.found import Found
 from ray_bpe.formats.reading import locate, read_model

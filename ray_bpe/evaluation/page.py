@@ -15,8 +15,8 @@ import jinja2
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.evaluation.figures import Evaluated, Figures, Report
-from ray_bpe.evaluation.interface import Vocabulary
 from ray_bpe.evaluation.table import HEADINGS, cells, escaped, escaped_character, matrices, waste_of
+from ray_bpe.evaluation.usage import Vocabulary
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.logs import one_line, plural, size_text
 

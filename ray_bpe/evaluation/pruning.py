@@ -21,8 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.evaluation.interface import LoadedTokenizer, OwnTokenizer, Vocabulary
-from ray_bpe.evaluation.usage import Encoded, Usage
+from ray_bpe.evaluation.usage import Encoded, LoadedTokenizer, OwnTokenizer, Usage, Vocabulary
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.model import Merge, Model, text_of
 from ray_bpe.tokenizer.words import Alphabet, Words
@@ -68,9 +67,8 @@ class MergeTree(NamedTuple):
         """List ids in order of removal: those in too few documents, then any beyond the size."""
         counts, documents = formed.frequencies.tolist(), formed.document_frequencies.tolist()
         in_use = [i for i, token in enumerate(self.model.tokens) if token]
-        keys = {
-            i: (documents[i] >= min_documents, counts[i], -i) for i in {*in_use} - self.fixed_ids()
-        }
+        removable = {*in_use} - self.fixed_ids()
+        keys = {i: (documents[i] >= min_documents, counts[i], -i) for i in removable}
         built_on = Counter(operand for pair in self.operands.values() for operand in pair)
         leaves = sorted(key for i, key in keys.items() if not built_on[i])
         removed: list[int] = []

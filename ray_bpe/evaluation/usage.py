@@ -1,11 +1,12 @@
-"""Sums of what a tokenizer made of some text, which are the same for any splits.
+"""What `eval` asks of any tokenizer, and sums of its answers, which are the same for any splits.
 
 A cut may fall within a document or a word, which both sides then count. So a `Usage` remembers its
 first and last document, and adding two in the corpus's order takes off what was counted twice.
 """
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
+from ray_bpe.pretokenize.pieces import AddedToken
+from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.tokenizer.encoder import Encoder
+from ray_bpe.tokenizer.model import Model, text_of
 
 # Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
 _IS_SPACE = np.zeros(0x110000, np.uint8)
@@ -123,3 +128,75 @@ def _count_words(data: Bytes, offsets: Int64s, is_space: Bytes) -> int:
             words += after_space > is_space[code]
             after_space = is_space[code]
     return words
+
+
+class Vocabulary(NamedTuple):
+    kind: str  # "BPE" for the tokenizers that we run ourselves
+    tokens: Sequence[bytes]  # by id; b"" marks an id that is not in use
+    specials: Collection[str]
+    special_ids: Collection[int]  # no text is meant to give these
+    unknown_id: int | None
+    model: Model | None = None  # of a tokenizer that we run ourselves
+
+
+class LoadedTokenizer(NamedTuple):
+    """A tokenizer ready to encode. It finds no special tokens: they are taken out before."""
+
+    encode: Callable[[Strings], Encoded]
+    # These say where a document may be cut. With no recipe, the tokenizer needs whole documents.
+    recipe: Recipe | None = None
+    added: Sequence[AddedToken] = ()
+
+
+class AnyTokenizer(Protocol):
+    """A tokenizer is pickled to reach the workers, and is started there."""
+
+    def vocabulary(self) -> Vocabulary: ...
+
+    def start(self, cache_bytes: int) -> LoadedTokenizer: ...
+
+
+class OwnTokenizer(NamedTuple):
+    model: Model
+
+    def vocabulary(self) -> Vocabulary:
+        model = self.model
+        special_ids = set(model.specials.values()) - set(model.ordinary_tokens().values())
+        return Vocabulary("BPE", model.tokens, model.specials, special_ids, model.unknown_id, model)
+
+    def start(self, cache_bytes: int) -> LoadedTokenizer:
+        encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
+        separator, tokens = encoder.pretokenizer.separator, Strings.of(self.model.tokens)
+
+        def encode(texts: Strings) -> Encoded:
+            ids, offsets = encoder.encode_each(texts)
+            prepared = separator.separate(texts).strings if separator.changes_text else texts
+            round_trips = np.array_equal(tokens.concatenate(ids), prepared.joined())
+            changes_text = not np.array_equal(prepared.joined(), texts.joined())
+            return Encoded(ids, offsets, round_trips, changes_text)
+
+        return LoadedTokenizer(encode, self.model.recipe, separator.tokens)
+
+
+def unreachable_ids(model: Model) -> list[int]:
+    """List the tokens that no text can give, whatever the recipe lets through.
+
+    Merges make a token within a word only if they make it from its own bytes alone.
+    """
+    named_ids = set(model.named.values())
+    ordinary = {t: i for t, i in model.ordinary_tokens().items() if i not in named_ids}
+    possible = {token: i for token, i in ordinary.items() if _fits_in_text(token)}
+    # Unicode units spell only whole characters, and a whole word needs no merges.
+    tried = {t: i for t, i in possible.items() if model.unit == "byte" or text_of(t)}
+    tried = {} if model.whole_words else tried
+    found = Encoder(model, warns=False).merge(Strings.of(tried)).as_strings().to_list()
+    results = zip(tried.values(), found, strict=True)
+    unmade = (i for i, ids in results if ids != np.int32(i).tobytes())
+    return sorted({*ordinary.values()} - {*possible.values()} | {*unmade})
+
+
+def _fits_in_text(token: bytes) -> bool:
+    """Tell whether valid UTF-8 can hold these bytes, by completing the characters at their ends."""
+    rest = token.lstrip(bytes(range(0x80, 0xC0)))
+    endings = (byte * count for count in range(4) for byte in (b"\x80", b"\xbf"))
+    return len(token) - len(rest) <= 3 and any(text_of(rest + end) is not None for end in endings)

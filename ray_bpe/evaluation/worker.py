@@ -12,8 +12,7 @@ from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment, Split, SplitTask
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
-from ray_bpe.evaluation.interface import AnyTokenizer
-from ray_bpe.evaluation.usage import Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import TEXT

@@ -36,9 +36,8 @@ def entries_of(model: Model) -> list[Entry]:
         Entry(id=i, **token._asdict())
         for token, i in zip(model.added_tokens(), model.named.values(), strict=True)
     ]
-    return sorted(
-        entries, key=lambda e: (e.id, e.content.encode() != model.tokens[e.id], e.content)
-    )
+    tokens = model.tokens
+    return sorted(entries, key=lambda e: (e.id, e.content.encode() != tokens[e.id], e.content))
 
 
 def can_share_id(text: str) -> bool:

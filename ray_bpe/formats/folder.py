@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ray_bpe.errors import FormatError, PassingStorageError, StorageError
+from ray_bpe.errors import ConfigError, FormatError, PassingStorageError, StorageError
 from ray_bpe.storage import versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.location import Location
@@ -32,7 +32,7 @@ class RunRecord(msgspec.Struct):
 
 
 class TokenizerFiles(Output):
-    kind, is_small = TOKENIZER, True
+    kind, is_small, rival = TOKENIZER, True, "_counts.json"
     main_files = ("model.json", "tokenizer.json", "vocab.json", "tokenizer.tiktoken")
 
 
@@ -44,6 +44,11 @@ class TokenizerFolder(TokenizerFiles):
         super().__init__(folder, overwrite)
         self._fingerprint, name = fingerprint, "chat_template.jinja"
         self._spared = {name} if str(template) == str(folder / name) else set()
+
+    def refuse_source(self, file: Location) -> None:
+        """A run that fails as it writes would leave neither its source nor its result."""
+        if file.parent.real_url == self.folder.real_url:
+            raise ConfigError(f"{self.folder} holds the tokenizer to start from: change --output")
 
     def present(self, below: str = "") -> set[str]:
         return super().present(below) - self._spared

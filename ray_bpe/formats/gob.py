@@ -124,9 +124,7 @@ def _what_go_would_misread(model: Model) -> str | None:
     if model.whole_words:
         return "encodes by merges alone, and this vocabulary needs more: choose another format"
     if model.tokens[:FIRST_MERGE_ID] != byte_tokens("raw"):
-        return (
-            "gives each byte its value as id: train with the raw alphabet and special tokens last"
-        )
+        return "gives each byte its value as id: use the raw alphabet and special tokens last"
     if len(model.specials) != 1:
         return "knows one special token, the end token: train with exactly one"
     results = sorted(rules_of(model).values())

@@ -6,6 +6,7 @@ Its files are known before the folder is looked at, so their content stands in f
 import contextlib
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
@@ -42,6 +43,7 @@ def convert(
         others = _present_formats(Export(export.model), home) if is_edited else {}
         output = _Converted(dest, overwrite, files | others, replaces_its_source=True)
     else:
+        _refuse_preferred(dest, row)
         alike = _present_formats(Export(export.model), dest)
         output = _Converted(dest, overwrite, files, alike)
     output.check()
@@ -94,6 +96,15 @@ def _present_formats(export: Export, folder: Location) -> dict[str, bytes]:
         with contextlib.suppress(FormatError):
             files |= export.render(row) if names.intersection(row.files) else {}
     return files
+
+
+def _refuse_preferred(folder: Location, format: Format) -> None:
+    """A file that is not ours to delete must not be loaded in place of the new ones."""
+    names = (row.named for row in FORMATS.values())
+    preferred = "|".join(takewhile(format.named.__ne__, names))
+    for file in folder.children():
+        if re.fullmatch(preferred, file.name) and not re.fullmatch(TOKENIZER.files, file.name):
+            raise ConfigError(f"loading {folder} would open {file.name}: name another folder")
 
 
 def _is_one_file(dest: Location, format: Format) -> bool:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from ray_bpe.corpus.splits import Split, whole_files
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.figures import Report, evaluated
-from ray_bpe.evaluation.interface import OwnTokenizer
 from ray_bpe.evaluation.opening import open_tokenizers
 from ray_bpe.evaluation.page import render_page, samples_of
+from ray_bpe.evaluation.usage import OwnTokenizer
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.specs import FEW_DOCUMENTS, EvalSpec
+from ray_bpe.settings.specs import EvalSpec
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
@@ -37,11 +37,8 @@ class Evaluate(Measuring[EvalSpec, Report]):
     def plan(self) -> Sequence[Output]:
         if not self._given:
             raise ConfigError("there is no tokenizer to evaluate: give one or more")
-        page = self.to_write(self.spec.html) if self.spec.html else None
-        if page and page.is_folder():
-            raise ConfigError(f"{page} is a folder: give --html a file's name, such as report.html")
-        is_report = page and _TITLE in (page.start_if_present(1000) or _TITLE)
-        self.plan_sources(re.escape(str(page)) if is_report else None)
+        page = _replaceable(self.to_write(self.spec.html)) if self.spec.html else None
+        self.plan_sources(re.escape(str(page)) if page else None)
         if self.spec.parallel and len(self.sources) < 2:
             raise ConfigError("--parallel compares translations: give each as its own --input")
         stored = [self.to_read(each) for each in self._given if isinstance(each, str)]
@@ -49,14 +46,12 @@ class Evaluate(Measuring[EvalSpec, Report]):
         self.plan_tokenizers(
             [next(opened) if isinstance(t, str) else OwnTokenizer(t._model) for t in self._given]
         )
-        self._output = page and OneFile(page, overwrite=True)
-        if page and not is_report:
-            self._refuse_input(page, stored)
+        self._output = page and OneFile(page)
         return [self._output] if self._output else []
 
     def commit(self, made: Usages) -> Report:
         names = (redact(each) if isinstance(each, str) else repr(each) for each in self._given)
-        few, parallel = self.spec.min_documents or FEW_DOCUMENTS, self.spec.parallel
+        few, parallel = self.spec.rare_documents, self.spec.parallel
         tokenizers = [
             evaluated(name, vocabulary, usages, min_documents=few, parallel=parallel)
             for name, vocabulary, usages in zip(names, self.vocabularies, made, strict=True)
@@ -71,12 +66,6 @@ class Evaluate(Measuring[EvalSpec, Report]):
             log.info("Wrote %s", self._output.file)
         return report
 
-    def _refuse_input(self, page: Location, tokenizers: Sequence[Location]) -> None:
-        inputs = [file.location for source in self.sources.values() for file in source.files]
-        in_tokenizer = page.parent.real_url in (tokenizer.real_url for tokenizer in tokenizers)
-        if in_tokenizer or page.real_url in (file.real_url for file in (*inputs, *tokenizers)):
-            raise ConfigError(f"{page} is an input, which the page would replace: change --html")
-
     def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
         meters = [Meter(each, self.separators, self.allowance) for each in self.tokenizers]
@@ -86,3 +75,12 @@ class Evaluate(Measuring[EvalSpec, Report]):
             texts = list(map(Strings.of_text, found))
             samples[name] = [[meter.encode(t).ids.tolist() for t in texts] for meter in meters]
         return render_page(report, self.vocabularies, samples)
+
+
+def _replaceable(page: Location) -> Location:
+    """Only an earlier report is replaced. A link stays, and what it leads to is written."""
+    if (info := page.info()) and info["type"] != "file":
+        raise ConfigError(f"{page} is not a file: give --html a file's name, such as report.html")
+    if _TITLE not in (page.start_if_present(1000) or _TITLE):
+        raise ConfigError(f"{page} is no report, and the page would replace it: change --html")
+    return page.at(page.real_url) if page.is_local else page

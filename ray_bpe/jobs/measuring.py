@@ -8,8 +8,7 @@ from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import check_totals
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation.interface import AnyTokenizer
-from ray_bpe.evaluation.usage import Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
 from ray_bpe.jobs.lifecycle import Job, S
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ray_bpe.counts import mix
+from ray_bpe.counts.parts import version_of
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.pruning import MergeTree, without
 from ray_bpe.evaluation.usage import Usage
@@ -29,10 +30,6 @@ class Prune(Measuring[PruneSpec, Model]):
     def plan(self) -> Sequence[Output]:
         spec, output = self.spec, self.to_write(self.spec.output)
         found = locate(tokenizer := self.to_read(spec.tokenizer), None)
-        if found.file.parent.real_url == output.real_url:
-            raise ConfigError(
-                f"{output} holds the tokenizer to prune, which would be lost: change --output"
-            )
         # Where a file stores its special tokens, others only separate documents, and get no id.
         given = replace(spec, special_tokens=None) if found.stores(Features.SPECIALS) else spec
         self._tree = MergeTree.of(old := read_given(tokenizer, given))
@@ -44,13 +41,14 @@ class Prune(Measuring[PruneSpec, Model]):
         self.plan_sources(own_files.TOKENIZER.below(output), used)
         mix.check_shares(used, list(self.sources))
         inputs = [
-            (reading.stored_settings(), [(str(f.location), f.size, f.stamp) for f in files])
-            for _, files, reading in self.sources.values()
+            (source.name, reading.stored_settings(), list(map(version_of, files)))
+            for source, files, reading in self.sources.values()
         ]
         weighting = mix.weighting(used, spec.temperature)
         rules = self._size, spec.min_documents, self.separators, weighting
         fingerprint = versioned.fingerprint(native.render(Export(old)), inputs, rules)
         self._output = TokenizerFolder(output, spec.overwrite, fingerprint)
+        self._output.refuse_source(found.file)
         self._is_done = self._output.is_done()
         return [] if self._is_done else [self._output]
 

@@ -90,9 +90,8 @@ class ParityStage(Stage):
             for s in languages
             if s.parity_text
         )
-        plain = replace(
-            spec.as_group(CountSpec), sources=texts, format=None, text_field="text", where=()
-        )
+        counting = spec.as_group(CountSpec)
+        plain = replace(counting, sources=texts, format=None, text_field="text", where=())
         parallel = find_sources(plain, (), goal.pretokenizer, store, own_urls)[0] if texts else []
         self.corpora += parallel
         versions = [corpus.record.fingerprint for corpus in parallel]

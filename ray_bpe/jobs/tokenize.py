@@ -1,20 +1,137 @@
-"""`ray-bpe tokenize`: a corpus as shards of token ids. Only missing or damaged ones are made."""
+"""`ray-bpe tokenize`: a corpus as shards of token ids. Only missing or damaged ones are made.
 
+The corpus is divided into splits of `shard_size` stored bytes, and each split makes its own shards.
+So no shard waits for the text before it, and none depends on which worker makes it, or when.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import partial
 
-from ray_bpe.corpus.sources import list_whole_sources
+from ray_bpe.corpus.files import no_fields_error
+from ray_bpe.corpus.sources import Listed, list_whole_sources
+from ray_bpe.corpus.splits import Split, make_splits, segments_of
+from ray_bpe.corpus.totals import Totals, check_totals
+from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.formats.reading import read_given
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.logs import log, plural
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.specs import TokenizeSpec
-from ray_bpe.storage import own_files
+from ray_bpe.storage import own_files, versioned
 from ray_bpe.storage.commit import Output
+from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
-from ray_bpe.token_shards.folder import Manifest, ShardFolder
-from ray_bpe.token_shards.plan import Plan
-from ray_bpe.token_shards.worker import Outcome, TokenizingWorker
+from ray_bpe.token_shards.documents import Rules
+from ray_bpe.token_shards.folder import (
+    Manifest,
+    Receipt,
+    ShardFolder,
+    SourceTotals,
+    TokenizerRecord,
+)
+from ray_bpe.token_shards.layouts import LAYOUTS
+from ray_bpe.token_shards.worker import Outcome, Packing, Task, TokenizingWorker
+from ray_bpe.tokenizer.model import Model
+
+_DEFAULT_SPLITS = 16
+_SMALLEST_DEFAULT_SHARD, _LARGEST_DEFAULT_SHARD = 16_000_000, 256_000_000
+_SMALLEST_SPLIT = 64_000
+
+
+class Plan:
+    def __init__(self, spec: TokenizeSpec, model: Model, sources: Sequence[Listed]) -> None:
+        assert spec.layout and spec.tokenizer
+        name = redact(spec.tokenizer)
+        _check_has_fields(sources, spec.keep)
+        self._tokenizer = TokenizerRecord.of(name, model)
+        eos_id = None if spec.no_eos else _eos_id(model, spec.eos_token)
+        self.rules = Rules(model, eos_id, spec.match_specials, spec.keep)
+        id_type = LAYOUTS[spec.layout].id_type(len(model.tokens), spec.id_bits)
+        size = spec.shard_size or _default_shard_size(sources)
+        stored_name = name if spec.layout == "datatrove" else ""
+        self.packing = Packing(spec.layout, id_type.name, size // id_type.itemsize, stored_name)
+        settings = versioned.fingerprint(
+            self._tokenizer.digest,
+            Pretokenizer(model.recipe, model.added_tokens()).stored_settings(),
+            self.rules[1:],
+            self.packing,
+        )
+        self.tasks = _tasks(sources, max(size, _SMALLEST_SPLIT), settings)
+        self.fingerprint = versioned.fingerprint([task.fingerprint for task in self.tasks])
+
+    def manifest(self, receipts: Sequence[Receipt]) -> Manifest:
+        """`receipts` has one for each task. A source with no text is refused."""
+        sources = {task.source: SourceTotals(0, 0, 0, Totals()) for task in self.tasks}
+        for task, receipt in zip(self.tasks, receipts, strict=True):
+            source = sources[task.source]
+            source.shards += len(receipt.shards)
+            source.documents += receipt.totals.documents
+            source.tokens += sum(shard.tokens for shard in receipt.shards)
+            source.text += receipt.totals
+        for name, source in sources.items():
+            check_totals(name, source.text)
+        return Manifest(
+            fingerprint=self.fingerprint,
+            tokenizer=self._tokenizer,
+            layout=self.packing.layout,
+            dtype=self.packing.id_type,
+            eos_id=self.rules.eos_id,
+            documents=sum(source.documents for source in sources.values()),
+            tokens=sum(source.tokens for source in sources.values()),
+            sources=sources,
+            shards=[shard for receipt in receipts for shard in receipt.shards],
+        )
+
+
+def _eos_id(model: Model, given: str | None) -> int:
+    only = next(iter(model.specials)) if len(model.specials) == 1 else None
+    token, named = given or model.roles.get("eos_token") or only, model.named
+    if token is None:
+        count = len(model.specials) or "no"
+        raise ConfigError(
+            f"the tokenizer has {count} special tokens, and none is known as its EOS: name the one "
+            "that ends a document with --eos-token, or pass --no-eos"
+        )
+    if token not in named:
+        remedy = did_you_mean(token, named) if named else "give it with --special too"
+        raise ConfigError(f"the tokenizer has no special token {token!r}; {remedy}")
+    return named[token]
+
+
+def _check_has_fields(sources: Sequence[Listed], keep: Sequence[str]) -> None:
+    plain = (file for source in sources for file in source.files if file.format == "text")
+    if keep and (file := next(plain, None)):
+        raise no_fields_error("--keep", file)
+
+
+def _default_shard_size(sources: Sequence[Listed]) -> int:
+    """Smaller for a small corpus, so that several workers can share it."""
+    size = sum(file.size for source in sources for file in source.files) // _DEFAULT_SPLITS
+    return min(max(size, _SMALLEST_DEFAULT_SHARD), _LARGEST_DEFAULT_SHARD)
+
+
+def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
+    # With no bound on its names, a split does not depend on where the corpus lies.
+    splits = [
+        (source.name, split)
+        for source, files, reading in sources
+        for split in make_splits(segments_of(files, reading, size), reading, size, math.inf)
+    ]
+    digits = max(5, len(str(len(splits))))
+    return [
+        Task(split, f"{number:0{digits}}", source, _fingerprint(settings, source, split))
+        for number, (source, split) in enumerate(splits)
+    ]
+
+
+def _fingerprint(settings: str, source: str, split: Split) -> str:
+    segments = [
+        (str(file.location), file.size, file.stamp, file.format, file.compression, start, end)
+        for file, start, end, *_ in split.segments
+    ]
+    return versioned.fingerprint(settings, source, split.reading, segments)
 
 
 class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):

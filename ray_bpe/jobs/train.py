@@ -2,6 +2,8 @@
 
 files ─▶ splits ─▶ pretokens ─▶ count files ─▶ shards ─▶ rounds ─▶ merges ─▶ tokenizer
 └─── plan ────┘    └──────── count ───────┘    └─────── learn ──────────┘    └ commit ┘
+
+`Job.run` calls `plan`, `work` and `commit` in turn. `_run_stage` is the heart of it.
 """
 
 import gc
@@ -21,7 +23,7 @@ from ray_bpe.counts.sources import useful_workers
 from ray_bpe.counts.store import Store
 from ray_bpe.formats.export import warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
-from ray_bpe.formats.reading import read_model
+from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.jobs.stages import ParityStage, Stage, SuperwordStage
@@ -70,6 +72,8 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
             size: TokenizerFolder(place, spec.overwrite, self._fingerprint(size), template)
             for size, place in places.items()
         }
+        for folder in self._folders.values() if (old := spec.from_tokenizer or spec.like) else ():
+            folder.refuse_source(locate(self.to_read(old), None).file)
         done = [size for size, folder in self._folders.items() if folder.is_done()]
         for size in done:
             log.info("%s already holds the result of these inputs and settings.", places[size])
@@ -79,6 +83,7 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
         return [folder for size, folder in self._folders.items() if size not in done]
 
     def work(self) -> dict[int, Learned]:
+        """Without superwords, every size is early: one that the first stage reaches."""
         goal, sizes = self._goal, self._sizes
         early = {size for size in sizes if size <= goal.ordinary_size}
         late = [size for size in sizes if size not in early]
@@ -96,11 +101,11 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
 
     def _run_stage(self, stage: Stage, sizes: list[int]) -> Iterator[tuple[int, Learned]]:
         spec, goal, allowance = self.spec, stage.goal, stage.limited(self.allowance)
-        make = partial(ShardServer, goal.pretokenizer, allowance)
+        make = partial(ShardServer, goal.pretokenizer, allowance)  # a `CountWorker` that can merge
         with self.workers(make, useful_workers(stage.corpora, stage.stored)) as pool:
             counting = Counting(stage.corpora, stage.store, pool, spec.checkpoint_interval)
-            counts = LoadedCounts(counting, stage.stored, pool)
-            shards = ShardSupervisor(pool, counts, goal.whole_words, stage.layout)
+            counts = LoadedCounts(counting, stage.stored, pool)  # these, and any of `--counts`
+            shards = ShardSupervisor(pool, counts, goal.whole_words, stage.layout)  # idle for now
 
             # Files are divided into splits. A worker (`CountWorker.count`) reads a split's bytes as
             # documents, cuts those into pretokens and tallies them. It saves its tally as count
@@ -112,7 +117,7 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
             mix = Mix(spec.sources, {name: totals[name] for name in stage.names}, spec.temperature)
             counts.multipliers = dict.fromkeys(totals, 1) | mix.multipliers
 
-            # For the first round, each worker (`ShardServer.load`) sums one range of hashes from
+            # When a round is first asked for, each worker (`ShardServer.load`) sums a hash range of
             # all count files: its shard of words. In a round (`Coordinator.round`), shards report
             # their most frequent pairs, and send the fragments of words that hold those. The
             # coordinator merges within them as the textbook does. Each round's merges are stored.

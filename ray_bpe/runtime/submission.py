@@ -27,7 +27,7 @@ class _Client(JobSubmissionClient):
         return super()._do_request(*args, **options, timeout=(_CONNECT_SECONDS, _REPLY_SECONDS))
 
 
-class Job:
+class SubmittedJob:
     """Named before it is sent, so that one interrupted on its way can still be stopped."""
 
     def __init__(self, address: str) -> None:

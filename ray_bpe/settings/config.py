@@ -12,15 +12,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from ray_bpe.errors import ConfigError, did_you_mean
+from ray_bpe.settings import specs
 from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
 from ray_bpe.settings.inputs import Source
-from ray_bpe.settings.specs import CountSpec, ReportOptions, Spec, TokenizeOptions, TrainSpec
+from ray_bpe.settings.specs import CountSpec, Spec
 
 S = TypeVar("S", bound=Spec)
 _LONE_SIZE = re.compile(r"(?:(?<=^vocab_size)|(?<=^add))\[0\]")
 
 
-class Config(ReportOptions, TokenizeOptions, TrainSpec):
+class Config(specs.PruneOptions, specs.ReportOptions, specs.TokenizeOptions, specs.TrainSpec):
     """Every setting of every job. None means "not given"."""
 
     def __post_init__(self) -> None:

@@ -4,7 +4,9 @@ One config file serves all jobs. Each passes over the keys of the others, but fo
 `cannot_obey`, which a user could expect to change its result.
 """
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
@@ -44,10 +46,14 @@ class ReportOptions(Group):
     """What `eval` reports."""
 
     parallel: bool = setting(False, "The sources are translations: compare their tokens.")
-    min_documents: Positive | None = setting(
-        None, f"List the tokens that occur in fewer documents.  [default: {FEW_DOCUMENTS}]", "N"
+    rare_documents: Annotated[int, Meta(ge=0)] = setting(
+        FEW_DOCUMENTS, "List the tokens that occur in fewer documents.", "N", "--min-documents"
     )
     html: Name | None = setting(None, "Also write a self-contained page.", "URL")
+
+
+class PruneOptions(Group):
+    min_documents: Positive | None = setting(None, "Remove tokens that fewer documents hold.", "N")
 
 
 class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
@@ -105,15 +111,10 @@ class EvalSpec(ReportOptions, Spec):
     """It writes no folder, so of the output's settings only the storage options matter."""
 
 
-class PruneSpec(CheckpointOptions, MixOptions, Spec):
+class PruneSpec(PruneOptions, CheckpointOptions, MixOptions, Spec):
     required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
     tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
-    vocab_size: tuple[int, ...] = setting(
-        (), "Remove the rarest tokens, down to this size.", "N", repeats=False
-    )
-    min_documents: Positive | None = setting(
-        None, "Remove the tokens that occur in fewer documents.", "N"
-    )
+    vocab_size: tuple[int, ...] = setting((), "Prune down to this size.", "N", repeats=False)
 
     def check(self) -> None:
         if len(self.vocab_size) > 1:

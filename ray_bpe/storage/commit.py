@@ -5,7 +5,6 @@ finishes it. Of racing runs, one holds the lease, and the other then finds that 
 names of the folder's kind belong to the result, so a file of an earlier one never stays beside it.
 """
 
-import abc
 import contextlib
 import os
 import re
@@ -19,23 +18,27 @@ from ray_bpe.storage.own_files import Kind
 from ray_bpe.storage.requests import side_by_side
 
 
-class Output(abc.ABC):
+class Output:
     """The folder for one result. A subclass knows its kind, and tells its own from another."""
 
     kind: Kind
     is_small = False  # whether it is written at once, and so suits a repository
+    rival = ""  # the record of a kind that must lie elsewhere
     main_files: Collection[str] = ()  # readers would load these without the others
 
     def __init__(self, folder: Location, overwrite: bool) -> None:
         self.folder, self.overwrite = folder, overwrite
 
-    @abc.abstractmethod
     def other_result(self) -> str | None:
         """Say what the folder holds, unless it is free or holds some of this very result."""
+        return None
 
     def check(self) -> None:
         """Fail now, not after hours of work."""
         check_writable(self.folder, self.is_small)
+        if self.rival and (self.folder / self.rival).exists():
+            problem = "counts hold strings of the corpus, and must lie apart from a tokenizer"
+            raise ConfigError(f"{self.folder} holds {self.rival}, but {problem}: change --output")
         self._refuse_other_result()
 
     def present(self, below: str = "") -> set[str]:
@@ -93,12 +96,9 @@ class Output(abc.ABC):
 class OneFile(Output):
     is_small = True
 
-    def __init__(self, file: Location, overwrite: bool) -> None:
-        super().__init__(file.parent, overwrite)
+    def __init__(self, file: Location) -> None:
+        super().__init__(file.parent, overwrite=True)
         self.file, self.kind = file, Kind(re.escape(file.name), "(?!)", ())
-
-    def other_result(self) -> str | None:
-        return self.file.name if self.file.exists() else None
 
     def publish(self, data: bytes) -> None:
         with self.held() as folder:

@@ -12,14 +12,8 @@ from typing import Any, Self, TypeVar
 
 import fsspec
 
-from ray_bpe import heartbeat
-from ray_bpe.errors import (
-    ConfigError,
-    MissingFileError,
-    PassingStorageError,
-    RayBpeError,
-    StorageError,
-)
+from ray_bpe import errors, heartbeat
+from ray_bpe.errors import ConfigError, MissingFileError, PassingStorageError, StorageError
 from ray_bpe.logs import log
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
@@ -170,7 +164,7 @@ class Location:
 
         try:
             return with_retries(attempt, warn)
-        except RayBpeError:
+        except errors.RayBpeError:
             raise
         except Exception as error:
             if type(error).__module__ == "builtins" and not isinstance(error, OSError):

@@ -68,6 +68,12 @@ def own_file_test(urls: str | None) -> Callable[[Location], bool]:
     return is_own
 
 
+def is_shard_to_read(file: Location, urls: str | None) -> bool:
+    """Token shards may keep their text. They are a corpus where nothing else is meant."""
+    is_shard = re.fullmatch(r"shard-\d+-\d+\.parquet", file.name)
+    return bool(is_shard) and not re.fullmatch(urls or "(?!)", str(file))
+
+
 def _is_record(file: Location) -> bool:
     try:
         return file.start_if_present(len(_OPENING)) == _OPENING

@@ -18,8 +18,8 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, FormatError, InputError
 from ray_bpe.evaluation import worker
-from ray_bpe.evaluation.interface import unreachable_ids
 from ray_bpe.evaluation.table import render_table
+from ray_bpe.evaluation.usage import unreachable_ids
 from ray_bpe.jobs.evaluate import Evaluate
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.config import make_spec

@@ -18,10 +18,9 @@ import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.figures import evaluated
-from ray_bpe.evaluation.interface import OwnTokenizer
 from ray_bpe.evaluation.page import spans_of
 from ray_bpe.evaluation.table import render_table
-from ray_bpe.evaluation.usage import Usage
+from ray_bpe.evaluation.usage import OwnTokenizer, Usage
 from ray_bpe.jobs.evaluate import Evaluate
 from ray_bpe.jobs.prune import Prune
 from ray_bpe.pretokenize.recipe import Recipe

@@ -275,13 +275,58 @@ def test_count_deletes_the_counts_of_a_checkpoint_only_when_told(named):
     assert stored_counts("saved") == stored_counts("clean") != before
 
 
+def test_a_sample_does_not_replace_whole_counts():
+    ray_bpe.train(vocab_size=300, checkpoint="saved", sources=[{"name": "a", "paths": "a.txt"}])
+    with pytest.raises(ConfigError, match="--overwrite"):
+        ray_bpe.count(output="saved", sources=[{"name": "a", "paths": "a.txt", "max_bytes": 5000}])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train b.txt --from old --add 9 -o old --overwrite", "to start from"),
+        ("train b.txt --like old/tokenizer.json --vocab-size 300 -o old --overwrite", "start from"),
+        ("count b.txt -o old --overwrite", "lie apart"),
+    ],
+)
+def test_a_tokenizer_is_neither_risked_nor_given_counts(command, message):
+    before = contents("old")
+    with pytest.raises(ConfigError, match=message):
+        run(command)
+    assert contents("old") == before
+
+
+def test_converting_stops_where_another_file_would_be_loaded(here):
+    (here / "new").mkdir()
+    shutil.copy("old/tokenizer.tiktoken", "new/other.tiktoken")
+    with pytest.raises(ConfigError, match=r"would open other\.tiktoken"):
+        run("convert old new --format ffbpe-gpt2 --overwrite")
+
+
+def test_pruning_is_not_done_when_sources_swap_their_weights(here):
+    for names in "ab", "ba":
+        sources = [{"name": n, "paths": f"{p}.txt"} for n, p in zip(names, "ab", strict=True)]
+        sources[names.index("a")]["weight"] = 50
+        (here / f"{names}.yaml").write_text(json.dumps({"sources": sources}))
+    run("prune old --vocab-size 300 -o new --config ab.yaml")
+    with pytest.raises(ConfigError, match="another tokenizer"):
+        run("prune old --vocab-size 300 -o new --config ba.yaml")
+
+
+def test_shards_that_keep_their_text_are_a_corpus_when_meant(here):
+    (here / "a.jsonl").write_text(json.dumps({"text": "some text"}))
+    run("tokenize old a.jsonl --layout parquet --keep text -o shards")
+    run("train shards/*.parquet --vocab-size 260 -o new")
+    assert run_record("new")["bytes"] == len("some text")
+
+
 def test_a_report_replaces_no_input_and_is_none(here, capsys):
     (here / "in").mkdir()
     shutil.copy("a.txt", "in")
     (here / "link").symlink_to("in")
-    for given, page in ("a.txt", "a.txt"), ("in", "link/a.txt"), ("a.txt", "old/model.json"):
+    for given, page in ("a.txt", "a.txt"), ("in", "link/a.txt"), ("a.txt", "old/merges.txt"):
         before = (here / page).read_bytes()
-        with pytest.raises(ConfigError, match="is an input"):
+        with pytest.raises(ConfigError, match="is no report"):
             run("eval old --input", given, "--html", page)
         assert (here / page).read_bytes() == before
     for _ in range(2):

@@ -10,7 +10,7 @@ import pytest
 import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import RayBpeError
-from ray_bpe.token_shards import plan
+from ray_bpe.jobs import tokenize as job
 
 from helpers import END, ROOT, run_cli
 from shard_readers import read_documents, read_shards, shard_files, tokenize, write_jsonl
@@ -20,7 +20,7 @@ from texts import hard_text
 def test_plain_documents_come_out_whole_wherever_they_are_cut(
     small, expected, rng, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(plan, "_SMALLEST_SPLIT", 1)
+    monkeypatch.setattr(job, "_SMALLEST_SPLIT", 1)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
     for case in range(6):
         specials = [END, "<s>", END * 2] * (case % 3)

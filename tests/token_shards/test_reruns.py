@@ -174,7 +174,7 @@ def test_a_submitted_job_brings_all_that_it_needs(small, texts, run, tmp_path, m
     job = mock.MagicMock(**{"follow.return_value": 0})
     job.stopped_if_interrupted = contextlib.nullcontext
     job.start = lambda command, folder, pip: run_cli(*command.split()[3:], cwd=folder)
-    monkeypatch.setattr("ray_bpe.runtime.submission.Job", lambda address: job)
+    monkeypatch.setattr("ray_bpe.runtime.submission.SubmittedJob", lambda address: job)
     flags = ["--layout=megatron", "--shard-size=50kB", "--address=head", f"-o{tmp_path}/job"]
     assert (
         cli.main(["submit", "tokenize", str(small), str(texts), *flags], standalone_mode=False) == 0

@@ -38,8 +38,8 @@ _WINDOW_GROWTH = 4
 _USUAL_PAIRS, _AMPLE_PAIRS = 1.5, 2.5
 # A tie that no threshold can divide may take this many budgets. Past that it goes a merge a round,
 # which is hopeless for a long one.
-_BUDGETS_FOR_A_WHOLE_TIE = 8
-_LONGEST_TIE_BY_SINGLE_MERGES = 1 << 16
+BUDGETS_FOR_A_WHOLE_TIE = 8
+LONGEST_TIE_BY_SINGLE_MERGES = 1 << 16
 
 
 class RoundStats(msgspec.Struct):
@@ -175,10 +175,10 @@ class Coordinator:
     def _last_resort(self, request: Request, hot: Hot, stats: RoundStats) -> _Window:
         """Even the best pair has too many fragments. Its exact count still picks one merge."""
         if not request.divides_ties and len(hot.keys) > 2:
-            budget = _BUDGETS_FOR_A_WHOLE_TIE * request.rules.bounds.window_symbols
+            budget = BUDGETS_FOR_A_WHOLE_TIE * request.rules.bounds.window_symbols
             if window := self._fragments(request, hot, budget, stats):
                 return window
-            if min(len(hot.keys), request.wanted * 64) > _LONGEST_TIE_BY_SINGLE_MERGES:
+            if min(len(hot.keys), request.wanted * 64) > LONGEST_TIE_BY_SINGLE_MERGES:
                 raise ConfigError(
                     f"{len(hot.keys):,} pairs tie at the count {hot.threshold.count}, too many to "
                     f"order by {request.rules.tie_break} in this memory: pass --tie-break "

@@ -85,9 +85,8 @@ class Machine(NamedTuple):
         """Merge the states, prospects and classes that make no difference."""
         prospects, forward = _smallest(self.forward)
         classes, backward = _smallest(Pass(self.backward.next, prospects[self.backward.output]))
-        return Machine(
-            Classes(self.classes.starts, classes[self.classes.numbers]), backward, forward
-        )
+        fewer = Classes(self.classes.starts, classes[self.classes.numbers])
+        return Machine(fewer, backward, forward)
 
     def cuts(self) -> NDArray[np.bool_]:
         """Item [a, b] says that any text may be cut between characters of the classes a and b.
