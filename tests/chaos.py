@@ -74,6 +74,7 @@ class Case:
         rng = random.Random(f"{self.seed} {attempt}")
         ending = self.ending if attempt == 0 else None
         options = {"odds": 0.01, "seed": self.seed, "outage": (0, 0) if attempt else self.outage}
+        options["tally"] = str(self.folder / "requests")
         listing = {"unlistable": "group1"} if ending == "listing" else {}
         storage = {"input_storage_options": options | listing, "output_storage_options": options}
         faults = self.faults + ([ending] if ending in ("rewrite", "driver") else [])
@@ -103,7 +104,8 @@ class Case:
     def _sabotaged(self, engine, strike, schedule, rng):
         """Each fault strikes at one of the driver's first calls to its actors."""
         calls, alive = itertools.count(), {True: [], False: []}  # by whether they coordinate
-        call, start = Actor.call, engine._start
+        name = "_start" if hasattr(engine, "_start") else "start_coordinator"  # it starts them all
+        call, start = Actor.call, getattr(engine, name)
 
         def starting(self, *args):
             alive[args[-1] is CoordinatorServer].append(actor := start(self, *args))
@@ -120,7 +122,7 @@ class Case:
             return call(actor, method, *args)
 
         with (
-            mock.patch.object(engine, "_start", starting),
+            mock.patch.object(engine, name, starting),
             mock.patch.object(Actor, "call", calling),
         ):
             yield

@@ -1,13 +1,14 @@
 """The local disk as `flaky://`, where requests fail at random, before or after taking effect.
 
-With `outage=(first, length)`, that stretch of a process's requests is throttled. With `unlistable`,
-listings of the folder of that name always fail.
+With `outage=(first, length)`, that stretch of requests is throttled. They are counted for each
+process, or for all in the file `tally`. With `unlistable`, that folder's listings always fail.
 """
 
 import collections
 import functools
 import itertools
 import random
+from pathlib import Path
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -35,6 +36,7 @@ class FlakyFileSystem(LocalFileSystem):
     cachable = False
 
     def __init__(self, odds=0.0, seed=0, password="", outage=(0, 0), unlistable="", **kwargs):
+        self._tally = kwargs.pop("tally", None)
         super().__init__(**kwargs)
         self._seed, self._outage, self._unlistable = seed, outage, unlistable
         self._odds, self._random, self._password = odds, random.Random(seed), password
@@ -51,9 +53,16 @@ class FlakyFileSystem(LocalFileSystem):
             raise ConnectionResetError("injected into a listing")
         return super().ls(path, *args, **kwargs)
 
+    def _number(self):
+        if self._tally is None:
+            return next(_REQUESTS[self._seed])
+        with Path(self._tally).open("ab", buffering=0) as file:
+            file.write(b".")
+            return file.tell()
+
     def maybe_fail(self):
         first, length = self._outage
-        if first <= next(_REQUESTS[self._seed]) < first + length:
+        if first <= self._number() < first + length:
             raise ConnectionError("injected: slow down")
         if self._random.random() < self._odds:
             raise ConnectionResetError(f"injected, with the password {self._password}")

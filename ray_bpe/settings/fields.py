@@ -38,7 +38,7 @@ class Group:
             vars(group).get("check", id)(self)
         for rivals in RIVALS:
             if len(given := [key for key in rivals if getattr(self, key, None)]) > 1:
-                raise ValueError(f"both {given[0]} and {given[1]} are set: keep one")
+                raise ConfigError(f"both {given[0]} and {given[1]} are set: keep one")
 
     def check(self) -> None:
         """Raise a `ValueError` if this group's own fields contradict each other."""

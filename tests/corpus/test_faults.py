@@ -29,7 +29,8 @@ def batches(path, totals=None, record_limit=None, **options):
     """The file is listed at once, and read as the batches are asked for."""
     (file,) = list_files([str(path)], {})
     segment, options = Segment(file, 0, file.size), ReadOptions(**options)
-    reader = Reader(Pretokenizer(Recipe(), ["\n"]), record_limit)
+    reader = Reader(Pretokenizer(Recipe(), []), record_limit)
+    reader._cuts[False] = jsonl._LINES
     return reader.batches(segment, options, totals or Totals())
 
 

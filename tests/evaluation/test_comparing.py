@@ -232,7 +232,7 @@ def test_parallel_sources_get_relative_tokens_and_gini(folder, tmp_path):
 
 
 def test_tokens_that_never_occur_or_come_from_few_documents(folder):
-    made = evaluation([folder / "bpe"], folder / "text.txt", split_size=50, min_documents=9)
+    made = evaluation([folder / "bpe"], folder / "text.txt", split_size=50, rare_documents=9)
     waste = made.run().tokenizers[0].waste
     documents = Counter(i for ids in their_ids(folder / "bpe") for i in set(ids))
     assert waste.unused.ids == [i for i in range(329) if i not in documents]

@@ -193,7 +193,7 @@ def test_it_replaces_a_tokenizer_only_when_told_to(old, tmp_path):
         prune(old, tmp_path, "--vocab-size", 290)
     (tmp_path / "link").symlink_to(tmp_path / "new")
     for name in ("new", "link"):
-        with pytest.raises(ConfigError, match="holds the tokenizer to prune"):
+        with pytest.raises(ConfigError, match="holds the tokenizer to start from"):
             prune(tmp_path / name, tmp_path, "--vocab-size", 290, "--overwrite")
     assert tokenizer_files(tmp_path / "new") == before
     assert len(prune(old, tmp_path, "--vocab-size", 290, "--overwrite")[0].tokens) == 290

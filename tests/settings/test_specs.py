@@ -29,7 +29,7 @@ MAY_PASS_OVER = {
     TrainSpec: f"{OF_SHARDS} {OF_REPORTS}",
     CountSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_CHECKPOINTS} {OF_LEARNING}",
     TokenizeSpec: f"{OF_REPORTS} {OF_TRAINING}".replace("add_bos", ""),
-    EvalSpec: f"{OF_SHARDS} {OF_TRAINING}",
+    EvalSpec: f"{OF_SHARDS} {OF_TRAINING} min_documents",
     PruneSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_TRAINING}",
 }
 
