@@ -125,7 +125,9 @@ class Location:
         return self._below(self._ask("list", self.driver.tree))
 
     def read(self) -> bytes:
-        return bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
+        data = bytes(self.retrying("read", lambda: self.fs.cat_file(self.path)))
+        heartbeat.beat(read_bytes=len(data))
+        return data
 
     def read_if_present(self) -> bytes | None:
         try:
@@ -148,6 +150,7 @@ class Location:
             aside = (self.parent / f".{os.urandom(8).hex()}.tmp").path
             write = Write(self.fs, self.path, lambda: [data], aside)
             self.retrying("write", lambda: self.driver.write_aside(write))
+        heartbeat.beat(written_bytes=len(data))
 
     def delete(self) -> None:
         """Remove a file, if it is there. (`rm` would take its name for a glob.)"""
@@ -156,6 +159,7 @@ class Location:
 
     def retrying(self, verb: str, request: Callable[[], T]) -> T:
         def attempt() -> T:
+            heartbeat.beat(requests=1)
             with self.driver.turn(self.fs):
                 return request()
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError, MissingFileError, StorageError
 from ray_bpe.storage.drivers import Memory
 from ray_bpe.storage.drivers.base import Driver, stamp_of
@@ -119,6 +120,7 @@ class _Handle:
         request = functools.partial(self._download.read_into, position, buffer)
         try:
             if count := self._location.retrying("read", request):
+                heartbeat.beat(read_bytes=count)
                 return count
         except ChangedFileError:
             pass
