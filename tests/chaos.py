@@ -63,7 +63,8 @@ class Case:
             "output": flaky.url(self.folder / "out"),
             "vocab_size": VOCAB_SIZE,
             "split_size": "15kB",
-            "workers": rng.randint(1, 4),
+            "workers": (workers := rng.randint(1, 4)),
+            "merge_workers": workers if seed % 4 else None,
             "hot_pair_window_size": rng.choice([None, 40]),
             "worker_memory": rng.choice([None, None, "200kB"]),  # streams and narrows
             "checkpoint_interval": rng.choice([0, 0.02, 1000]),
@@ -82,6 +83,7 @@ class Case:
             mock.patch.object(requests, "BACKOFF_SECONDS", (0,) * 5),
             mock.patch.object(lease, "EXPIRY_SECONDS", 3),
             mock.patch.object(supervisor, "SETTLE_SECONDS", 4),
+            mock.patch.object(supervisor, "REPLACEMENT_SECONDS", rng.choice([0, 4])),
             mock.patch.object(pool, "REST_SECONDS", 0.01),
             mock.patch.object(tasks, "PATIENCE_SECONDS", more["stall_timeout"] / 2),
             self._sabotaged(

@@ -18,7 +18,7 @@ from ray_bpe.jit import Int64s
 from ray_bpe.logs import log, plural
 from ray_bpe.runtime.progress import Progress
 from ray_bpe.storage import versioned
-from ray_bpe.storage.location import Location, write_if_possible
+from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.words import NO_MERGES, Merges
 
 VERSION = 1
@@ -74,7 +74,8 @@ class Rounds:
             known = np.concatenate([so_far, merges])
             self._known[key] = Known(known, turns)
             if file:
-                _write_merges(file, self._known[key])
+                consequence = "This round's merges are not stored, and the run goes on"
+                self._progress.writer.write(file, _rendered(self._known[key]), consequence)
         self._progress.update(len(request.spellings) + len(known) - len(so_far))
         return known[len(so_far) :]
 
@@ -93,8 +94,7 @@ def read_merges(file: Location) -> Known:
     return Known(rows.reshape(-1, 4), turns)
 
 
-def _write_merges(file: Location, learned: Known) -> None:
+def _rendered(learned: Known) -> bytes:
     rows, turns = (array.astype("<i8").tobytes() for array in learned)
     body = _StoredMerges(rows, hashlib.sha256(rows + turns).hexdigest(), turns)
-    data = versioned.dump("merges", VERSION, body)
-    write_if_possible(file, data, "This round's merges are not stored, and the run goes on")
+    return versioned.dump("merges", VERSION, body)

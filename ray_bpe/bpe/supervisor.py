@@ -1,28 +1,33 @@
 """Keeping every range of hashes loaded on a worker, and a coordinator over them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 
+from ray_bpe.bpe.assignment import fill_gaps, shards_wanted
 from ray_bpe.bpe.coordinator_server import CoordinatorServer, Shards
 from ray_bpe.bpe.core.coordinator import Coordinator
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.shard_server import Inventory, ShardServer
-from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.files import DamagedPartError
 from ray_bpe.counts.loaded_counts import LoadedCounts
-from ray_bpe.errors import FormatError, MissingFileError, PassingStorageError
-from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
+from ray_bpe.errors import FormatError, MissingFileError
+from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
-from ray_bpe.runtime.base import Actor, P, R, WorkerLostError
+from ray_bpe.logs import log, plural
+from ray_bpe.runtime.base import Actor, P, PeerLostError, R, UnreachableError, WorkerLostError
 from ray_bpe.runtime.host import CallCancelledError
 from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.tasks import TaskRunner
 
 Worker = Actor[ShardServer]
 
-SETTLE_SECONDS = 20.0  # the wait for workers that have a place but have not started yet
+# The wait for workers that have a place but have not started yet: at first, and after a loss.
+SETTLE_SECONDS, REPLACEMENT_SECONDS = 20.0, 5.0
+_OVERLOADED = 1.5  # times what a worker would hold if those who have come since took their part
 
 
 class Layout(NamedTuple):
@@ -32,16 +37,26 @@ class Layout(NamedTuple):
     coordinator: Callable[[Shards], Coordinator] = Coordinator
     apart: Sequence[str] = ()  # if any, a worker has one shard for each of these sources instead
 
-    def files(self, counts: LoadedCounts) -> list[list[CountRef]]:
-        return [counts.files(name) for name in self.apart] or [counts.files()]
+
+class _Load(NamedTuple):
+    ranges: list[HashRange]
+    description: str
+    stored_bytes: int = 0
 
 
-def assign(workers: Sequence[R], earlier: dict[R, HashRange], ranges: int) -> dict[R, HashRange]:
-    """Give each worker a range. If there are as many as `earlier` had `ranges`, none moves."""
-    even = ALL_HASHES.divide(len(workers))
-    kept = {w: earlier[w] for w in workers if w in earlier} if ranges == len(workers) else {}
-    vacant = iter(sorted(set(even).difference(kept.values())))
-    return {worker: kept.get(worker) or next(vacant) for worker in workers}
+class _Loading(TaskRunner[ShardServer, _Load, None]):
+    """Each load is a chore, since only its own worker can do it."""
+
+    def __init__(self, pool: Pool[ShardServer], inventory: Inventory, loads: dict[Worker, _Load]):
+        shared = pool.engine.share(inventory)
+        super().__init__(pool, lambda w, load: w.call(ShardServer.load, shared, load.ranges))
+        self.loads = loads
+
+    def chore_for(self, worker: Worker, is_idle: bool) -> _Load | None:
+        return self.loads.get(worker)
+
+    def has_chores(self) -> bool:
+        return any(not worker.loss for worker in self.loads)
 
 
 class ShardSupervisor:
@@ -50,12 +65,12 @@ class ShardSupervisor:
     def __init__(
         self, pool: Pool[ShardServer], counts: LoadedCounts, ignored: list[bytes], layout: Layout
     ) -> None:
+        self.shards = 0  # how many are wanted, once the counts are known
         self._pool, self._counts, self._layout = pool, counts, layout
         self._ignored = Counts(Strings.of(ignored), np.ones(len(ignored), np.int64))
         self._coordinator = pool.start_coordinator(CoordinatorServer)
-        self._assigned: dict[Worker, HashRange] = {}
-        self._ranges = 0
-        self._loaded: dict[Worker, HashRange] = {}
+        self._assigned: dict[Worker, list[HashRange]] = {}
+        self._loaded: dict[Worker, list[HashRange]] = {}
         self._is_attached = False
         self._calls = 0
         pool.on_loss.append(self._interrupt)
@@ -68,12 +83,14 @@ class ShardSupervisor:
         **kwargs: P.kwargs,
     ) -> R:
         self._calls += 1
+        self._relieve_the_overloaded()
         while True:
             try:
+                self._pool.dismiss(self._pool.leaving())
                 while not self._is_attached:
                     self._prepare()
                 return self._result(self._coordinator.call(method, *args, **kwargs))
-            except (WorkerLostError, CallCancelledError) as error:
+            except (WorkerLostError, PeerLostError, CallCancelledError) as error:
                 self._find_the_lost(error)
             except DamagedPartError as error:
                 if not self._counts.counting.forget(error.args[1], error):
@@ -87,84 +104,100 @@ class ShardSupervisor:
         self._charge_lost_shards()
         if not self._counts.is_complete:
             # A worker has memory for its shard or for counting, not for both.
-            self._finish([worker.call(ShardServer.unload) for worker in self._pool.ready])
+            self._pool.finish([worker.call(ShardServer.unload) for worker in self._pool.ready])
             self._loaded.clear()
             self._counts.complete()
             return
-        self._pool.settle(SETTLE_SECONDS)
-        if self._counts.is_complete and self._load():
-            for worker in self._assigned:
-                worker.call(ShardServer.release_stored_files)
-            make, shards = self._layout.coordinator, self._pool.engine.group([*self._assigned])
-            self._result(self._coordinator.call(CoordinatorServer.attach, make, Shards(shards)))
-            self._is_attached = True
+        self._assign()
+        self._load()
+        if self._loaded == self._assigned and self._counts.is_complete:
+            self._attach()
 
-    def _load(self) -> bool:
-        """Return whether every range is loaded."""
-        self._assigned = assign(self._pool.ready, self._assigned, self._ranges)
-        self._ranges = len(self._assigned)
-        files = self._layout.files(self._counts)
-        inventory = self._pool.engine.share(Inventory(files, self._ignored, self._layout.shard))
-        unloaded = [w for w, hashes in self._assigned.items() if self._loaded.get(w) != hashes]
-        loads = {}
-        for worker in set(unloaded).intersection(self._pool.free()):
-            self._loaded.pop(worker, None)
-            loads[worker.call(ShardServer.load, inventory, self._assigned[worker])] = worker
-        if unloaded and not loads:
-            self._pool.wait(())  # they rest, after their storage failed
-        self._finish(loads)
-        self._loaded |= {w: self._assigned[w] for load, w in loads.items() if not load.exception()}
-        for load, worker in loads.items():
-            try:
-                load.result()
-            except PassingStorageError as error:
-                self._pool.note_setback(worker, error, *self._work_of(worker))
-        return all(self._loaded.get(w) == hashes for w, hashes in self._assigned.items())
+    def _assign(self) -> None:
+        pool, options = self._pool, self._pool.options
+        if not self.shards:
+            cpus = int(min(pool.wanted, pool.engine.most_at_once))
+            wanted = shards_wanted(self._counts.files(), cpus, options.worker_memory)
+            self.shards = min(options.merge_workers or wanted, pool.wanted)
+        pool.settle(self.shards, REPLACEMENT_SECONDS if self._loaded else SETTLE_SECONDS)
+        self._charge_lost_shards()
+        self._assigned = fill_gaps(self._assigned | dict.fromkeys(self._spares(), ()))
+        self._assigned = {worker: ranges for worker, ranges in self._assigned.items() if ranges}
+
+    def _spares(self) -> list[Worker]:
+        """Return the workers that are to become shards. Whole nodes stay free to be given back."""
+        idle = [worker for worker in self._pool.ready if worker not in self._assigned]
+        on_node = Counter(worker.place.node for worker in self._pool.ready)
+        idle.sort(key=lambda worker: (-on_node[worker.place.node], worker.place.node))
+        return idle[: self.shards - len(self._assigned)]
+
+    def _load(self) -> None:
+        stale = {w: ranges for w, ranges in self._assigned.items() if self._loaded.get(w) != ranges}
+        wanted = sorted(h for w in stale for h in stale[w] if h not in self._loaded.get(w, ()))
+        if not stale:
+            return
+        names: Sequence[str | None] = self._layout.apart or (None,)
+        exchanges = [self._counts.exchange(name, wanted) for name in names]
+        inventory = Inventory(exchanges, self._ignored, self._layout.shard)
+        loads = {worker: _Load(ranges, _name_of(ranges)) for worker, ranges in stale.items()}
+        for worker, load, _, _ in (loading := _Loading(self._pool, inventory, loads)):
+            self._loaded[worker] = load.ranges
+            del loading.loads[worker]
+
+    def _attach(self) -> None:
+        """The workers that merging does not need go back to the cluster."""
+        kept: set[Actor[Any]] = {*self._assigned, *self._spares(), *self._counts.sole_holders()}
+        for worker in kept:
+            worker.call(ShardServer.release_copies)
+        if given_back := self._pool.shrink(kept, max(self.shards, len(kept))):
+            shards = plural(len(self._assigned), "worker")
+            log.info("Merging takes %s, and gives %d back.", shards, given_back)
+        make, group = self._layout.coordinator, self._pool.engine.group([*self._assigned])
+        self._is_attached = True  # unless a shard is lost meanwhile
+        self._result(self._coordinator.call(CoordinatorServer.attach, make, Shards(group)))
+
+    def _relieve_the_overloaded(self) -> None:
+        """Workers that took over a lost one's ranges share them with those who have come since."""
+        if self._is_attached and (spares := self._spares()):
+            most = _OVERLOADED / (len(self._assigned) + len(spares))
+            for worker, ranges in list(self._assigned.items()):
+                if sum(hashes.fraction for hashes in ranges) >= most:
+                    self._assigned[worker], self._is_attached = [], False
+                    self._loaded.pop(worker, None)
 
     def _interrupt(self, worker: Actor[Any]) -> None:
-        """Those who wait for a lost worker might otherwise wait as long as its process lingers."""
+        """The coordinator might otherwise wait for a lost shard as long as its process lingers."""
         self._loaded.pop(worker, None)
         if worker in self._assigned:
             self._is_attached = False
             self._coordinator.cancel()
-            for other in self._assigned.keys() - self._loaded.keys():
-                other.cancel()
 
     def _find_the_lost(self, error: Exception) -> None:
         """A call fails alike whoever was lost, so ask everyone."""
         self._is_attached = False
-        actors: list[Actor[Any]] = [self._coordinator, *self._pool.ready]
-        probes = {actor.vitals(): actor for actor in actors}
-        self._finish(probes)
-        for probe, actor in probes.items():
-            if isinstance(loss := probe.exception(), WorkerLostError):
-                self._pool.lose(actor, loss)
+        self._pool.call_the_roll()
         has_lost_shards = self._charge_lost_shards()
-        coordinator, work = self._coordinator, ("round", self._calls)
+        coordinator, work = self._coordinator, f"round {self._calls}"
         if coordinator.loss:
             self._pool.note_setback(coordinator, coordinator.loss, work, "the coordinator's round")
             self._coordinator = self._pool.start_coordinator(CoordinatorServer)
-        elif isinstance(error, WorkerLostError) and not has_lost_shards:
+        elif isinstance(error, UnreachableError) and not has_lost_shards:
+            self._pool.note_partition(error)
+        elif not isinstance(error, CallCancelledError) and not has_lost_shards:
             self._pool.charge(work, "one round", error)
 
     def _charge_lost_shards(self) -> bool:
-        """Each loss is charged to its own shard, so many unrelated ones do not end the run."""
+        """Each loss is charged to its own ranges, so many unrelated ones do not end the run."""
         lost = [(worker, worker.loss) for worker in self._assigned if worker.loss]
         for worker, loss in lost:
-            self._pool.note_setback(worker, loss, *self._work_of(worker))
-            del self._assigned[worker]
+            if ranges := self._assigned.pop(worker):
+                self._pool.note_setback(worker, loss, (*ranges, self._calls), _name_of(ranges))
         return bool(lost)
 
-    def _work_of(self, worker: Worker) -> tuple[tuple[HashRange, int], str]:
-        hashes = self._assigned[worker]
-        number = ALL_HASHES.divide(self._ranges).index(hashes) + 1
-        return (hashes, self._calls), f"shard {number} of {self._ranges}"
-
-    def _finish(self, futures: Collection[Future[R]]) -> None:
-        waiting = set(futures)
-        while waiting:
-            waiting.difference_update(self._pool.wait(waiting))
-
     def _result(self, future: Future[R]) -> R:
-        self._finish([future])
+        self._pool.finish([future])
         return future.result()
+
+
+def _name_of(ranges: Sequence[HashRange]) -> str:
+    return f"the shard of the hashes from {ranges[0].first:#010x}"

@@ -19,6 +19,7 @@ MOST_BUCKETS = 1024  # each is a row group, with a line in the file's footer
 _FEWEST_ROWS_A_BUCKET = 1024
 _MOST_ROWS_A_BUCKET = 1 << 16
 _USUAL_BUCKETS = 16
+_MOST_BUCKETS_FOR_READERS = 64  # more readers go through an exchange
 _STIR, _FINISH = -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
@@ -28,8 +29,10 @@ class Bucketed(NamedTuple):
 
 
 def bucket_count(rows: int, readers: int) -> int:
-    """A power of two: enough that each reader has its own, unless they would be tiny."""
-    wanted = max(_USUAL_BUCKETS, 2 * readers, rows // _MOST_ROWS_A_BUCKET)
+    """A power of two: enough that each of a few readers has its own, unless they would be tiny."""
+    wanted = max(
+        _USUAL_BUCKETS, min(2 * readers, _MOST_BUCKETS_FOR_READERS), rows // _MOST_ROWS_A_BUCKET
+    )
     count = max(1, min(wanted, rows // _FEWEST_ROWS_A_BUCKET, MOST_BUCKETS))
     return 1 << (count - 1).bit_length()
 

@@ -1,17 +1,22 @@
-"""The count files that a worker holds, and reading any count file, wherever it is."""
+"""The counts that a worker holds, and reading any counts, wherever they are."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ray_bpe.counts.buckets import rows_for, within
+from ray_bpe.counts.buckets import Bucketed, into_buckets, rows_for, within
 from ray_bpe.counts.files import CountFile, NewFile, read_counts
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
-from ray_bpe.runtime.base import Peer, WorkerLostError
+from ray_bpe.runtime.base import Peer, PeerLostError
+from ray_bpe.runtime.exchange import Read
 from ray_bpe.runtime.host import Call
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
+
+_BUCKETS_OF_A_SUM = 4096  # of all hashes, so most are empty
+_LARGEST_REPLY_BYTES = 16 << 20
 
 
 class CountRef(NamedTuple):
@@ -24,9 +29,8 @@ class CountRef(NamedTuple):
 
 
 class _Held(NamedTuple):
-    arrays: InMemory | OnDisk
-    bucket_starts: Int64s
-    is_stored: bool
+    pieces: list[tuple[InMemory | OnDisk, Int64s]]  # each has its arrays, and its buckets' starts
+    is_only_copy: bool
 
 
 class CountCache:
@@ -36,55 +40,80 @@ class CountCache:
 
     def put(self, new: NewFile, folder: Location | None) -> CountFile:
         """Store a file if there is a folder. It is also held, if it must be or if that is free."""
-        counts, starts = new.content
-        arrays = (*counts.strings, counts.counts)
         if folder:
-            self.release_stored()
+            self.release_copies()
             new.write(folder)
-        if not folder or self.spill_store.has_room(sum(a.nbytes for a in arrays), cold=True):
-            kept = self.spill_store.keep(arrays, cold=True)
-            self._held[new.file.name] = _Held(kept, starts, folder is not None)
+        if not folder or self.spill_store.has_room(new.file.size, cold=True):
+            self._held[new.file.name] = _Held([self._kept(new.content)], folder is None)
         return new.file
 
-    def release_stored(self) -> None:
-        self._held = {name: held for name, held in self._held.items() if not held.is_stored}
+    def hold_sum(self, batches: Iterable[Counts]) -> CountFile:
+        pieces, rows, text_bytes = [], 0, 0
+        for counts in batches:
+            pieces.append(self._kept(into_buckets(counts, _BUCKETS_OF_A_SUM)))
+            rows, text_bytes = rows + counts.strings.size, text_bytes + counts.strings.total_bytes
+        self._held[name := os.urandom(8).hex()] = _Held(pieces, is_only_copy=False)
+        return CountFile(name, rows, text_bytes, _BUCKETS_OF_A_SUM)
+
+    def release_copies(self) -> None:
+        self._held = {name: held for name, held in self._held.items() if held.is_only_copy}
 
     def drop(self, file: CountFile) -> None:
         self._held.pop(file.name, None)
 
-    def read(self, ref: CountRef, hashes: HashRange) -> Iterator[Counts]:
-        """Yield the weighted counts of a file that lie in a range of hashes."""
-        file, folder, holder, multiplier = ref
-        held = self.held_rows(file, hashes)
-        if held is None and holder:
-            try:
-                held = holder.peek(Call(_held_rows, (file, hashes), {}))
-            except WorkerLostError:
-                if folder is None:
-                    raise
-        if held is not None:
-            batches: Iterable[Counts] = [held]
+    def read(self, read: Read[CountRef]) -> Iterator[Counts]:
+        """Yield weighted counts: from a holder while it answers, and the rest from elsewhere."""
+        ref, fraction, hashes, instead = read
+        for some in hashes.divide(1 + int(ref.file.size * fraction / _LARGEST_REPLY_BYTES)):
+            if (
+                batches := self._from_holder(ref, some, has_others=bool(ref.folder or instead))
+            ) is None:
+                break
+            yield from _weighted(batches, ref.multiplier)
         else:
-            assert folder, "a file that is stored nowhere is held until its worker ends"
-            batches = read_counts(folder, file, hashes)
-        for strings, counts in batches:
-            yield Counts(strings, counts if multiplier == 1 else counts * multiplier)
+            return
+        rest = hashes._replace(first=some.first)
+        if ref.folder:
+            yield from _weighted(read_counts(ref.folder, ref.file, rest), ref.multiplier)
+        else:
+            assert instead, "a file that is stored nowhere is held until its worker ends"
+            yield from (counts for other in instead(rest) for counts in self.read(other))
 
-    def held_rows(self, file: CountFile, hashes: HashRange) -> Counts | None:
+    def held_rows(self, file: CountFile, hashes: HashRange) -> list[Counts] | None:
         if (held := self._held.get(file.name)) is None:
             return None
-        rows = rows_for(hashes, held.bucket_starts)
-        return within(rows_in(held.arrays, rows), hashes, file.buckets)
+        wanted = ((arrays, rows_for(hashes, starts)) for arrays, starts in held.pieces)
+        return [within(rows_in(kept, rows), hashes, file.buckets) for kept, rows in wanted if rows]
+
+    def _from_holder(
+        self, ref: CountRef, hashes: HashRange, has_others: bool
+    ) -> list[Counts] | None:
+        batches = self.held_rows(ref.file, hashes)
+        try:
+            if batches is None and ref.holder:
+                batches = ref.holder.peek(Call(_held_rows, (ref.file, hashes), {}))
+        except PeerLostError:
+            if not has_others:
+                raise
+        return batches
+
+    def _kept(self, content: Bucketed) -> tuple[InMemory | OnDisk, Int64s]:
+        (strings, counts), starts = content
+        return self.spill_store.keep((*strings, counts), cold=True), starts
 
 
 def rows_in(kept: InMemory | OnDisk, rows: range) -> Counts:
-    """Load some rows of counts whose three arrays are kept in a spill_store."""
+    """Load some rows of counts whose three arrays are kept in a spill store."""
     data, offsets, counts = range(3)
     bounds = kept.slice(offsets, rows.start, rows.stop + 1)
     strings = Strings(kept.slice(data, bounds[0], bounds[-1]), bounds - bounds[0])
     return Counts(strings, kept.slice(counts, rows.start, rows.stop))
 
 
-def _held_rows(worker: Any, file: CountFile, hashes: HashRange) -> Counts | None:
+def _weighted(batches: Iterable[Counts], multiplier: int) -> Iterable[Counts]:
+    return batches if multiplier == 1 else (Counts(s, counts * multiplier) for s, counts in batches)
+
+
+def _held_rows(worker: Any, file: CountFile, hashes: HashRange) -> list[Counts] | None:
     cache: CountCache = worker.cache
     return cache.held_rows(file, hashes)

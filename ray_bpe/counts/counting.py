@@ -34,6 +34,8 @@ from ray_bpe.runtime.tasks import Reply, TaskRunner, run_tasks
 Worker = Actor[CountWorker]
 Workers = Pool[CountWorker]
 
+_SHORTEST_INTERVAL_SECONDS = 5.0
+
 
 @dataclass(frozen=True, eq=False)
 class _Count(SplitTask):
@@ -113,7 +115,11 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
 
     def _forget(self, worker: Worker) -> None:
         """A part that a lost worker stored but never reported is simply not used."""
-        self._unflushed.pop(worker, None)
+        if unsaved := self._unflushed.pop(worker, None):
+            # Where workers are often lost, they must save long before that.
+            age = time.monotonic() - unsaved[1]
+            if self._interval < math.inf:
+                self._interval = min(self._interval, max(age / 4, _SHORTEST_INTERVAL_SECONDS))
         for task in self._unstored.pop(worker, {}).values():
             self.waiting.appendleft(task)
             self._counted_bytes -= task.stored_bytes

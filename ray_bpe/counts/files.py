@@ -41,6 +41,11 @@ class CountFile(NamedTuple):
     bytes: int  # of its pretokens
     buckets: int = 0  # none in a file of version 1, or in a user's table
 
+    @property
+    def size(self) -> int:
+        """The bytes of its arrays, once it is read."""
+        return self.bytes + 16 * self.rows
+
 
 class _Footer(msgspec.Struct):
     """A file is named by a digest of this, since Parquet's checksums leave the footer out."""

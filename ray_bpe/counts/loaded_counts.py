@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
@@ -9,7 +10,9 @@ from ray_bpe.counts.counting import Counting, Worker
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.store import Stored
 from ray_bpe.counts.worker import CountWorker, StoredFile, Target
-from ray_bpe.runtime.base import WorkerLostError
+from ray_bpe.kernels.hash_range import HashRange
+from ray_bpe.runtime.base import PeerLostError, Shared
+from ray_bpe.runtime.exchange import Cell, Exchange, plan
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
 
@@ -45,21 +48,43 @@ class LoadedCounts:
         for worker, old, files, _ in run_tasks(self._pool, copy, self._uncopied()):
             self._copies[old] = worker, files
 
+    def sole_holders(self) -> set[Worker]:
+        """Return the workers that hold counts which are stored nowhere else."""
+        holders, corpora = self.counting.scheduler.holders, self.counting.corpora
+        unstored = (name for corpus in corpora if not corpus.folder for name in corpus.parts)
+        return {*map(holders.__getitem__, unstored), *(w for w, _ in self._copies.values())}
+
     def files(self, source: str | None = None) -> list[CountRef]:
         """Return those of one source, or of all. To leave one out would give a wrong model."""
         if not self.is_complete:
-            raise WorkerLostError("it held counts that are stored nowhere else")
+            raise PeerLostError("it held counts that are stored nowhere else")
         named = (*self._counted(), *self._given())
         return [found for name, found in named if found.file.rows and source in (None, name)]
 
+    def exchange(self, source: str | None, wanted: Sequence[HashRange]) -> Exchange[CountRef]:
+        """Have the workers sum the files as far as that helps the readers of these ranges."""
+        pool, files = self._pool, self.files(source)
+        size, workers = sum(ref.file.size for ref in files), max(pool.at_once, len(wanted))
+        levels = plan(len(files), size, wanted, workers)
+        made: dict[Cell, tuple[Worker, CountFile]] = {}
+
+        def so_far() -> Exchange[CountRef]:
+            sums = {c: CountRef(f, None, w.peer()) for c, (w, f) in made.items() if not w.loss}
+            return Exchange(files, levels, sums)
+
+        for level in range(len(levels)):
+            shared = pool.engine.share(exchange := so_far())
+            for worker, task, file, _ in run_tasks(pool, _sum, _sums(exchange, level, shared)):
+                made[task.cell] = worker, file
+        return so_far()
+
     def _counted(self) -> Iterator[tuple[str, CountRef]]:
         holders = self.counting.scheduler.holders
-        are_few = len(self._pool.ready) <= self._pool.engine.most_peers
         for corpus in self.counting.corpora:
             multiplier = self.multipliers[corpus.record.name]
             for name, part in corpus.parts.items():
-                holder = holders.get(name) if are_few or not corpus.folder else None
-                peer = holder.peer() if holder else None
+                holder = holders.get(name)
+                peer = holder.peer() if holder and not holder.loss else None
                 for file in part.files:
                     yield corpus.record.name, CountRef(file, corpus.folder, peer, multiplier)
 
@@ -78,6 +103,29 @@ class LoadedCounts:
     def _uncopied(self) -> list[StoredFile]:
         wanted = dict.fromkeys(old for source in self._stored for old in _unbucketed(source))
         return [old for old in wanted if old not in self._copies or self._copies[old][0].loss]
+
+
+class _Sum(NamedTuple):
+    exchange: Shared[Exchange[CountRef]]
+    cell: Cell
+    stored_bytes: int
+
+    @property
+    def description(self) -> str:
+        level, group, hashes = self.cell
+        return f"the sum of group {group + 1} at level {level}, from the hash {hashes.first}"
+
+
+def _sums(exchange: Exchange[CountRef], level: int, shared: Shared[Any]) -> Iterator[_Sum]:
+    """One file that a worker holds already serves as its own sum."""
+    for cell in exchange.cells(level):
+        reads = exchange.reads(cell.hashes, cell)
+        if len(reads) > 1 or not all(read.source.holder for read in reads):
+            yield _Sum(shared, cell, int(sum(r.source.file.size * r.fraction for r in reads)))
+
+
+def _sum(worker: CountWorker, task: _Sum) -> CountFile:
+    return worker.sum_cell(task.exchange, task.cell)
 
 
 def _copy(worker: CountWorker, old: StoredFile, target: Target) -> list[CountFile]:

@@ -1,5 +1,6 @@
 """Which of a run's sources are to be counted, and which have counts that are stored already."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.pool import Demand
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions, Source
@@ -38,6 +40,7 @@ from ray_bpe.storage.location import Location
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
 _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables")
 _STORED_ROWS_A_WORKER = 100_000
+_BYTES_LIKE_A_STORED_ROW = 100  # loading and merging a row takes as long as counting so many
 
 
 def find_sources(
@@ -79,10 +82,13 @@ def find_sources(
     return corpora, found
 
 
-def useful_workers(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> int:
-    """Return the most workers that these sources can keep busy."""
-    useful = sum(file.rows for s in stored for file in s.counted.files) // _STORED_ROWS_A_WORKER
-    return useful + sum(len(corpus.splits_of(whole_files(corpus.files))) for corpus in corpora)
+def demand_of(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> Demand:
+    """Return the most workers that these sources can keep busy, and their work in bytes."""
+    rows = sum(file.rows for source in stored for file in source.counted.files)
+    splits = [split for c in corpora for split in c.splits_of(whole_files(c.files))]
+    sizes = [min(sum(f.size for f in c.files), c.source.max_bytes or math.inf) for c in corpora]
+    work = int(sum(sizes)) + rows * _BYTES_LIKE_A_STORED_ROW
+    return Demand(len(splits) + rows // _STORED_ROWS_A_WORKER, work)
 
 
 def _corpus(listed: Listed, spec: Spec, pretokenizer: Pretokenizer, store: Store | None) -> Corpus:

@@ -33,7 +33,7 @@ from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import Actor, R
 from ray_bpe.runtime.memory import Allowance
-from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.pool import Demand, Pool
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.settings.inputs import ReadOptions
@@ -115,7 +115,9 @@ class TextCounting(NamedTuple):
         """The caller's own thread iterates, since an iterable may be tied to it. Others count."""
         read = Counted()
         with contextlib.closing(ThreadEngine()) as engine:
-            pool = Pool(engine, lambda: _Counter(self), RunOptions(workers=threads), threads)
+            pool = Pool(
+                engine, lambda: _Counter(self), RunOptions(workers=threads), Demand(threads)
+            )
             pool.on_loss.append(_give_up)
             tasks = map(_Texts, _reported(self._batches(texts, read.totals)))
             deque(run_tasks(pool, _Counter.add, tasks), maxlen=0)

@@ -8,24 +8,29 @@ a split that failed, or that another worker finished first.
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe import heartbeat
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.buckets import bucket_count, into_buckets
-from ray_bpe.counts.count_cache import CountCache
+from ray_bpe.counts.count_cache import CountCache, CountRef
 from ray_bpe.counts.files import CountFile, DamagedPartError, NewFile, read_counts
 from ray_bpe.counts.parts import Covered, Part
 from ray_bpe.counts.store import SOURCE_FILE, UsersTable
+from ray_bpe.counts.sums import summed_words
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import ONE_EACH, Tally, add_up
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.base import Shared
+from ray_bpe.runtime.exchange import Cell, Exchange
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import OnInvalid
@@ -139,6 +144,7 @@ class CountWorker:
         self._specials = pretokenizer.specials
         self._reader = Reader(pretokenizer, allowance.record_limit)
         self._added = added_spellings(pretokenizer)
+        self.summing_bytes = max(allowance.bytes_here() // 2, 1 << 16)
         self._table_bytes = int(allowance.bytes_here() * _TABLE_FRACTION)
         self._counter: UndoableCounter | None = None
         self._accepted: _Draft | None = None  # the splits before the counter's mark
@@ -177,6 +183,11 @@ class CountWorker:
         self._close_part()
         self._write_parts()
         return self._report()
+
+    def sum_cell(self, exchange: Shared[Exchange[CountRef]], cell: Cell) -> CountFile:
+        """Make a cell of the exchange, and hold it for others to read."""
+        reads = partial(exchange.get().reads, cell=cell)
+        return self.cache.hold_sum(summed_words(self.cache, reads, cell.hashes, self.summing_bytes))
 
     def find_damage(self, stored: StoredFile) -> Exception | None:
         try:
@@ -275,6 +286,7 @@ def added_spellings(pretokenizer: Pretokenizer) -> list[bytes]:
 
 
 def _new_file(counts: Counts, target: Target) -> NewFile:
+    heartbeat.beat(rows_made=counts.strings.size)
     return NewFile(into_buckets(counts, bucket_count(counts.strings.size, target.readers)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ray_bpe.counts.counting import Counting
-from ray_bpe.counts.sources import find_sources, useful_workers
+from ray_bpe.counts.sources import demand_of, find_sources
 from ray_bpe.counts.store import CountedSource, CountFolder, Store
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.jobs.goal import pretokenizer_of
@@ -33,7 +33,7 @@ class Count(Job[CountSpec, list[CountedSource], None]):
     def work(self) -> list[CountedSource]:
         self._folder = self.until_the_end.enter_context(self._output.held())
         make = partial(CountWorker, self._pretokenizer, self.allowance)
-        with self.workers(make, useful_workers(self._corpora)) as pool:
+        with self.workers(make, demand_of(self._corpora)) as pool:
             store, interval = Store(self._folder), self.spec.checkpoint_interval
             counting = Counting(self._corpora, store, pool, interval)
             counting.run(self.progress)

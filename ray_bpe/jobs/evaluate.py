@@ -17,7 +17,6 @@ from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import EvalSpec
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
-from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _TITLE = b"<title>Tokenizer evaluation</title>"
@@ -37,8 +36,8 @@ class Evaluate(Measuring[EvalSpec, Report]):
     def plan(self) -> Sequence[Output]:
         if not self._given:
             raise ConfigError("there is no tokenizer to evaluate: give one or more")
-        page = _replaceable(self.to_write(self.spec.html)) if self.spec.html else None
-        self.plan_sources(re.escape(str(page)) if page else None)
+        self._output = OneFile(self.to_write(self.spec.html), _TITLE) if self.spec.html else None
+        self.plan_sources(re.escape(str(self._output.file)) if self._output else None)
         if self.spec.parallel and len(self.sources) < 2:
             raise ConfigError("--parallel compares translations: give each as its own --input")
         stored = [self.to_read(each) for each in self._given if isinstance(each, str)]
@@ -46,7 +45,6 @@ class Evaluate(Measuring[EvalSpec, Report]):
         self.plan_tokenizers(
             [next(opened) if isinstance(t, str) else OwnTokenizer(t._model) for t in self._given]
         )
-        self._output = page and OneFile(page)
         return [self._output] if self._output else []
 
     def commit(self, made: Usages) -> Report:
@@ -75,12 +73,3 @@ class Evaluate(Measuring[EvalSpec, Report]):
             texts = list(map(Strings.of_text, found))
             samples[name] = [[meter.encode(t).ids.tolist() for t in texts] for meter in meters]
         return render_page(report, self.vocabularies, samples)
-
-
-def _replaceable(page: Location) -> Location:
-    """Only an earlier report is replaced. A link stays, and what it leads to is written."""
-    if (info := page.info()) and info["type"] != "file":
-        raise ConfigError(f"{page} is not a file: give --html a file's name, such as report.html")
-    if _TITLE not in (page.start_if_present(1000) or _TITLE):
-        raise ConfigError(f"{page} is no report, and the page would replace it: change --html")
-    return page.at(page.real_url) if page.is_local else page

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib import metadata
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,10 +15,11 @@ import msgspec
 from ray_bpe.errors import ChangedFileError, InputError, MissingFileError
 from ray_bpe.runtime.base import R, W
 from ray_bpe.runtime.engines import allowance_of, prepare_engine, started_engine, uses_ray
-from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.pool import Demand, Pool
 from ray_bpe.runtime.progress import Progress, now
+from ray_bpe.runtime.trace import TRACE_MARK, Record, as_trace_events, summary
 from ray_bpe.settings.specs import Spec
-from ray_bpe.storage.commit import Output
+from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
@@ -32,19 +34,25 @@ class Job(abc.ABC, Generic[S, Made, R]):
     def __init__(self, spec: S) -> None:
         self.spec, self.progress, self.allowance = spec, Progress(), allowance_of(spec)
         self.until_the_end = contextlib.ExitStack()
+        self._records: dict[str, list[Record]] = {}  # by actor
 
     def run(self) -> R:
         self.spec.require(*self.spec.required)
         prepare_engine(self.spec.address)
         status = self.to_write(self.spec.status) if self.spec.status else self.status_folder()
         with self.progress.reporting_to(status), self.until_the_end:
-            for output in self.plan():
+            trace = OneFile(self.to_write(self.spec.trace), TRACE_MARK) if self.spec.trace else None
+            for output in [*self.plan(), *filter(None, [trace])]:
                 output.check()
             self.progress.publish()
             with waiting_out_outages():  # from here on, there is work to lose
                 made = self.work()
                 self.progress.begin("publishing")
-                return self.commit(made)
+                result = self.commit(made)
+                if trace:
+                    events = as_trace_events(self._records | {"driver": self.progress.records()})
+                    trace.publish(events)
+                return result
 
     @abc.abstractmethod
     def status_folder(self) -> Location | None:
@@ -63,11 +71,16 @@ class Job(abc.ABC, Generic[S, Made, R]):
         """Publish the result, and return what a caller in Python gets."""
 
     @contextlib.contextmanager
-    def workers(self, make: Callable[[], W], most_useful: int) -> Iterator[Pool[W]]:
+    def workers(self, make: Callable[[], W], demand: Demand) -> Iterator[Pool[W]]:
         """Start workers. However the block ends, they end too."""
         try:
             with started_engine(self.spec.address) as engine, self.progress.exported(engine.export):
-                yield Pool(engine, make, self.spec, most_useful)
+                yield (pool := Pool(engine, make, self.spec, demand))
+                pool.collect_records(pool.actors)
+                for actor in pool.actors:
+                    self._records[f"{len(self._records)}: {actor.place.description}"] = (
+                        actor.records
+                    )
         except (MissingFileError, ChangedFileError) as error:
             file = error.location
             if file and file.is_local and uses_ray(self.spec.address) and file.exists():
@@ -96,6 +109,7 @@ class Job(abc.ABC, Generic[S, Made, R]):
             "finished": now(),
             "run": self.progress.run_id,
             "seconds": self.progress.seconds,
+            "calls": summary(chain.from_iterable(self._records.values())),
             "settings": _redacted(msgspec.to_builtins(replace(self.spec, **hidden))),
             "versions": versions,
         }

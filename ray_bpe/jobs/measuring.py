@@ -13,6 +13,7 @@ from ray_bpe.evaluation.worker import EvaluationWorker, Task
 from ray_bpe.jobs.lifecycle import Job, S
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import R
+from ray_bpe.runtime.pool import Demand
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.fields import check_distinct
 from ray_bpe.settings.inputs import Source
@@ -53,7 +54,7 @@ class Measuring(Job[S, Usages, R]):
         # Usages add up only in the corpus's order, so one that arrives early waits.
         due, early = deque(tasks), dict[Task, Usage]()
         make = partial(EvaluationWorker, self.tokenizers, self.separators, self.allowance)
-        with self.workers(make, len(tasks)) as pool:
+        with self.workers(make, Demand.of(tasks)) as pool:
             self.progress.begin("evaluating", sum(task.stored_bytes for task in tasks))
             for reply in run_tasks(pool, EvaluationWorker.measure, tasks, self.progress):
                 early[reply.task] = reply.result

@@ -17,6 +17,7 @@ from ray_bpe.formats.reading import read_given
 from ray_bpe.jobs.lifecycle import Job
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.pool import Demand
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.specs import TokenizeSpec
 from ray_bpe.storage import own_files, versioned
@@ -155,7 +156,7 @@ class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
         self._folder = folder = self.until_the_end.enter_context(self._output.held())
         self._output.claim(folder, {task.name: task.fingerprint for task in tasks})
         make = partial(TokenizingWorker, plan.rules, plan.packing, folder, self.allowance)
-        with self.workers(make, len(tasks)) as pool:
+        with self.workers(make, Demand.of(tasks)) as pool:
             self.progress.begin("tokenizing", sum(task.stored_bytes for task in tasks))
             replies = run_tasks(pool, TokenizingWorker.make, tasks, self.progress)
             outcomes = {reply.task.name: reply.result for reply in replies}

@@ -19,7 +19,7 @@ from ray_bpe.bpe.supervisor import ShardSupervisor
 from ray_bpe.counts.counting import Counting
 from ray_bpe.counts.loaded_counts import LoadedCounts
 from ray_bpe.counts.mix import Mix
-from ray_bpe.counts.sources import useful_workers
+from ray_bpe.counts.sources import demand_of
 from ray_bpe.counts.store import Store
 from ray_bpe.formats.export import warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
@@ -102,7 +102,7 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
     def _run_stage(self, stage: Stage, sizes: list[int]) -> Iterator[tuple[int, Learned]]:
         spec, goal, allowance = self.spec, stage.goal, stage.limited(self.allowance)
         make = partial(ShardServer, goal.pretokenizer, allowance)  # a `CountWorker` that can merge
-        with self.workers(make, useful_workers(stage.corpora, stage.stored)) as pool:
+        with self.workers(make, demand_of(stage.corpora, stage.stored)) as pool:
             counting = Counting(stage.corpora, stage.store, pool, spec.checkpoint_interval)
             counts = LoadedCounts(counting, stage.stored, pool)  # these, and any of `--counts`
             shards = ShardSupervisor(pool, counts, goal.whole_words, stage.layout)  # idle for now
@@ -127,7 +127,8 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
             for size, model in self._learn(goal, rounds, sizes):
                 record = {
                     "engine": pool.engine.name,
-                    "workers": len(pool.ready),
+                    "workers": pool.most_ready,
+                    "shards": shards.shards,
                     "workers_lost": pool.lost,
                     "splits_counted": counting.scheduler.splits_counted,
                     **mix.record(),

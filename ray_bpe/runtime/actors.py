@@ -5,38 +5,28 @@ creates every actor, so all of them end with it, and replaces those that die.
 """
 
 import contextlib
+import functools
 import math
 import os
+import pickle
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, cast
 
 import ray
-from ray import exceptions
 from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_bpe.errors import RayBpeError
 from ray_bpe.jit.ahead import kernel_bundle
 from ray_bpe.logs import log_to_stderr
-from ray_bpe.runtime.base import Actor, Group, Placement, R, W, WorkerLostError
+from ray_bpe.runtime.base import Actor, Departures, Placement, R, W
 from ray_bpe.runtime.connection import connected
-from ray_bpe.runtime.host import BEAT_SECONDS, Call, Host, Place, Vitals, wait_on_others
+from ray_bpe.runtime.host import Call, Host, Place, Vitals
+from ray_bpe.runtime.nodes import NodeWatch, living_nodes
+from ray_bpe.runtime.peers import RayGroup, RayPeer, relay, translate, value_of
 
-FAN_IN = 16  # replies are summed in a tree, so that no process receives more
-_LOSSES = (
-    exceptions.RayActorError,
-    exceptions.OutOfMemoryError,
-    exceptions.ObjectLostError,
-    exceptions.NodeDiedError,
-    exceptions.WorkerCrashedError,
-    exceptions.LocalRayletDiedError,
-    exceptions.RuntimeEnvSetupError,
-    exceptions.ActorUnschedulableError,
-    MemoryError,
-)
 # Threads beside the one that runs an actor's calls.
 _SIDE_THREADS = {"watching": 1, "peeking": 1}
 _OPTIONS: dict[str, Any] = {"concurrency_groups": _SIDE_THREADS}
@@ -55,10 +45,19 @@ class _RayHost:
         log_to_stderr()
         store_kernels()
         where = f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
-        self._host = Host(make, Place(ray.get_runtime_context().get_node_id(), where))
+        place = Place(ray.get_runtime_context().get_node_id(), where)
+        self._host = Host(make, place, time.process_time)
+        with self._host.recorder.recording("start"):
+            pass  # it is charged all that this process has spent so far
 
     def run(self, number: float, call: Call) -> Any:
         return self._host.run(number, call)
+
+    def relay(self, below: RayGroup[Any], total: Any, call: Call) -> Any:
+        """Only the driver numbers and cancels calls, so this has a number that it never reaches."""
+        return self._host.run(
+            math.inf, Call(relay, (below, total, call), {}), f"sum of {call.name}"
+        )
 
     @ray.method(concurrency_group="peeking")
     def peek(self, call: Call) -> Any:
@@ -86,27 +85,17 @@ _WORKER: Any = ray.remote(num_cpus=1, **_OPTIONS)(ShardActor)
 _COORDINATOR: Any = ray.remote(num_cpus=0, **_OPTIONS)(CoordinatorActor)
 
 
-# Workers hold every CPU, and are idle while their replies are summed.
-@ray.remote(num_cpus=0, max_retries=0)
-def _sum_replies(total: Callable[[Iterable[Any]], Any], *replies: Any) -> Any:
-    return total(replies)
-
-
-class RayPeer(NamedTuple):
-    handle: Any
-
-    def peek(self, call: Call) -> Any:
-        (reply,) = _when_ready([self.handle.peek.remote(call)])
-        return _value_of(reply)
-
-
 class RayActor(Actor[W]):
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, watch: NodeWatch) -> None:
         super().__init__()
-        self.handle = handle
+        self.handle, self.born, self._watch = handle, time.monotonic_ns(), watch
 
     def peer(self) -> RayPeer:
-        return RayPeer(self.handle)
+        return RayPeer(self._pickled, self.place.node, self._watch.address_of(self.place.node))
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self.handle)
 
     def _run(self, number: int, call: Call) -> Future[Any]:
         return cast(Future[Any], self.handle.run.remote(number, call).future())
@@ -121,27 +110,7 @@ class RayActor(Actor[W]):
         ray.kill(self.handle)
 
     def _explain(self, error: BaseException) -> BaseException:
-        return _translate(error)
-
-
-class RayGroup(Group[W]):
-    def __init__(self, handles: Sequence[Any], fan_in: int) -> None:
-        self._handles, self._fan_in = handles, fan_in
-
-    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
-        stored_once = ray.put(call)
-        # Only the driver numbers and cancels calls, so these have a number that it never reaches.
-        replies = [handle.run.remote(math.inf, stored_once) for handle in self._handles]
-        if len(sums := replies) <= (fan_in := self._fan_in):
-            return total(map(_value_of, _when_ready(replies)))
-        while len(sums) > 1:
-            groups = (sums[i : i + fan_in] for i in range(0, len(sums), fan_in))
-            sums = [_sum_replies.remote(total, *group) for group in groups]
-        wait = partial(ray.wait, num_returns=len(replies), timeout=BEAT_SECONDS, fetch_local=False)
-        # Nobody watches the tasks that sum, so waiting for them alone is no sign of life.
-        while wait(replies)[1]:
-            wait_on_others()
-        return cast(R, _value_of(sums[0]))
+        return translate(error)
 
 
 class _InObjectStore(Generic[R]):
@@ -149,12 +118,11 @@ class _InObjectStore(Generic[R]):
         self._reference = ray.put(value)
 
     def get(self) -> R:
-        return cast(R, _value_of(self._reference))
+        return cast(R, value_of(self._reference))
 
 
 class RayEngine:
-    name = "ray"
-    most_peers = 16.0
+    name, most_at_once = "ray", math.inf
 
     def __init__(self, address: str) -> None:
         with contextlib.ExitStack() as stack:
@@ -162,32 +130,39 @@ class RayEngine:
             self._kernels = ray.put(kernel_bundle())
             self._gauges = Gauges()
             stack.callback(self._gauges.close)
+            self._watch = stack.enter_context(contextlib.closing(NodeWatch()))
             self._stack = stack.pop_all()
+        self._stored_once = functools.cache(ray.put)
 
     def slots(self, placement: Placement) -> int:
+        avoided = self._avoided(placement)
         return sum(
             int(min(has.get("CPU", 0), has.get("memory", 0) / (placement.memory or 1)))
-            for node, has in _resources_by_node().items()
-            if node not in placement.avoided_nodes
+            for node, (_, has) in self._watch.nodes.items()
+            if node not in avoided
         )
 
     def has_node(self, node: str) -> bool:
-        return node in _resources_by_node()
+        return node in living_nodes()
+
+    def departures(self) -> Departures:
+        return self._watch.departures
 
     def start_worker(self, make: Callable[[], W], placement: Placement) -> Actor[W]:
         options: dict[str, Any] = {"memory": placement.memory}
         if placement.spread:
             options["scheduling_strategy"] = "SPREAD"
-        if avoided := ",".join(placement.avoided_nodes):
+        if avoided := ",".join(self._avoided(placement)):
             options["label_selector"] = {"ray.io/node-id": f"!in({avoided})"}
-        return self._start(_WORKER.options(**options), make)
+        return self._start(_WORKER.options(**options), self._stored_once(make))
 
     def start_coordinator(self, make: Callable[[], W]) -> Actor[W]:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        here = NodeAffinitySchedulingStrategy(self._watch.here, soft=False)
         return self._start(_COORDINATOR.options(scheduling_strategy=here), make)
 
     def group(self, workers: Sequence[Actor[W]]) -> RayGroup[W]:
-        return RayGroup([cast(RayActor[W], worker).handle for worker in workers], FAN_IN)
+        by_age = sorted(cast(Sequence[RayActor[W]], workers), key=lambda worker: worker.born)
+        return RayGroup([worker.peer() for worker in by_age])
 
     def share(self, value: R) -> _InObjectStore[R]:
         return _InObjectStore(value)
@@ -198,43 +173,13 @@ class RayEngine:
     def close(self) -> None:
         self._stack.close()
 
-    def _start(self, options: Any, make: Callable[[], W]) -> Actor[W]:
-        actor = RayActor[W](options.remote(make, self._environment, self._kernels))
+    def _avoided(self, placement: Placement) -> frozenset[str]:
+        return placement.avoided_nodes.union(*self.departures())
+
+    def _start(self, options: Any, make: Any) -> Actor[Any]:
+        actor = RayActor[Any](options.remote(make, self._environment, self._kernels), self._watch)
         self._stack.callback(actor.kill)
         return actor
-
-
-def _resources_by_node() -> dict[str, dict[str, float]]:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-
-
-def _when_ready(replies: list[Any]) -> Iterator[Any]:
-    while replies:
-        ready, replies = ray.wait(replies, timeout=BEAT_SECONDS)
-        wait_on_others()
-        yield from ready
-
-
-def _value_of(reference: Any) -> Any:
-    try:
-        return ray.get(reference)
-    except exceptions.RayError as error:
-        raise _translate(error) from None
-
-
-def _translate(error: BaseException) -> BaseException:
-    """Our own errors come out as they were raised. A bug keeps its remote traceback."""
-    cause = error
-    while isinstance(cause, exceptions.RayTaskError):
-        cause = cause.cause
-    if isinstance(cause, RayBpeError | WorkerLostError):
-        return cause
-    if isinstance(cause, exceptions.OutOfMemoryError | MemoryError):
-        return WorkerLostError("it ran out of memory")
-    if isinstance(cause, _LOSSES):
-        lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
-        return WorkerLostError(lines[-1] if lines else repr(cause))
-    return error
 
 
 class Gauges:

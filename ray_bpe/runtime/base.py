@@ -12,6 +12,7 @@ from ray_bpe.runtime.host import (
     Place,
     Vitals,
 )
+from ray_bpe.runtime.trace import Record
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,8 +25,27 @@ class WorkerLostError(Exception):
     """A worker died, stalled or ran out of memory. Unlike bad data, that is worth another try."""
 
 
+class DepartedError(WorkerLostError):
+    """A worker went with its node, which says nothing about its work."""
+
+
+class PeerLostError(Exception):
+    """A healthy actor got no answer from another. The driver must find out why."""
+
+
+class UnreachableError(PeerLostError):
+    """Its arguments are a message, the node that asked, and the node that did not answer."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Peer(Protocol):
     """An actor as other actors see it."""
+
+    @property
+    def is_near(self) -> bool:
+        """Whether it answers with no round trip."""
 
     def peek(self, call: Call) -> Any:
         """Make a call that only reads, beside whatever the worker is doing, and wait for it."""
@@ -38,6 +58,7 @@ class Actor(abc.ABC, Generic[W_co]):
         self.place = Place("", "not started yet")
         self.last_heard = 0.0  # when it was last known to be alive
         self.loss: WorkerLostError | None = None  # set once it is killed
+        self.records: list[Record] = []
         self._calls = 0
         self._pending: set[Future[Any]] = set()
 
@@ -94,6 +115,8 @@ class Actor(abc.ABC, Generic[W_co]):
             error = error and self._explain(error)
             if not isinstance(error, WorkerLostError):
                 self.last_heard = time.monotonic()
+            if not error and isinstance(vitals := reply.result(), Vitals):
+                self.records += vitals.records
             with contextlib.suppress(InvalidStateError):
                 tracked.set_exception(error) if error else tracked.set_result(reply.result())
 
@@ -133,14 +156,23 @@ class Placement(NamedTuple):
     spread: bool = False  # try each node in turn, and not the fullest first
 
 
+class Departures(NamedTuple):
+    """Nodes that the cluster still lists. They have no slots, and get no new workers."""
+
+    silent: frozenset[str] = frozenset()
+    draining: frozenset[str] = frozenset()
+
+
 class Engine(Protocol):
     name: str
-    most_peers: float  # past so many workers, it is too costly for each to ask all others
+    most_at_once: float  # the workers that can ever run side by side
 
     def slots(self, placement: Placement) -> int:
         """How many workers fit on the nodes that are present now."""
 
     def has_node(self, node: str) -> bool: ...
+
+    def departures(self) -> Departures: ...
 
     def start_worker(self, make: Callable[[], W], placement: Placement) -> Actor[W]:
         """Reserve a CPU. This returns at once, and calls wait until the worker has a place."""

@@ -1,5 +1,6 @@
 """The worker's side of an actor: it runs calls, and tells whether they advance."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
+from ray_bpe.runtime.trace import Record, Recorder
 
 # A thread that only polls uses far less of a CPU than this, and one that works uses far more.
 _WORKING_CPU_FRACTION = 0.01
@@ -22,6 +24,13 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        """A call that passes another on has that one's name."""
+        if self.args and isinstance(self.args[-1], Call):
+            return self.args[-1].name
+        return str(getattr(self.method, "func", self.method).__qualname__)
 
     def on(self, worker: object) -> Any:
         return self.method(worker, *self.args, **self.kwargs)
@@ -40,6 +49,7 @@ class Vitals(NamedTuple):
     events: int  # the calls begun and the beats of its heartbeat
     cpu_seconds: float  # of the thread that runs its calls
     clock_seconds: float
+    records: list[Record]  # of the calls that have ended since the last reading
 
     def advanced_since(self, earlier: "Vitals") -> bool:
         worked = self.cpu_seconds - earlier.cpu_seconds
@@ -53,13 +63,17 @@ class Vitals(NamedTuple):
 class Host:
     """One thread runs the worker's calls in turn. Others may use the other methods meanwhile."""
 
-    def __init__(self, make: Callable[[], object], place: Place) -> None:
+    def __init__(
+        self, make: Callable[[], object], place: Place, cpu_clock: Callable[[], float]
+    ) -> None:
+        """`cpu_clock` gives the CPU time that its records count."""
         self._worker, self._place = make(), place
         self._heartbeat, self._cpu_clock = heartbeat.Heartbeat(), time.CLOCK_PROCESS_CPUTIME_ID
+        self.recorder = Recorder(self._heartbeat, cpu_clock)
         self._running: float | None = None  # the number of the call
         self._cancelled_through = 0.0
 
-    def run(self, number: float, call: Call) -> Any:
+    def run(self, number: float, call: Call, name: str = "") -> Any:
         _of_thread.host = self
         heartbeat.CURRENT.set(self._heartbeat)
         if hasattr(time, "pthread_getcpuclockid"):
@@ -68,7 +82,8 @@ class Host:
         self._running = number
         try:
             stop_if_cancelled()
-            return self.peek(call)
+            with self.recorder.recording(name or call.name):
+                return self.peek(call)
         finally:
             self._running = None
 
@@ -82,7 +97,8 @@ class Host:
     def vitals(self) -> Vitals:
         is_busy = self._running is not None
         cpu_seconds = time.clock_gettime(self._cpu_clock) if is_busy else 0.0
-        return Vitals(self._place, is_busy, self._heartbeat.beats, cpu_seconds, time.monotonic())
+        events, now = self._heartbeat.beats, time.monotonic()
+        return Vitals(self._place, is_busy, events, cpu_seconds, now, self.recorder.take())
 
     def is_cancelled(self) -> bool:
         return self._running is not None and self._running <= self._cancelled_through
@@ -92,6 +108,12 @@ def stop_if_cancelled() -> None:
     """A call cannot be stopped from outside, so a long one asks now and then."""
     if (host := getattr(_of_thread, "host", None)) and host.is_cancelled():
         raise CallCancelledError("the call was cancelled")
+
+
+def recording(name: str) -> contextlib.AbstractContextManager[None]:
+    """Give a part of the current call a record of its own."""
+    host: Host | None = getattr(_of_thread, "host", None)
+    return host.recorder.recording(name) if host else contextlib.nullcontext()
 
 
 def wait_on_others() -> None:

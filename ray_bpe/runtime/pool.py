@@ -1,110 +1,97 @@
 """A job's workers: they are started, watched, and replaced when they are lost."""
 
+import math
+import operator
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from ray_bpe.errors import ClusterError, StorageError
 from ray_bpe.logs import log, plural, size_text
-from ray_bpe.runtime.base import Actor, Engine, Placement, R, W, W_co, WorkerLostError
+from ray_bpe.runtime.base import (
+    Actor,
+    DepartedError,
+    Departures,
+    Engine,
+    R,
+    UnreachableError,
+    W_co,
+    WorkerLostError,
+)
 from ray_bpe.runtime.failures import MAX_FAILURES, Failure, Failures, Watchdog
-from ray_bpe.runtime.host import Vitals
+from ray_bpe.runtime.starter import Starter
 from ray_bpe.settings.running import RunOptions
 
 REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work
-_PAUSE_SECONDS = 15.0  # between starts that keep failing, while other workers carry the run
+# A machine takes minutes to come up, so an autoscaler is asked for a worker only for so much work.
+BYTES_A_NEW_WORKER = 2_000_000_000
+_AVOIDED_SECONDS = 600.0
+_RECORDS_SECONDS = 1.0  # the wait for the records of workers that are about to end
 _POLL_SECONDS = 0.5
 _NOBODYS = Failure()
 
 
-class Starter(Generic[W]):
-    """It keeps the wanted number of workers starting, and tries again when some fail to."""
+class Demand(NamedTuple):
+    """What a job has for its workers."""
 
-    def __init__(self, engine: Engine, make: Callable[[], W], memory: int | None) -> None:
-        self.placement = Placement(memory)
-        self.starting: dict[Future[Vitals], Actor[W]] = {}
-        self._engine, self._make = engine, make
-        self._failures = 0  # since the last start that succeeded
-        self._older_than_failures: set[Future[Vitals]] = set()
-        self._paused_until = 0.0
+    tasks: int
+    stored_bytes: int = 0
 
-    @property
-    def keeps_failing(self) -> bool:
-        return self._failures >= MAX_FAILURES and not self._older_than_failures & {*self.starting}
-
-    def request(self, count: int) -> None:
-        """See that `count` are starting."""
-        while len(self.starting) < count and time.monotonic() >= self._paused_until:
-            actor = self._engine.start_worker(self._make, self.placement)
-            self.starting[actor.vitals()] = actor
-
-    def started(self, has_others: bool) -> Iterator[Actor[W]]:
-        """Yield the workers that have become ready. Failing is fatal only if none is ready."""
-        for future in [future for future in self.starting if future.done()]:
-            actor = self.starting.pop(future)
-            try:
-                actor.place = future.result().place
-            except WorkerLostError as error:
-                actor.kill()
-                self._note_failure(error, has_others)
-            else:
-                self._failures, has_others = 0, True
-                yield actor
-
-    def hurry(self) -> None:
-        self._paused_until = 0.0
-
-    def withdraw(self) -> None:
-        for actor in self.starting.values():
-            actor.kill()
-        self.starting.clear()
-
-    def _note_failure(self, error: WorkerLostError, has_others: bool) -> None:
-        if self._failures == 0:
-            self._older_than_failures = set(self.starting)
-        if not self.placement.spread:
-            log.warning("A worker failed to start (%s); trying again, on other nodes too.", error)
-            self.placement = self.placement._replace(spread=True)
-        self._failures += 1
-        if self.keeps_failing and not has_others:
-            raise ClusterError(
-                f"workers keep failing to start ({error}): check that every node has this version "
-                "of ray-bpe, or use `ray-bpe submit`"
-            ) from None
-        if self._failures >= MAX_FAILURES:
-            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+    @staticmethod
+    def of(tasks: Collection[Any]) -> "Demand":
+        return Demand(len(tasks), sum(task.stored_bytes for task in tasks))
 
 
 class Pool(Generic[W_co]):
     """All waiting goes through `wait`, which meanwhile admits workers and watches for stalls."""
 
     def __init__(
-        self, engine: Engine, make: Callable[[], W_co], options: RunOptions, most_useful: int
+        self, engine: Engine, make: Callable[[], W_co], options: RunOptions, demand: Demand
     ) -> None:
         self.engine = engine
         self.ready: list[Actor[W_co]] = []
         self.wanted = 0
-        self.lost = 0
+        self.lost = self.most_ready = 0
+        self.actors: list[Actor[Any]] = []  # all that have ever been ready
         self.on_loss: list[Callable[[Actor[W_co]], object]] = []
-        self.options, self._most_useful = options, most_useful
+        self.options, self._demand = options, demand
         self._starter = Starter(engine, make, options.worker_memory)
         self._watchdog, self._failures = Watchdog(options.stall_timeout), Failures()
         self._coordinators: set[Actor[Any]] = set()
         self._resting_until: dict[Actor[W_co], float] = {}
         self._last_sized = -_POLL_SECONDS
-        self._is_settled = False
+        self._has_shrunk, self._departures = False, Departures()
+        self._avoided_until: dict[str, float] = {}
+        self._succeeded_at: dict[str, float] = {}  # by node
+        self._partitions: Counter[str] = Counter()  # by node
         self._refill()
+
+    @property
+    def slots(self) -> int:
+        return self.engine.slots(self._starter.placement)
+
+    @property
+    def at_once(self) -> int:
+        """The ready workers that have a CPU of their own."""
+        return int(min(len(self.ready), self.engine.most_at_once))
 
     def wait(self, futures: Collection[Future[R]]) -> list[Future[R]]:
         """Return those that are done, after a short while at most."""
         awaited: list[Future[Any]] = [*futures, *self._starter.starting]
         seconds = min(_POLL_SECONDS, self._watchdog.interval)
         wait(awaited, seconds, FIRST_COMPLETED) if awaited else time.sleep(seconds / 10)
+        self._watch_nodes()
         for actor, loss in self._watchdog.check().items():
             self.lose(actor, loss)
         self._admit()
         return [future for future in futures if future.done()]
+
+    def finish(self, futures: Collection[Future[R]]) -> None:
+        waiting = set(futures)
+        while waiting:
+            waiting.difference_update(self.wait(waiting))
 
     def free(self, busy: Collection[Actor[W_co]] = ()) -> list[Actor[W_co]]:
         """The workers that may be given work now. It waits until at least one is ready."""
@@ -123,20 +110,80 @@ class Pool(Generic[W_co]):
         """It is watched like a worker, but its owner replaces it."""
         coordinator = self.engine.start_coordinator(make)
         self._coordinators.add(coordinator)
+        self.actors.append(coordinator)
         self._watchdog.add(coordinator)
         return coordinator
 
-    def note_setback(self, actor: Actor[Any], error: Exception, work: Hashable, name: str) -> None:
+    def note_success(self, worker: Actor[W_co]) -> None:
+        self._succeeded_at[worker.place.node] = time.monotonic()
+
+    def note_setback(
+        self,
+        actor: Actor[Any],
+        error: Exception,
+        work: Hashable,
+        name: str,
+        began: float = math.inf,
+    ) -> None:
         """Deal with a lost actor or failing storage, and raise if that work failed too often."""
-        failure = Failure(actor, actor.place.node, actor.last_heard, time.monotonic())
+        node, is_loss = actor.place.node, isinstance(error, WorkerLostError)
+        failure = Failure(actor, node, actor.last_heard, time.monotonic())
         if isinstance(error, WorkerLostError):
             self.lose(actor, error)
+        if isinstance(actor.loss, DepartedError):
+            return  # the work is not to blame
         times = self.charge(work, name, actor.loss or error, failure)
-        if not isinstance(error, WorkerLostError):
+        if not is_loss:
             log.warning("Storage failed for %s, which will be tried again: %s.", name, error)
             self._resting_until[actor] = failure.noticed + REST_SECONDS * times
-        if actor not in self._coordinators and (node := self._failures.suspect_node(work)):
-            self._avoid(node, name)
+        if actor not in self._coordinators and (suspect := self._failures.suspect_node(work)):
+            self._avoid(suspect, f"{name} fails on one node alone")
+        elif not is_loss and self._is_cut_off(node, began):
+            self._avoid(node, f"storage fails for {actor.place.description} alone")
+
+    def note_partition(self, error: UnreachableError) -> None:
+        """Of two nodes that cannot reach each other, leave the one that was more often one."""
+        _, *nodes = error.args
+        self._partitions.update(nodes)
+        ours = [node for node in reversed(nodes) if self._workers_on(node)]
+        if ours and self._avoid(max(ours, key=self._partitions.__getitem__), str(error)):
+            return
+        if self._failures.charge("partition", _NOBODYS) >= MAX_FAILURES:
+            raise ClusterError(f"{error}: open Ray's ports between all nodes, and run again")
+
+    def call_the_roll(self) -> None:
+        """Wait until each actor has answered or is given up."""
+        probes = {actor.vitals(): actor for actor in (*self._coordinators, *self.ready)}
+        self.finish(probes)
+        for probe, actor in probes.items():
+            if isinstance(loss := probe.exception(), WorkerLostError):
+                self.lose(actor, loss)
+
+    def leaving(self) -> list[Actor[W_co]]:
+        """Return the workers on nodes that are being drained."""
+        draining = self._departures.draining
+        return (
+            [worker for worker in self.ready if worker.place.node in draining] if draining else []
+        )
+
+    def dismiss(self, leaving: list[Actor[W_co]]) -> None:
+        if leaving:
+            log.info("Leaving a node that is being drained: %s.", leaving[0].place.description)
+            self._replace(leaving, DepartedError("its node is being drained"))
+
+    def shrink(self, kept: Collection[Actor[W_co]], wanted: int) -> int:
+        """Give the other workers back, and grow no more than to `wanted`. Return how many went."""
+        self.wanted, self._has_shrunk = wanted, True
+        self.collect_records(surplus := [worker for worker in self.ready if worker not in kept])
+        self.ready = [worker for worker in self.ready if worker in kept]
+        for worker in surplus:
+            worker.kill()
+            self._watchdog.remove(worker)
+        self._refill()
+        return len(surplus)
+
+    def collect_records(self, actors: Collection[Actor[Any]]) -> None:
+        wait([actor.vitals() for actor in actors if not actor.loss], _RECORDS_SECONDS)
 
     def charge(
         self, work: Hashable, name: str, error: Exception, failure: Failure = _NOBODYS
@@ -167,22 +214,17 @@ class Pool(Generic[W_co]):
                 log.warning("A worker was lost (%s: %s); replacing it.", where, error)
                 self._replace([actor], error)
 
-    def settle(self, patience: float) -> None:
-        """Wait a little for workers that have a place, and give up on the others."""
-        if self._is_settled:
-            return
+    def settle(self, count: int, patience: float) -> None:
+        """Wait a little for so many workers, as far as they have a place."""
         self._await_a_worker()
         deadline = time.monotonic() + patience
-        expected = min(self.wanted, self.engine.slots(self._starter.placement))
-        while len(self.ready) < expected and time.monotonic() < deadline:
+        while len(self.ready) < min(count, self.slots) and time.monotonic() < deadline:
             if self._starter.keeps_failing:
                 break
             self.wait(())
         self._await_a_worker()
-        self._starter.withdraw()
-        self._is_settled = True
-        if len(self.ready) < self.wanted:
-            log.info("Going on with %d of %d workers.", len(self.ready), self.wanted)
+        if len(self.ready) < count:
+            log.info("Going on with %d of %d workers.", len(self.ready), count)
 
     def _await_a_worker(self) -> None:
         self._admit()
@@ -193,7 +235,7 @@ class Pool(Generic[W_co]):
                 raise ClusterError(
                     f"wanted {plural(self.wanted, 'worker')} with 1 CPU{memory} each, but 0 became "
                     f"available in {options.worker_timeout:g} s (the cluster's nodes hold "
-                    f"{self.engine.slots(self._starter.placement)}): add or free nodes, or raise "
+                    f"{self.slots}): add or free nodes, or raise "
                     "--worker-timeout"
                 )
             self.wait(())
@@ -201,15 +243,39 @@ class Pool(Generic[W_co]):
     def _workers_on(self, node: str) -> list[Actor[W_co]]:
         return [worker for worker in self.ready if worker.place.node == node]
 
-    def _avoid(self, node: str, work_name: str) -> None:
-        """Do without a node, if there is another."""
-        workers, placement = self._workers_on(node), self._starter.placement
-        if len(workers) < len(self.ready) and node not in placement.avoided_nodes:
-            log.warning("Going on without a node, since %s fails on one node alone.", work_name)
-            avoided = placement.avoided_nodes | {node}
-            self._starter.placement = placement._replace(avoided_nodes=avoided)
-            self._starter.withdraw()
-            self._replace(workers, WorkerLostError("its node keeps failing"))
+    def _is_cut_off(self, node: str, since: float) -> bool:
+        """Whether other nodes, and they alone, have done work while this one's storage failed."""
+        working = {other for other, at in self._succeeded_at.items() if at > since}
+        return bool(working) and node not in working
+
+    def _avoid(self, node: str, reason: str) -> bool:
+        """Do without a node for a while, if there is another."""
+        workers = self._workers_on(node)
+        if may := len(workers) < len(self.ready) and node not in self._avoided_until:
+            log.warning("Going on without a node, since %s.", reason)
+            self._avoided_until[node] = time.monotonic() + _AVOIDED_SECONDS
+            self._place_anew()
+            self._replace(workers, DepartedError("its node keeps failing"))
+        return may
+
+    def _watch_nodes(self) -> None:
+        departures, known, now = self.engine.departures(), self._departures, time.monotonic()
+        avoided = {node: until for node, until in self._avoided_until.items() if until > now}
+        has_news = avoided != self._avoided_until or any(map(operator.sub, departures, known))
+        self._departures, self._avoided_until = departures, avoided
+        if has_news or any(map(self.engine.has_node, known.silent - departures.silent)):
+            self._place_anew()
+        for node in departures.silent:
+            if workers := self._workers_on(node):
+                lost, where = plural(len(workers), "worker"), workers[0].place.description
+                log.warning("A node has gone silent with %s, such as %s.", lost, where)
+                self._replace(workers, DepartedError("its node went silent"))
+
+    def _place_anew(self) -> None:
+        """A start that is under way may be on a node to leave, or bar one that is back."""
+        avoided = frozenset(self._avoided_until)
+        self._starter.placement = self._starter.placement._replace(avoided_nodes=avoided)
+        self._starter.withdraw()
 
     def _replace(self, workers: list[Actor[W_co]], error: WorkerLostError) -> None:
         for worker in workers:
@@ -217,7 +283,6 @@ class Pool(Generic[W_co]):
             self._discard(worker, error)
             for listener in self.on_loss:
                 listener(worker)
-        self._is_settled = False
         self._starter.hurry()
         self._refill()
 
@@ -229,15 +294,16 @@ class Pool(Generic[W_co]):
     def _admit(self) -> None:
         for worker in self._starter.started(has_others=bool(self.ready)):
             self.ready.append(worker)
+            self.actors.append(worker)
             self._watchdog.add(worker)
+        self.most_ready = max(self.most_ready, len(self.ready))
         self._refill()
 
     def _refill(self) -> None:
-        """Even an empty cluster is asked for one worker: that is what makes it scale up."""
-        if self._is_settled:
-            return
-        if time.monotonic() - self._last_sized >= _POLL_SECONDS:
-            self._last_sized, placement = time.monotonic(), self._starter.placement
-            size = self.options.workers or min(self.engine.slots(placement), self._most_useful)
+        """Workers that wait for a place are what makes an autoscaler add nodes."""
+        if not self._has_shrunk and time.monotonic() - self._last_sized >= _POLL_SECONDS:
+            self._last_sized, (tasks, stored_bytes) = time.monotonic(), self._demand
+            to_grow_to = min(stored_bytes // BYTES_A_NEW_WORKER, self.options.max_workers)
+            size = self.options.workers or min(max(self.slots, to_grow_to), tasks)
             self.wanted = max(self.wanted, size, 1)
         self._starter.request(self.wanted - len(self.ready))

@@ -15,8 +15,10 @@ import msgspec
 from ray_bpe.errors import PassingStorageError
 from ray_bpe.logs import log, size_text
 from ray_bpe.runtime.engines import job_id
+from ray_bpe.runtime.trace import Record
 from ray_bpe.storage import versioned
-from ray_bpe.storage.location import Location, write_if_possible
+from ray_bpe.storage.background import BackgroundWriter
+from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import STATUS_FILE
 
 VERSION = 1
@@ -57,6 +59,8 @@ class Progress:
         self._began = self._reported = time.monotonic()
         self._done_at_first = 0
         self._bar: Any = None
+        self.writer, self._phases = BackgroundWriter(), list[Record]()
+        self._cpu_seconds = 0.0
 
     @contextlib.contextmanager
     def reporting_to(self, folder: Location | None) -> Iterator["Progress"]:
@@ -76,7 +80,10 @@ class Progress:
                 phase = "failed" if isinstance(error, Exception) else "stopped"
                 self.begin(phase, message=str(error) or None)
             raise
-        self.begin("done")
+        else:
+            self.begin("done")
+        finally:
+            self.writer.flush()
 
     @contextlib.contextmanager
     def exported(self, exporter: Callable[[Mapping[str, float]], None]) -> Iterator[None]:
@@ -86,6 +93,11 @@ class Progress:
         finally:
             self.close()
             self._exporter = None
+
+    def records(self) -> list[Record]:
+        """Return one for each phase, with the CPU time of the driver's process."""
+        self.close()
+        return self._phases
 
     def publish(self) -> None:
         self._is_published = True
@@ -125,7 +137,10 @@ class Progress:
         elif self._status.done > self._done_at_first:
             log.info("%s", self._line())
         self._export()
-        self.seconds[phase] = round(self.seconds.get(phase, 0) + ended - self._began, 3)
+        seconds, used = ended - self._began, time.process_time() - self._cpu_seconds
+        self._phases.append(Record(phase, time.time() - seconds, seconds, {"cpu_seconds": used}))
+        self._cpu_seconds += used
+        self.seconds[phase] = round(self.seconds.get(phase, 0) + seconds, 3)
         self._bar, self._began, self._done_at_first = None, ended, self._status.done
 
     def _line(self) -> str:
@@ -155,4 +170,4 @@ class Progress:
         if self._folder and self._is_published:
             self._status.updated = now()
             data = versioned.dump("status", VERSION, self._status)
-            write_if_possible(self._folder / STATUS_FILE, data, "The status is not up to date")
+            self.writer.write(self._folder / STATUS_FILE, data, "The status is not up to date")

@@ -70,8 +70,10 @@ class TaskRunner(Generic[W, T, R]):
 
     def __iter__(self) -> Iterator[Reply[W, T, R]]:
         while self._draw() or self._tries or self.has_chores():
-            for worker in self._pool.free({attempt.worker for attempt in self._tries.values()}):
-                self._occupy(worker)
+            free = self._pool.free({attempt.worker for attempt in self._tries.values()})
+            leaving = set(self._pool.leaving())
+            for worker in free:
+                self._occupy(worker, worker in leaving)
             self._draw()
             for future in self._wait():
                 if reply := self._settle(future):
@@ -99,9 +101,11 @@ class TaskRunner(Generic[W, T, R]):
         self.waiting += islice(self._coming, int(not self.waiting))
         return bool(self.waiting)
 
-    def _occupy(self, worker: Actor[W]) -> None:
-        if chore := self.chore_for(worker, is_idle=False):
+    def _occupy(self, worker: Actor[W], is_leaving: bool) -> None:
+        if chore := self.chore_for(worker, is_idle=is_leaving):
             self._begin(worker, chore, is_chore=True)
+        elif is_leaving:
+            self._pool.dismiss([worker])
         elif task := self._take(worker):
             self._begin(worker, task)
         elif chore := self.chore_for(worker, is_idle=True):
@@ -132,10 +136,11 @@ class TaskRunner(Generic[W, T, R]):
                 raise worker.loss
         except (CallCancelledError, WorkerLostError, PassingStorageError) as error:
             if not isinstance(error, CallCancelledError):
-                self._pool.note_setback(worker, error, task.description, task.description)
+                self._pool.note_setback(worker, error, task.description, task.description, began)
             if is_wanted and not is_chore and not self._live_tries_of(task):
                 self.waiting.appendleft(task)
             return None
+        self._pool.note_success(worker)
         if is_wanted and not is_chore:
             self._seconds_spent += time.monotonic() - began
             self._bytes_done += task.stored_bytes

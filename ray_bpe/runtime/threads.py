@@ -5,23 +5,36 @@ import itertools
 import math
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from ray_bpe import heartbeat
 from ray_bpe.limits import usable_cpus
-from ray_bpe.runtime.base import Actor, Group, Placement, R, W, WorkerLostError
-from ray_bpe.runtime.host import BEAT_SECONDS, Call, Host, Place, Vitals, wait_on_others
+from ray_bpe.runtime.base import (
+    Actor,
+    Departures,
+    Group,
+    PeerLostError,
+    Placement,
+    R,
+    W,
+    WorkerLostError,
+)
+from ray_bpe.runtime.host import BEAT_SECONDS, Call, Host, Place, Vitals, recording, wait_on_others
 
 
 class ThreadActor(Actor[W]):
     """A thread cannot be ended from outside. A killed one is cancelled, and left to itself."""
 
+    is_near = True
+
     def __init__(self, make: Callable[[], W], name: str) -> None:
         super().__init__()
-        self._host: Host | None = Host(make, Place("", name))
+        self._host: Host | None = Host(make, Place("", name), time.thread_time)
         self._queue: queue.SimpleQueue[tuple[Future[Any], int, Call] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, args=[self._host], name="ray_bpe", daemon=True).start()
 
@@ -30,7 +43,8 @@ class ThreadActor(Actor[W]):
 
     def peek(self, call: Call) -> Any:
         if (host := self._host) is None:
-            raise WorkerLostError("it was stopped")
+            raise PeerLostError("it was stopped")
+        heartbeat.beat(peer_requests=1)
         return host.peek(call)
 
     def _run(self, number: int, call: Call) -> Future[Any]:
@@ -75,7 +89,8 @@ class _ThreadGroup(Group[W]):
     def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
         calls = (worker.send(call) for worker in self._workers)
         # More threads at work than CPUs would only evict each other's tables from the caches.
-        reply = total(_as_they_arrive(calls, at_once=usable_cpus()))
+        with recording(f"sum of {call.name}"):
+            reply = total(_as_they_arrive(calls, at_once=usable_cpus()))
         deque(calls, maxlen=0)  # a total may stop early, and every worker is asked all the same
         return reply
 
@@ -115,16 +130,19 @@ class _InMemory(Generic[R]):
 
 class ThreadEngine:
     name = "threads"
-    most_peers = math.inf
 
     def __init__(self) -> None:
         self._actors: list[Actor[Any]] = []
+        self.most_at_once: float = usable_cpus()
 
     def slots(self, placement: Placement) -> int:
         return usable_cpus()
 
     def has_node(self, node: str) -> bool:
         return True
+
+    def departures(self) -> Departures:
+        return Departures()
 
     def start_worker(self, make: Callable[[], W], placement: Placement) -> Actor[W]:
         return self.start_coordinator(make)

@@ -37,6 +37,8 @@ class RunOptions(Group):
     workers: Annotated[int, Meta(ge=1, le=100_000)] | None = setting(
         None, "[default: the CPUs, and no more than there are splits]", "N"
     )
+    max_workers: Positive = setting(1000, "The most that an autoscaler is asked for.", "N")
+    merge_workers: Positive | None = setting(None, "[default: by the size of the counts]", "N")
     worker_memory: Positive | None = setting(
         None, "The most data that one worker holds.  [default: from the machine]", SIZE
     )
@@ -49,6 +51,7 @@ class RunOptions(Group):
     scratch: Name | None = setting(
         None, "A local folder for what passes a worker's memory.  [default: the system's]", "DIR"
     )
+    trace: Name | None = setting(None, "A file for the costs of each call.", "URL", is_url=True)
     status: Name | None = setting(
         None, "A folder for the status.  [default: the checkpoint or output]", "URL", is_url=True
     )

@@ -94,11 +94,19 @@ class Output:
 
 
 class OneFile(Output):
+    """It replaces only a file of its own kind. A link stays, and what that leads to is written."""
+
     is_small = True
 
-    def __init__(self, file: Location) -> None:
+    def __init__(self, file: Location, mark: bytes) -> None:
+        """Each file of the kind has the `mark` near its start."""
+        if (info := file.info()) and info["type"] != "file":
+            raise ConfigError(f"{file} is not a file: give a file's name to write to")
+        if mark not in (file.start_if_present(1000) or mark):
+            raise ConfigError(f"{file} is another kind of file, and would be lost: name a new one")
+        self.file = file = file.at(file.real_url) if file.is_local else file
         super().__init__(file.parent, overwrite=True)
-        self.file, self.kind = file, Kind(re.escape(file.name), "(?!)", ())
+        self.kind = Kind(re.escape(file.name), "(?!)", ())
 
     def publish(self, data: bytes) -> None:
         with self.held() as folder:

@@ -18,7 +18,7 @@ from ray_bpe.logs import log
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
 from ray_bpe.storage.drivers.base import Driver, Info, ObjectStore, Write
-from ray_bpe.storage.requests import in_background, may_pass, waiting_out_outages, with_retries
+from ray_bpe.storage.requests import in_background, may_pass, with_retries
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
@@ -208,12 +208,3 @@ class Location:
 
     def _below(self, listing: Iterable[Info]) -> list[Info]:
         return [info for info in listing if info["name"].strip("/") != self.path.strip("/")]
-
-
-def write_if_possible(file: Location, data: bytes, consequence: str) -> None:
-    """Write a file that the run can do without, and so must not wait long for."""
-    try:
-        with waiting_out_outages(False):
-            file.write(data)
-    except StorageError as error:
-        log.warning("%s: %s.", consequence, error)

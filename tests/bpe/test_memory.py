@@ -12,7 +12,6 @@ import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.core.shard import Shard
-from ray_bpe.bpe.supervisor import assign
 from ray_bpe.counts.buckets import into_buckets
 from ray_bpe.counts.files import NewFile, read_counts
 from ray_bpe.counts.worker import UndoableCounter
@@ -78,18 +77,16 @@ def test_each_pretoken_is_held_by_one_shard(
         shard(self, words, bounds)
 
     monkeypatch.setattr(Shard, "__init__", recorded)
-    settings = {"workers": 5, "split_size": "50kB", "no_checkpoint": no_checkpoint}
+    settings = {
+        "workers": 5,
+        "merge_workers": 5,
+        "split_size": "50kB",
+        "no_checkpoint": no_checkpoint,
+    }
     ray_bpe.train(corpus, vocab_size=260, output=tmp_path / "out", **settings)
     expected = naive.count(real_documents, PATTERNS["gpt2"])
     assert sum(held, Counter()) == expected
     assert (len(held), sum(map(len, held))) == (5, len(expected))
-
-
-def test_a_replacement_takes_the_vacant_range_and_no_other_moves():
-    first = assign(["a", "b", "c"], {}, 0)
-    survivors = {worker: first[worker] for worker in "ac"}
-    assert assign(["a", "c", "d"], survivors, 3) == survivors | {"d": first["b"]}
-    assert list(assign(["a", "c"], survivors, 3).values()) == ALL_HASHES.divide(2)
 
 
 def test_tiny_limits_equal_the_textbook(rng, tmp_path):

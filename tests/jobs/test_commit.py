@@ -326,7 +326,7 @@ def test_a_report_replaces_no_input_and_is_none(here, capsys):
     (here / "link").symlink_to("in")
     for given, page in ("a.txt", "a.txt"), ("in", "link/a.txt"), ("a.txt", "old/merges.txt"):
         before = (here / page).read_bytes()
-        with pytest.raises(ConfigError, match="is no report"):
+        with pytest.raises(ConfigError, match="another kind of file"):
             run("eval old --input", given, "--html", page)
         assert (here / page).read_bytes() == before
     for _ in range(2):

@@ -29,6 +29,7 @@ def train_beside_a_bad_node(environment, corpus, output):
         with mock.patch.dict(os.environ, environment):
             cluster.add_node(num_cpus=1, wait=False, **SMALL_NODE)
         settings = {"inputs": str(corpus), "output": str(output), "vocab_size": 500, "workers": 2}
+        settings["merge_workers"] = 2
         command = [
             sys.executable,
             "-c",
@@ -57,7 +58,7 @@ def test_a_node_whose_workers_keep_dying(corpus, clean_files, tmp_path):
 def test_rays_failure_to_set_up_an_environment_is_a_loss_like_any_other():
     from ray import exceptions
 
-    from ray_bpe.runtime.actors import _translate
     from ray_bpe.runtime.base import WorkerLostError
+    from ray_bpe.runtime.peers import translate
 
-    assert type(_translate(exceptions.RuntimeEnvSetupError("pip failed"))) is WorkerLostError
+    assert type(translate(exceptions.RuntimeEnvSetupError("pip failed"))) is WorkerLostError

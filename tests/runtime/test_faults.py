@@ -39,6 +39,7 @@ OF_OTHER_JOBS = {"make": TokenizingWorker, "measure": EvaluationWorker}
 def run(corpus, clean_files, tmp_path):
     def run(**more):
         settings = {"vocab_size": 500, "split_size": "100kB", "workers": 2} | more
+        settings.setdefault("merge_workers", settings["workers"])
         ray_bpe.train(corpus, output=tmp_path / "out", **settings)
         assert tokenizer_files(tmp_path / "out") == clean_files
         return run_record(tmp_path / "out")

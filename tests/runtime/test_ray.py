@@ -64,10 +64,11 @@ def test_a_connected_program_uses_its_ray_and_sums_in_a_tree(cluster, tmp_path):
         "中文 é 文字 ab 七 中文 字 丁 " * 40 + "上 下", "utf-8"
     )
     settings = {"vocab_size": 275, "unit": "unicode", "primary_vocab_ratio": 0.4, "split_size": 99}
+    settings["merge_workers"] = 3
     program = f"""
 import ray, ray_bpe
-from ray_bpe.runtime import actors
-actors.FAN_IN = 2
+from ray_bpe.runtime import peers
+peers.FAN_IN = 2
 ray.init({cluster.address!r})
 ray_bpe.train({str(path)!r}, output={str(tmp_path / "ray")!r}, **{settings!r})
 assert ray.is_initialized()

@@ -6,7 +6,7 @@ within the threshold that they were taken at.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -97,6 +97,12 @@ class Level:
         elif not history.has_eligibility_of(self.history):
             self._pairs.forget_leading()
         self.history = history
+
+    def extend(self, chunks: Iterable[Chunk]) -> None:
+        """Add words that its history has been applied to."""
+        old = (Chunk(*stored.load()) for stored in _drain(self._chunks))
+        self._extract = None
+        self._keep_and_count(chain(old, chunks), self.history)
 
     def leading_pairs(self, size: int) -> Report:
         return self._pairs.leading(self._loaded, self.history, size)
@@ -214,6 +220,14 @@ class Shard:
         self._bounds = bounds
         self._levels: list[Level] = []
 
+    def absorb(self, other: "Shard") -> None:
+        """Take on another shard's words. Only those must catch up with the merges."""
+        self._inventory += other._inventory
+        levels, self._levels = self._levels[:1], []
+        if levels:
+            levels[0].extend(other._chunks(levels[0].history))
+        self._levels = levels
+
     def character_counts(self) -> tuple[Int64s, Int64s]:
         """Return the code points beyond ASCII, and their counts."""
         totals = np.zeros(CODE_POINTS, np.int64)
@@ -249,19 +263,19 @@ class Shard:
         while len(levels) > 1 and not levels[-1].stands_for_all_words(history, floor):
             levels.pop()
         if not levels:
-            levels.append(self._all_words(history))
+            levels.append(Level(self._chunks(history), history, self._bounds, Threshold(0)))
         elif may_narrow and (narrowed := levels[-1].narrowed(history, floor)):
             levels.append(narrowed)
         levels[-1].catch_up(history)
         self._levels = levels
         return levels[-1]
 
-    def _all_words(self, history: History) -> Level:
+    def _chunks(self, history: History) -> Iterator[Chunk]:
         chunks = (Chunk.of(counts_in(stored), history) for stored in self._inventory)
         if len(history.merges):
             table = MergeTable(history.merges)
             chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)
-        return Level(chunks, history, self._bounds, Threshold(0))
+        return chunks
 
 
 def shards_of(words: Counts, count: int) -> list[Shard]:

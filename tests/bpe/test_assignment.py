@@ -1,0 +1,96 @@
+"""Merging takes the shards that pay, and a loss moves only what was lost."""
+
+from collections import Counter
+
+import pytest
+
+import ray_bpe
+from ray_bpe.bpe import supervisor
+from ray_bpe.bpe.assignment import fill_gaps
+from ray_bpe.bpe.coordinator_server import CoordinatorServer
+from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
+from ray_bpe.runtime.base import WorkerLostError
+from ray_bpe.runtime.starter import Starter
+from ray_bpe.runtime.threads import ThreadEngine
+
+from helpers import run_record, tokenizer_files
+
+
+def test_a_replacement_takes_the_vacant_range_and_no_other_moves():
+    first = fill_gaps(dict.fromkeys("abc", ()))
+    survivors = {worker: first[worker] for worker in "ac"}
+    assert fill_gaps(survivors | {"d": []}) == survivors | {"d": first["b"]}
+
+
+def test_whoever_comes_and_goes_every_hash_is_held_once(rng):
+    held, names = {}, iter(range(10**6))
+    for _ in range(300):
+        kept = {worker: ranges for worker, ranges in held.items() if rng.random() < 0.8}
+        kept |= {next(names): [] for _ in range(rng.randint(not kept, 5))}
+        held = fill_gaps(kept)
+        assert all(held[worker][: len(ranges)] == ranges for worker, ranges in kept.items())
+        every = [hashes for ranges in held.values() for hashes in ranges]
+        assert coalesced(every) == [ALL_HASHES]
+        assert sum(hashes.size for hashes in every) == ALL_HASHES.size
+
+
+def test_a_lost_shard_goes_to_a_few_of_many():
+    held = fill_gaps(dict.fromkeys(range(200), ()))
+    del held[7]
+    assert Counter(map(len, fill_gaps(held).values())) == {1: 195, 2: 4}
+
+
+@pytest.fixture
+def started(monkeypatch):
+    workers, start = [], ThreadEngine.start_worker
+    monkeypatch.setattr(
+        ThreadEngine, "start_worker", lambda *args: workers.append(start(*args)) or workers[-1]
+    )
+    return workers
+
+
+def before_each_round(monkeypatch, function):
+    round, numbers = CoordinatorServer.round, iter(range(10**6))
+    patched = lambda *args: (function(next(numbers)), round(*args))[1]  # noqa: E731
+    monkeypatch.setattr(CoordinatorServer, "round", patched)
+
+
+@pytest.mark.parametrize("no_checkpoint", [False, True])
+def test_workers_that_merging_does_not_need_are_given_back(
+    no_checkpoint, corpus, clean_files, started, tmp_path, monkeypatch
+):
+    alive = []
+    before_each_round(monkeypatch, lambda _: alive.append(sum(not w.loss for w in started)))
+    settings = {"workers": 12, "split_size": "50kB", "no_checkpoint": no_checkpoint}
+    ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
+    record = run_record(tmp_path / "out")
+    assert (record["workers"], record["workers_lost"]) == (12, 0)
+    # With no checkpoint, the others hold the only copy of their counts.
+    assert {*alive} == {12 if no_checkpoint else record["shards"]} and record["shards"] <= 2
+    assert tokenizer_files(tmp_path / "out") == clean_files
+
+
+def test_survivors_take_a_lost_range_and_share_it_with_a_latecomer(
+    corpus, clean_files, started, tmp_path, monkeypatch
+):
+    request, load, loads = Starter.request, ShardServer.load, []
+
+    def recorded(self, inventory, ranges):
+        loads.append(round(sum(h.fraction for h in ranges if h not in self._ranges), 2))
+        load(self, inventory, ranges)
+
+    def strike(number):
+        if number == 2:
+            monkeypatch.setattr(Starter, "request", lambda *_: None)
+            started[0].kill(WorkerLostError("it was killed"))
+        if number == 5:
+            monkeypatch.setattr(Starter, "request", request)
+
+    monkeypatch.setattr(supervisor, "REPLACEMENT_SECONDS", 0)
+    monkeypatch.setattr(ShardServer, "load", recorded)
+    before_each_round(monkeypatch, strike)
+    settings = {"workers": 2, "merge_workers": 2, "hot_pair_window_size": 20}
+    ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
+    assert loads[:3] == [0.5, 0.5, 0.5] and len(loads) == 5
+    assert tokenizer_files(tmp_path / "out") == clean_files
