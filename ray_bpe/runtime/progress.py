@@ -100,8 +100,10 @@ class Progress:
         return self._phases
 
     def publish(self) -> None:
+        """Only this write is waited for. No work is held up yet."""
         self._is_published = True
         self._publish()
+        self.writer.flush()
 
     def begin(self, phase: str, total: int = 0, done: int = 0, message: str | None = None) -> None:
         self.close()

@@ -217,6 +217,6 @@ def test_repeated_loss_ends_with_the_cause(method, run, monkeypatch):
     owner = {"load": ShardServer, "ask": coordinator_server}.get(method, CountWorker)
     monkeypatch.setattr(owner, method, run_out)
     with pytest.raises(
-        RayBpeError, match=r"lost 6 times on (.*corpus.txt|one round).*out of memory"
+        RayBpeError, match=r"lost 6 times on (.*corpus.txt|one round|the shard).*out of memory"
     ):
         run(checkpoint_interval=1000)

@@ -57,7 +57,9 @@ def test_every_split_ends_in_exactly_one_part_whatever_happens(folder, rng, monk
     for _ in range(60):
         corpus, count = SimpleNamespace(folder=folder, parts={}), rng.randint(1, 12)
         with contextlib.closing(ThreadEngine()) as engine:
-            workers = pool.Pool(engine, lambda: UnluckyWorker(rng), RunOptions(workers=4), 4)
+            workers = pool.Pool(
+                engine, lambda: UnluckyWorker(rng), RunOptions(workers=4), pool.Demand(4)
+            )
             scheduler = Scheduler([corpus], workers, rng.choice([0, 0.001, 100]))
             scheduler.add(
                 0, [Split((Segment(file, i, i + 1),), ReadOptions()) for i in range(count)]

@@ -192,11 +192,8 @@ def test_counts_that_go_with_a_bad_node_are_counted_again(run, started, monkeypa
             note_setback(self, actor, *more)
 
     def lose_one_after_loading(self):
-        if self._assigned:
-            return load(self)
         load(self)
         self._pool.lose(started[0], WorkerLostError("it was killed"))
-        return False
 
     monkeypatch.setattr(ThreadEngine, "start_worker", on_two_nodes)
     monkeypatch.setattr(pool.Pool, "note_setback", third_failure)
