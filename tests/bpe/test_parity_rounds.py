@@ -129,7 +129,7 @@ def test_no_language_duplicates_a_token(rng):
 
 
 def test_a_tie_that_cannot_be_held_is_refused(rng, monkeypatch):
-    monkeypatch.setattr(parity, "_LONGEST_TIE_BY_SINGLE_MERGES", 50)
+    monkeypatch.setattr(parity.coordinator, "LONGEST_TIE_BY_SINGLE_MERGES", 50)
     text = {bytes([a, b]): 1 for a in range(10) for b in range(10)}
     rules = Rules("largest_content", bounds=CoordinatorBounds(4))
     with pytest.raises(ConfigError, match=r"100 pairs with the count 1.*--min-frequency 2"):

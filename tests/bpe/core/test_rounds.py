@@ -183,7 +183,7 @@ def test_a_long_tie_takes_few_rounds(rng):
 
 
 def test_a_tie_that_cannot_be_divided_or_held_is_refused(rng, monkeypatch):
-    monkeypatch.setattr("ray_bpe.bpe.core.coordinator._LONGEST_TIE_BY_SINGLE_MERGES", 100)
+    monkeypatch.setattr("ray_bpe.bpe.core.coordinator.LONGEST_TIE_BY_SINGLE_MERGES", 100)
     inventory = {bytes([left, right]): 1 for left in range(40) for right in range(40)}
     with pytest.raises(RayBpeError, match=r"1,600 pairs tie.*smallest_pair_id"):
         learn(Shards([inventory]), 500, Rules("largest_content", bounds=CoordinatorBounds(10)))
