@@ -12,17 +12,18 @@ from pathlib import Path
 
 import harness
 
-from ray_bpe.bpe.supervisor import assign
+from ray_bpe.bpe.assignment import fill_gaps
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
 from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.parts import Coverage, Covered, Part
-from ray_bpe.counts.sources import find_sources, useful_workers
+from ray_bpe.counts.sources import demand_of, find_sources
 from ray_bpe.counts.store import Store
 from ray_bpe.counts.worker import CountWorker, Target
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.runtime.host import Call
-from ray_bpe.settings.config import make_config
+from ray_bpe.settings.config import make_spec
+from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.location import Location
 
 FILES, PARTS, WORKERS = 100_000, 10_000, 1000
@@ -50,7 +51,7 @@ def write_parts(corpus, folder):
 def plan(config, store):
     pretokenizer = Goal.of(config).pretokenizer
     (corpus,), _ = find_sources(config, (), pretokenizer, store, None)
-    useful_workers([corpus])
+    demand_of([corpus])
     return corpus
 
 
@@ -64,7 +65,7 @@ def resume(corpus, store):
 
 def divide(parts, folder):
     """Hand out the ranges of hashes with the list of all files."""
-    assign(range(WORKERS), {}, 0)
+    fill_gaps(dict.fromkeys(range(WORKERS), ()))
     return pickle.dumps([CountRef(file, folder, None) for part in parts for file in part.files])
 
 
@@ -79,7 +80,10 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         write_corpus(Path(scratch, "corpus"))
-        config, store = make_config(inputs=f"{scratch}/corpus"), Store(Location.of(f"{scratch}/c"))
+        config, store = (
+            make_spec(TrainSpec, vocab_size=1000, inputs=f"{scratch}/corpus"),
+            Store(Location.of(f"{scratch}/c")),
+        )
         corpus = timed(plan, config, store)
         store.begin(corpus.record)
         write_parts(corpus, folder := store.folder_of(corpus.record))

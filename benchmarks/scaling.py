@@ -1,6 +1,7 @@
 """This benchmark shows how time, memory and disk follow the shards, the limit and the corpus.
 
 python benchmarks/scaling.py shards text.txt
+python benchmarks/scaling.py requests 64 1024
 python benchmarks/scaling.py limited text.txt --memory 35MB
 python benchmarks/scaling.py generated 1 100 --memory 2GB
 """
@@ -19,6 +20,8 @@ from unittest import mock
 import generated
 import harness
 import psutil
+
+_PART_BYTES = 2 << 20
 
 
 def in_turn(corpus, variants, repeats):
@@ -45,8 +48,27 @@ def in_turn(corpus, variants, repeats):
 
 
 def shards(arguments):
-    variants = {f"{count} shards": ["--workers", count] for count in (2, 64)}
+    variants = {f"{count} workers": ["--workers", count] for count in (2, 64)}
     in_turn(*arguments.inputs, variants, arguments.repeats)
+
+
+def requests(arguments):
+    """Count the requests with which N workers load N stored parts, on threads."""
+    rows = []
+    for count in map(int, arguments.inputs):
+        with tempfile.TemporaryDirectory() as scratch:
+            counts, output = Path(scratch, "counts"), Path(scratch, "out")
+            program = [sys.executable, generated.__file__]
+            flags = ["--split-size", _PART_BYTES, "--checkpoint-interval", 0, "-o", counts]
+            harness.measure([*program, "count", f"generated://{count * _PART_BYTES}.txt", *flags])
+            flags = ["--workers", count, "--merge-workers", count]
+            harness.train(f"--counts={counts}", output, *flags, size=258)
+            calls = harness.run_record(output)["calls"]
+            loading = [calls["_sum"], calls["ShardServer.load"]]
+            made = [sum(c.get(key, 0) for c in loading) for key in ("requests", "peer_requests")]
+            parts = len(list(counts.rglob("*.parquet")))
+        rows.append([f"{value:,}" for value in (parts, count, *made, sum(made))])
+    harness.print_table(["Parts", "Workers", "To the store", "To workers", "Requests"], rows)
 
 
 def limited(arguments):
@@ -125,10 +147,15 @@ def generated_text(arguments):
 
 
 if __name__ == "__main__":
-    parts = {"shards": shards, "limited": limited, "generated": generated_text}
+    parts = {
+        "shards": shards,
+        "requests": requests,
+        "limited": limited,
+        "generated": generated_text,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("inputs", nargs="+", help="a corpus, or sizes in GB")
+    parser.add_argument("inputs", nargs="+", help="a corpus, numbers of parts, or sizes in GB")
     parser.add_argument("--memory", default="2GB", help="of each worker")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()

@@ -13,7 +13,7 @@ from ray_bpe.jit import Int64s
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings, offsets_of
 from ray_bpe.kernels.tally import Tally
-from ray_bpe.runtime.exchange import Read
+from ray_bpe.runtime.exchange import LARGE_READ_BYTES, Read
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.storage.requests import side_by_side
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
@@ -29,8 +29,7 @@ _MOST_PASSES_FOR_SPEED = 64  # each pass reads from every run
 _MOST_PASSES = 1 << 16
 _FILES_READ_IN_EVERY_PASS = 4  # more are read once, into local runs
 _LARGEST_RUN_BYTES = 512 << 20
-_READS_AHEAD = 8
-_LARGEST_READ_AHEAD_BYTES = 2 << 20  # a larger read keeps a connection busy by itself
+READS_AHEAD = 8
 
 
 def summed_words(
@@ -103,10 +102,10 @@ def _is_near(ref: CountRef) -> bool:
 
 def _read_all(cache: CountCache, reads: Sequence[Read[CountRef]]) -> Iterator[Counts]:
     largest = max((ref.file.size * fraction for ref, fraction, _, _ in reads), default=0)
-    if all(_is_near(read.source) for read in reads) or largest > _LARGEST_READ_AHEAD_BYTES:
+    if all(_is_near(read.source) for read in reads) or largest > LARGE_READ_BYTES:
         batches = chain.from_iterable(map(cache.read, reads))
     else:  # remote reads are small and many, so their round trips must overlap
-        batches = chain.from_iterable(side_by_side(lambda r: [*cache.read(r)], reads, _READS_AHEAD))
+        batches = chain.from_iterable(side_by_side(lambda r: [*cache.read(r)], reads, READS_AHEAD))
     for counts in batches:
         heartbeat.beat(rows_read=counts.strings.size)
         yield counts

@@ -286,7 +286,7 @@ def added_spellings(pretokenizer: Pretokenizer) -> list[bytes]:
 
 
 def _new_file(counts: Counts, target: Target) -> NewFile:
-    heartbeat.beat(rows_made=counts.strings.size)
+    heartbeat.beat(parts=1, rows_made=counts.strings.size)
     return NewFile(into_buckets(counts, bucket_count(counts.strings.size, target.readers)))
 
 

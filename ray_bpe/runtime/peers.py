@@ -96,6 +96,7 @@ def relay(worker: W, below: RayGroup[W], total: Callable[[Iterable[R]], R], call
     replies = below.replies(total, call)
     with recording(call.name):
         own: R = call.on(worker)
+        heartbeat.beat(reply_bytes=_bytes_in(own))
     return own if below.is_empty else total(chain([own], replies))
 
 

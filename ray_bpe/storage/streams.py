@@ -9,7 +9,7 @@ import contextlib
 import functools
 import io
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -25,6 +25,7 @@ from ray_bpe.storage.requests import in_background
 # One connection to an object store is several times slower than a worker counts.
 REQUESTS_AHEAD = 4
 REQUEST_BYTES = 8 << 20
+_LONG_BYTES = 128 << 20
 
 _Reply = Callable[[], memoryview]  # waits for the bytes of a request
 
@@ -49,6 +50,16 @@ class Stream(io.BufferedReader):
         is_about_content = isinstance(error, Exception) and not isinstance(error, StorageError)
         if self._version.was_read and (error is None or is_about_content):
             self._version.confirm()
+
+
+def requests_for(span: range, is_part: bool) -> Iterator[range]:
+    """A long part of a file is a split of a huge corpus, whose many workers would pass a store's
+    limit on requests. So its requests soon double twice.
+    """
+    size, most = REQUEST_BYTES, REQUEST_BYTES * (4 if is_part and len(span) > _LONG_BYTES else 1)
+    while span:
+        yield span[:size]
+        span, size = span[size:], min(2 * size, most)
 
 
 def read_whole(location: Location, stamp: str | None = None) -> bytes:
@@ -151,11 +162,8 @@ class _Reader(io.RawIOBase):
         if not self._version.location.is_local:
             # Ranges from a damaged Parquet footer may lie anywhere.
             within = [range(max(r.start, 0), min(r.stop, self._end)) for r in ranges]
-            self._unrequested = (
-                whole[i : i + REQUEST_BYTES]
-                for whole in within
-                for i in range(0, len(whole), REQUEST_BYTES)
-            )
+            size = self._version.target.size
+            self._unrequested = (span for r in within for span in requests_for(r, len(r) < size))
             self._request_more()
 
     def readable(self) -> bool:
