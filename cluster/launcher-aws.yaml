@@ -41,7 +41,7 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150}
   spot:
-    # The settings' `workers` decides how many nodes start: one for each 16 workers.
+    # The corpus's size, or `workers`, decides how many nodes start: one for each 16 workers.
     min_workers: 0
     max_workers: 16
     resources: {}

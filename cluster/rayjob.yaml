@@ -52,7 +52,7 @@ spec:
               configMap:
                 name: ray-bpe-settings
     workerGroupSpecs:
-      # The settings' `workers` decides how many pods start: one for each 16 workers.
+      # The corpus's size, or `workers`, decides how many pods start: one for each 16 workers.
       - groupName: spot
         replicas: 0
         minReplicas: 0

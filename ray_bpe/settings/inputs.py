@@ -104,7 +104,7 @@ class InputOptions(Group):
     sources: tuple[Source, ...] = ()
     seed: int = setting(0, "For the sample of a source with max_bytes.", "N")
     split_size: Positive | None = setting(
-        None, "A unit of work.  [default: 64MB, less for a small corpus]", SIZE
+        None, "A unit of work.  [default: by the size of the corpus]", SIZE
     )
     input_storage_options: dict[str, Any] = setting({}, "the inputs", flag="--input-storage-option")
 
