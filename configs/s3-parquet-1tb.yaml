@@ -17,9 +17,7 @@ output: s3://my-models/tokenizers/web-128k
 checkpoint: s3://my-corpus/checkpoints/web-128k
 checkpoint_interval: 120  # seconds: about as much counting as a lost worker takes with it
 
-# Naming a number is what makes an autoscaling cluster grow. Counting starts with the first worker.
-# Do not expect more than about 64 to be faster, since every shard reads every part of the counts.
-workers: 64
+max_workers: 256  # the most that an autoscaling cluster is asked for
 worker_memory: 4GB  # reserved for each worker; past it, a worker streams from its local disk
 worker_timeout: 1800  # seconds to wait for the first spot machine
 split_size: 256MB  # whole row groups, so fewer and larger requests
