@@ -170,7 +170,7 @@ class Network:
 
 
 class Run:
-    """A job, which a test leads from one request to S3 to another, so that faults need no timing."""
+    """A job, which a test leads from one S3 request to another, so faults need no timing."""
 
     def __init__(self, network, program):
         self._network, self.program = network, program

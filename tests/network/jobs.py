@@ -27,7 +27,6 @@ _COMMANDS = {
     "prune": "prune {root}/tokenizer --input {root}/corpus --vocab-size 400 -o {run}/out",
 }
 NAMES = list(_COMMANDS)
-_RECORDS = {"run.json", "_status.json"}  # of one run, with its times
 _ALL_MERGE = ["--merge-workers", NODES] if "merge_workers" in RunOptions.__annotations__ else []
 
 
@@ -76,10 +75,12 @@ class Jobs:
 
     def check(self):
         """The job must succeed, with the local run's bytes."""
-        assert self._run.finish() == 0, self._run.program.log
-        assert "Traceback" not in self._run.program.log
+        program = self._run.program
+        assert self._run.finish() == 0 and "Traceback" not in program.log, program.log
         files = self._network.s3.get(f"run{self._runs}/out/")
-        assert _result(self._name, files, self._run.program.output, "s3://test") == self._expected
+        found, expected = _result(self._name, files, program.output, "s3://test"), self._expected
+        differing = [key for key in found | expected if found.get(key) != expected.get(key)]
+        assert not differing, f"these differ from a local run's: {differing[:10]}"
 
     def _run_locally(self, name):
         return run_cli(*_command(name, self._folder, self._folder / name))
@@ -89,7 +90,8 @@ class Jobs:
         printed, output = self._run_locally(name).stdout, self._folder / name / "out"
         paths = [path for path in output.rglob("*") if path.is_file()]
         files = {str(path.relative_to(output)): path.read_bytes() for path in paths}
-        assert (result := _result(name, files, printed, self._folder))
+        result = _result(name, files, printed, self._folder)
+        assert result
         return result
 
 
@@ -105,9 +107,12 @@ def _command(name, root, run):
 def _result(name, files, printed, root):
     """What must be the same in every run."""
     if name == "eval":
-        return printed.replace(str(root), "")
+        return {"report": printed.replace(str(root), "")}
+    if name == "tokenize":  # the manifest and the receipts also say where the inputs were
+        shards = {file: data for file, data in files.items() if not file.startswith("_")}
+        return shards | {"manifest.json": json.loads(files["manifest.json"])["shards"]}
     if name != "count":
-        return {file: data for file, data in files.items() if file not in _RECORDS}
+        return {file: data for file, data in files.items() if file != "run.json"}
     # How counts are divided into parts depends on who counted what.
     with tempfile.TemporaryDirectory() as folder:
         for file, data in files.items():

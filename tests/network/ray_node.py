@@ -1,7 +1,7 @@
 """Start a Ray node, print its id, and stay:  python ray_node.py ADDRESS HEAD_ADDRESS CPUS
 
-It is `ray start` without the dashboard, the autoscaler and the two agents, which take most of a new
-node's CPU time and serve only metrics, job submission and `runtime_env`. Health checks are Ray's own.
+It is `ray start` without the dashboard, the autoscaler and the two agents, which take most of a
+new node's CPU time and serve only metrics, job submission and `runtime_env`.
 """
 
 import re

@@ -1,12 +1,12 @@
 """moto's S3, with connections that stay open as S3's do, and a gate at which a test stops a run.
 
-As a program it serves the bucket `test`, and offers its `Store` to the test on a Unix socket. moto
-reads a whole object for each range, so keep objects to a few MB.
+As a program it serves the bucket `test`, and offers its `Store` to the test on a Unix socket.
 
 Patterns are searched for in `CLIENT METHOD /test/KEY?QUERY START-OF-BODY`.
 """
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -126,8 +126,12 @@ class _Server(ThreadingHTTPServer):
 
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
+        from moto.s3.models import FakeKey
         from werkzeug.test import Client
 
+        # moto would copy a whole object for each range. Kept in memory, its bytes can be shared.
+        os.environ["MOTO_S3_DEFAULT_KEY_BUFFER_SIZE"] = str(1 << 40)
+        FakeKey.value = FakeKey.value.getter(lambda key: key._value_buffer._file.getvalue())
         super().__init__(("", PORT), _Handler)
         self.store, self.moto = Store(), Client(create_backend_app("s3"), use_cookies=False)
 
