@@ -28,8 +28,10 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 head=$SLURMD_NODENAME
 address=$head:6379
 step=(srun --overlap --propagate=NOFILE --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE")
+# Ray would count the machine's CPUs, and so crowd the workers onto some nodes if Slurm gives fewer.
+node=(ray start --num-cpus="$SLURM_CPUS_ON_NODE" --block)
 
-"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" ray start --head --port=6379 --block &
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${node[@]}" --head --port=6379 &
 
 deadline=$((SECONDS + 300))
 until timeout 30 ray health-check --address="$address" &>/dev/null; do
@@ -44,7 +46,7 @@ done
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others > 0)); then
     "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$head" \
-        --no-kill --kill-on-bad-exit=0 --wait=0 ray start --address="$address" --block &
+        --no-kill --kill-on-bad-exit=0 --wait=0 "${node[@]}" --address="$address" &
 fi
 
 ray-bpe train --address "$address" --workers "$((SLURM_JOB_NUM_NODES * SLURM_CPUS_ON_NODE))" "$@"

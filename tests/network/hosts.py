@@ -189,6 +189,14 @@ class Run:
             assert time.monotonic() < deadline, f"the job hangs: it is not there after {seconds} s"
         return None
 
+    def reach_each(self, hosts, pattern):
+        """Go on until each of these hosts has sent such a request."""
+        silent = set(hosts)
+        while silent:
+            sender = self.reach(sent_by(silent, pattern))
+            assert sender, f"the job has ended without {silent}"
+            silent.remove(sender)
+
     def go_on(self):
         self._network.s3.go_on()
 
@@ -196,6 +204,10 @@ class Run:
         """Return the exit code."""
         self.reach(None)
         return self.program.wait(10)
+
+
+def sent_by(hosts, pattern):
+    return f"^({'|'.join(map(str, hosts))}) {pattern}"
 
 
 def _tell(fault):

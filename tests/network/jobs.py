@@ -55,9 +55,7 @@ class Jobs:
         """Reads take a second, so no node is too late for work. Stop at the last node's first."""
         run = self.start(name, *flags)
         self._network.s3.delay(READING, 1)
-        idle = self._network.nodes
-        while idle:
-            idle.remove(run.reach(sent_by(idle, READING)))
+        run.reach_each(self._network.nodes, READING)
         return run
 
     def start_again(self):
@@ -93,10 +91,6 @@ class Jobs:
         result = _result(name, files, printed, self._folder)
         assert result
         return result
-
-
-def sent_by(hosts, pattern):
-    return f"^({'|'.join(map(str, hosts))}) {pattern}"
 
 
 def _command(name, root, run):

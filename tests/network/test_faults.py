@@ -6,7 +6,8 @@ import sys
 import psutil
 
 from helpers import ROOT, wait_until
-from network.jobs import FILES, MERGING, READING, SAVING, sent_by
+from network.hosts import sent_by
+from network.jobs import FILES, MERGING, READING, SAVING
 
 
 def has_workers(node):

@@ -10,7 +10,8 @@ import shutil
 import pytest
 
 from helpers import ROOT, tokenizer_files, wait_until
-from network.hosts import private_network
+from network.hosts import Run, private_network
+from network.jobs import READING
 
 pytestmark = pytest.mark.skipif(not os.environ.get("RAY_BPE_SLURM"), reason="set RAY_BPE_SLURM=1")
 
@@ -50,27 +51,24 @@ def slurm(tmp_path):
         yield network, controller, nodes
 
 
-def test_the_script_trains_on_all_nodes_and_leaves_nothing(slurm, corpus, clean_files, tmp_path):
+def test_the_script_uses_all_nodes_outlives_one_and_leaves_nothing(
+    slurm, corpus, clean_files, tmp_path
+):
     network, controller, nodes = slurm
-    network.s3.put("corpus.txt", corpus.read_bytes())
-    # Slow reads leave work for the nodes that join late.
-    network.s3.delay("GET /test/corpus.txt", 2)
+    network.s3.put("corpus/corpus.txt", corpus.read_bytes())
+    network.s3.delay(READING, 1)  # which leaves work for the nodes that join late
     log, output = tmp_path / "slurm.log", tmp_path / "out"
     job = controller.start(
         *("sbatch", "--wait", "--nodes=3", f"--output={log}", ROOT / "cluster/slurm.sbatch"),
-        *("s3://test/corpus.txt", "--vocab-size", 500, "--split-size", "10kB", "-o", output),
+        *("s3://test/corpus", "--vocab-size", 500, "--split-size", "10kB", "-o", output),
     )
-
-    def readers():
-        requests = network.s3.requests()
-        return {network.sender_of(each) for each in requests if "GET /test/corpus.txt" in each}
-
+    run = Run(network, job)
     try:
-        wait_until(lambda: readers() == {*nodes} or not job.is_running)
-        network.s3.heal()
-        assert job.wait(240) == 0
+        run.reach_each(nodes, READING)
+        network.unplug(nodes.pop())
+        network.heal()
+        assert run.finish() == 0
     finally:
         print(log.read_text() if log.exists() else "The job did not start.")
-    assert readers() == {*nodes}
     assert tokenizer_files(output) == clean_files
     wait_until(lambda: not any("raylet" in line for node in nodes for line in node.processes()))
