@@ -99,10 +99,11 @@ def test_a_cluster_grows_from_nothing_for_counting_and_shrinks_for_merging(
     network.s3.heal()
     assert nodes() == MAX_WORKERS
 
-    # The job cannot end while S3 holds it, so these nodes go because it gave them back.
     run = Run(network, job)
     assert run.reach(MERGING)
-    wait_until(lambda: nodes() == 1)
+    wait_until(lambda: running("ray::ShardActor") < MAX_WORKERS - 1)
+    assert running("ray::ShardActor") == 1
+    wait_until(lambda: nodes() <= 1)  # while S3 keeps the job from ending
     assert run.finish() == 0
     files = network.s3.get("out/")
     assert {name: files[name] for name in files if name != "run.json"} == clean_files
