@@ -46,19 +46,21 @@ class Faults:
 
     def __init__(self, network, rng):
         self._network, self._rng, self._healing = network, rng, threading.Timer(0, None)
+        self.nodes = network.nodes  # but none that is drained
 
     def unplug(self, node):
         self._network.unplug(node)
-        self._network.add_node()
+        self._replace(node)
         return rf"{node}\b"
 
     def drain(self, node):
+        self._network.heal()  # or the notice might not arrive
         self._network.drain(node)
-        self._network.add_node()
+        self._replace(node)
         return "drain"
 
     def cut_two_nodes(self, node):
-        other = self._rng.choice([each for each in self._network.nodes if each is not node])
+        other = self._rng.choice([each for each in self.nodes if each is not node])
         self._network.cut(node, other)
         return rf"{node}\b.*{other}\b|{other}\b.*{node}\b"
 
@@ -92,6 +94,9 @@ class Faults:
         self._healing.start()
         return self._healing
 
+    def _replace(self, node):
+        self.nodes[self.nodes.index(node)] = self._network.add_node()
+
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + max(CASES, 1)))
 def test_seeded_faults(seed, network, jobs, record_property):
@@ -115,8 +120,8 @@ def test_seeded_faults(seed, network, jobs, record_property):
             if not run.program.is_running:
                 break
             fault = rng.choice(Faults.OF_THE_HEAD if phase == "publishing" else Faults.ALL)
-            node = rng.choice(network.nodes[-3:])
-            causes.append(fault(faults, sender if sender in network.nodes else node))
+            node = rng.choice(faults.nodes)
+            causes.append(fault(faults, sender if sender in faults.nodes else node))
             record_property("network", f"faults: {fault.__name__.replace('_', ' ')}")
             faults.heal_in(rng.choice([1, 4, 4, 10, 10, 30]))
         code = run.finish()
