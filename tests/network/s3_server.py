@@ -8,6 +8,7 @@ Patterns are searched for in `CLIENT METHOD /test/KEY?QUERY START-OF-BODY`.
 import contextlib
 import os
 import re
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -73,6 +74,7 @@ class Store:
                 return
             self._unanswered.remove(found[0])
             self._requests.append(f"unanswered: {request}")
+        print(f"(S3 never answers {request[:100]})", file=sys.stderr, flush=True)
         threading.Event().wait()
 
     def admit(self, request):

@@ -38,6 +38,8 @@ JOBS = [
     ("prune", True, "reading reading reading publishing"),
     ("prune", False, "reading reading reading publishing"),
 ]
+# How long a fault lasts. The longest is past Ray's patience with a node, and a request's retries.
+SECONDS = [1, 4, 4, 10, 10, 30] * 3 + [120]
 S3_IS_NAMED = r"s3://test/.*([Tt]ime|[Cc]onnect|answer)"
 
 
@@ -114,19 +116,23 @@ def test_seeded_faults(seed, network, jobs, record_property):
             # If the phase has passed, the fault strikes in a later one.
             requests = "|".join(PHASES[later][0] for later in order[order.index(phase) :])
             sender = run.reach(requests, skip=rng.randint(0, PHASES[phase][1]))
+            is_publishing = re.search(PUBLISHING, network.s3.stopped_at(0) or "")
             if pause := rng.choice([0, 0, 0.03, 0.1, 0.3]):  # to strike between requests too
                 run.go_on()
                 time.sleep(pause)
             if not run.program.is_running:
                 break
-            fault = rng.choice(Faults.OF_THE_HEAD if phase == "publishing" else Faults.ALL)
+            fault = rng.choice(Faults.OF_THE_HEAD if is_publishing else Faults.ALL)
             node = rng.choice(faults.nodes)
             causes.append(fault(faults, sender if sender in faults.nodes else node))
-            record_property("network", f"faults: {fault.__name__.replace('_', ' ')}")
-            faults.heal_in(rng.choice([1, 4, 4, 10, 10, 30]))
+            if fault is not Faults.leave_unanswered:  # which counts only if such a request comes
+                record_property("network", f"faults: {fault.__name__.replace('_', ' ')}")
+            faults.heal_in(rng.choice(SECONDS))
         code = run.finish()
     finally:
         faults.heal_in(0).join()
+        for _ in filter(lambda request: request.startswith("unanswered"), network.s3.requests()):
+            record_property("network", "faults: leave unanswered")
     if code:
         error = run.program.log.splitlines()[-1]
         assert error.startswith("Error: ") and "Traceback" not in run.program.log
