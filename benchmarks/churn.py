@@ -1,6 +1,6 @@
 """How much longer `train` takes if one of three nodes is unplugged and replaced every 20 s.
 
-python benchmarks/churn.py [--gigabytes 4] [-- FLAG OF TRAIN ...]
+python benchmarks/churn.py [--gigabytes 6] [-- FLAG OF TRAIN ...]
 
 The head, the nodes and S3 are hosts on this machine (tests/network), so it needs root, and memory
 for the corpus. They share its cores: a node that is gone leaves its share to the others, and one
@@ -70,7 +70,7 @@ def main(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flags", nargs="*", help="for both runs")
-    parser.add_argument("--gigabytes", type=float, default=4, help="of generated text")
+    parser.add_argument("--gigabytes", type=float, default=6, help="of generated text")
     parser.add_argument("--period", type=float, default=20, help="seconds between replacements")
     parser.add_argument("--give-up-at", type=float, default=5, help="times the calm run")
     parsed = parser.parse_args()

@@ -30,7 +30,8 @@ class Store:
         self._delay, self._unanswered, self._requests = ("", 0), [], []
 
     def put(self, key, data):
-        self._backend.put_object(BUCKET, key, data)
+        """Return the ETag, which would otherwise be worked out while a job waits."""
+        return self._backend.put_object(BUCKET, key, data).etag
 
     def get(self, prefix):
         """Return the objects whose keys start so, by the rest of the key."""
