@@ -32,6 +32,8 @@ class Store(ThreadingHTTPServer):
         self.files, self.times, self.requests = {}, {}, []
         self.fault = lambda request: None  # may wait, and may return a status to fail with
         self.pause = 0  # seconds between the kilobytes of a body
+        self.intake_pause = 0  # seconds between the blocks of 64 kB that it takes in
+        self.advice = {}  # the headers of an injected failure
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
@@ -80,12 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
     def respond(self):
         parts = urlsplit(self.path)
         self.route, self.query = unquote(parts.path), dict(parse_qsl(parts.query))
-        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.text = f"{self.command} {unquote(self.path)}"
         store = self.server
+        self.body = b"".join(self._intake(int(self.headers["Content-Length"] or 0)))
         store.requests.append(self.text)
-        status = store.fault(self)
-        status, headers, body = store.refusal(status) if status else store.answer(self)
+        fault = store.fault(self)
+        status, headers, body = store.refusal(fault) if fault else store.answer(self)
+        headers |= store.advice if fault else {}
         self.status = status
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -95,6 +98,11 @@ class _Handler(BaseHTTPRequestHandler):
         for start in range(0, 0 if self.command == "HEAD" else len(body), step):
             self.wfile.write(body[start : start + step])
             time.sleep(store.pause)
+
+    def _intake(self, size):
+        for start in range(0, size, 64_000):
+            time.sleep(self.server.intake_pause)
+            yield self.rfile.read(min(size - start, 64_000))
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
 
@@ -133,13 +141,15 @@ class Web(Store):
 
 
 class Hub(Store):
-    """Holds the dataset `me/texts`. Its .txt files are large ones, which a mirror serves."""
+    """Holds the dataset `me/texts`. Its large files, .txt and .parquet, are on a mirror."""
 
     root = "hf://datasets/me/texts"
+    _LARGE = (".txt", ".parquet")
 
     def __init__(self):
         super().__init__()
         self.options, self.commits = {"endpoint": self.url, "token": False}, 0
+        self.signature = "first"  # the mirror takes no other
 
     def refusal(self, status):
         return status, {"X-Error-Code": "EntryNotFound"} if status == 404 else {}, b""
@@ -152,6 +162,9 @@ class Hub(Store):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         verb, name, mirrored = match.groups()
         if mirrored:
+            is_there = mirrored in self.files and request.query["of"] == self.digest(mirrored)
+            if not is_there or request.query["signed"] != self.signature:
+                return self.refusal(403)
             return self.download(request, mirrored, {"ETag": '"the mirror\'s own"'})
         if verb == "tree":
             return self._tree(request, name)
@@ -168,9 +181,10 @@ class Hub(Store):
             return _json({"id": "me/texts", "sha": f"{self.commits:040}"})
         if name not in self.files:
             return self.refusal(404)
-        if name.endswith(".txt"):
-            linked = f'"{self.digest(name)}"'
-            return 302, {"Location": f"/mirror/{quote(name)}", "X-Linked-Etag": linked}, b""
+        if name.endswith(self._LARGE):
+            host, digest = f"http://localhost:{self.server_port}", self.digest(name)
+            mirror = f"{host}/mirror/{quote(name)}?of={digest}&signed={self.signature}"
+            return 302, {"Location": mirror, "X-Linked-Etag": f'"{digest}"'}, b""
         return self.download(request, name, {"ETag": f'"{self.digest(name)[:40]}"'})
 
     def _commit(self, header, *changes):
@@ -199,7 +213,8 @@ class Hub(Store):
         if name not in self.files:
             return {"type": "directory", "path": name, "oid": "0" * 40}
         size, digest = len(self.files[name]), self.digest(name)
-        large = {"oid": digest, "size": size, "pointerSize": 130} if name.endswith(".txt") else None
+        large = {"oid": digest, "size": size, "pointerSize": 130}
+        large = large if name.endswith(self._LARGE) else None
         return {"type": "file", "path": name, "size": size, "oid": digest[:40], "lfs": large}
 
 
@@ -212,6 +227,11 @@ class Gcs(Store):
         super().__init__()
         self.options = {"endpoint_url": self.url, "token": "anon", "project": "p"}
         self.gzipped = set()
+
+    def refusal(self, status):
+        pays = "Bucket is a requester pays bucket but no user project provided."
+        error = {"code": status, "message": pays if status == 400 else "Refused."}
+        return status, {}, json.dumps({"error": error}).encode()
 
     def answer(self, request):
         route = request.route.rstrip("/")
@@ -239,7 +259,7 @@ class Gcs(Store):
         if route.startswith("/session/"):  # in one chunk, as the files of tests are small
             self.put(name := route.removeprefix("/session/"), request.body)
         elif request.query.get("uploadType") == "multipart":
-            _, about, data = request.body.removesuffix(b"\n--==0==--").split(b"\n\n", 2)
+            _, about, data = request.body.rpartition(b"\n--")[0].split(b"\n\n", 2)
             name = json.loads(about.partition(b"\n")[0])["name"]
             self.put(name, data)
         elif name not in self.files:
@@ -247,6 +267,8 @@ class Gcs(Store):
         elif target:
             self.put(target, self.files[name])
             return _json({"done": True})
+        elif request.query.get("ifGenerationMatch") not in (None, str(self.times[name])):
+            return self.refusal(412)
         else:
             self.remove(name)
             return 204, {}, b""
@@ -254,6 +276,7 @@ class Gcs(Store):
 
     def _entry(self, name):
         entry = {"name": name, "bucket": "b", "size": str(len(self.files[name]))}
+        entry |= {"generation": str(self.times[name])}
         entry |= {"etag": self.digest(name), "updated": "2026-01-01T00:00:00.000Z"}
         return entry | ({"contentEncoding": "gzip"} if name in self.gzipped else {})
 
@@ -284,6 +307,8 @@ class Azure(Store):
         if name not in self.files:
             return self.refusal(404)
         if request.command == "DELETE":
+            if request.headers["If-Match"] not in (None, f'"{self.digest(name)}"'):
+                return self.refusal(412)
             self.remove(name)
             return 202, {}, b""
         status = "success"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.logs import log, plural
 from ray_bpe.settings.inputs import Format
+from ray_bpe.storage.copies import as_original
 from ray_bpe.storage.drivers.base import Info, stamp_of
 from ray_bpe.storage.drivers.gcs import is_stored_gzipped
 from ray_bpe.storage.listing import expand
@@ -167,7 +168,8 @@ def _describe(
                 "Content-Encoding: upload it again as it is"
             )
         compression = "gzip"
-    return File(location, int(info["size"]), stamp_of(info), format, compression)
+    size, stamp = int(info["size"]), stamp_of(info)
+    return File(as_original(location, size, stamp), size, stamp, format, compression)
 
 
 def _kind_of(

@@ -1,6 +1,8 @@
 """What a submitted job takes along: this package, the settings, and what to install."""
 
+import contextlib
 import shutil
+import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
@@ -8,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 from fsspec.core import split_protocol
-from packaging.requirements import Requirement
+from fsspec.implementations.local import make_path_posix
 
-from ray_bpe.errors import ConfigError
+from ray_bpe.errors import ConfigError, RayBpeError
+from ray_bpe.logs import log
+from ray_bpe.runtime.engines import job_id
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import Spec
 from ray_bpe.storage.credentials import literal_secrets, redact
-from ray_bpe.storage.location import EXTRAS
+from ray_bpe.storage.location import EXTRAS, Location
 
 SETTINGS_FILE = "settings.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
+_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 _VARIABLE_REMEDY = "${VARIABLE}, and set that variable on the cluster's head"
 
 
@@ -43,16 +47,40 @@ def check_portable(spec: Spec) -> None:
                 f"{key}: {redact(url)} holds credentials, and the cluster stores a job's "
                 f"settings: move them to a storage option written as {_VARIABLE_REMEDY}"
             )
-        protocol, path = _links(url)[-1]
-        if protocol in (None, "file", "local") and not path.startswith(("/", "~")):
+        if _is_local(url) and not _links(url)[-1][1].startswith(("/", "~")):
             raise ConfigError(
                 f"{key}: {url} is a relative path, and a job runs in a temporary folder on the "
                 "cluster: give a URL, or an absolute path on a disk that all nodes share"
             )
+    if paths := _local_paths(spec):
+        log.info("The job will use %s on the cluster, and not on this machine.", paths[0])
+
+
+@contextlib.contextmanager
+def on_the_head(spec: Spec) -> Iterator[None]:
+    """Surround a run that may be a submitted job, whose paths were written on another machine."""
+    output = getattr(spec, "output", None)
+    if job_id() and output and _is_local(output) and _JOB_FOLDER in Location.of(output).real_url:
+        raise ConfigError(
+            f"the output {output} lies in the job's working folder, which Ray deletes: give a URL, "
+            "or an absolute path on a disk that all nodes share"
+        )
+    try:
+        yield
+    except RayBpeError as error:
+        paths = _local_paths(spec) if job_id() else []
+        if any(path in str(error) and not Path(path).exists() for path in paths):
+            error.args = (
+                f"{error}; the job looked on the cluster's head ({socket.gethostname()}), and "
+                "nothing is uploaded: use object storage, or a disk that all nodes share",
+            )
+        raise
 
 
 def pack(spec: Spec, folder: Path) -> None:
     """Fill the job's working folder. Ray leaves out what a .gitignore names, and here is none."""
+    import yaml  # slow to import, and every job imports this file
+
     ignore = shutil.ignore_patterns("__pycache__", ".*")
     shutil.copytree(_PACKAGE, folder / "ray_bpe", ignore=ignore)
     # With no address, a job's driver joins the cluster that runs it.
@@ -65,6 +93,8 @@ def pack(spec: Spec, folder: Path) -> None:
 
 def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
     """Return the `pip` of a `runtime_env`. pip keeps what a node has, if its version will do."""
+    from packaging.requirements import Requirement
+
     protocols = {protocol for _, url in _urls(spec) for protocol, _ in _links(url)}
     extras = {EXTRAS[protocol] for protocol in protocols if protocol in EXTRAS}
     packages = []
@@ -89,6 +119,14 @@ def _urls(spec: Spec) -> Iterator[tuple[str, str]]:
     for key, setting in settings_of(type(spec)).items():
         if setting.is_url and (value := getattr(spec, key)):
             yield from ((key, url) for url in (value if setting.is_list else [value]))
+
+
+def _local_paths(spec: Spec) -> list[str]:
+    return [make_path_posix(_links(url)[-1][1]) for _, url in _urls(spec) if _is_local(url)]
+
+
+def _is_local(url: str) -> bool:
+    return _links(url)[-1][0] in (None, "file", "local")
 
 
 def _links(url: str) -> list[tuple[str | None, str]]:

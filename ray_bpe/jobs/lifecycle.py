@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ray_bpe.errors import ChangedFileError, InputError, MissingFileError
+from ray_bpe.jobs.job_package import on_the_head
 from ray_bpe.runtime.base import R, W
 from ray_bpe.runtime.engines import allowance_of, prepare_engine, started_engine, uses_ray
 from ray_bpe.runtime.pool import Demand, Pool
@@ -20,6 +21,7 @@ from ray_bpe.runtime.progress import Progress, now
 from ray_bpe.runtime.trace import TRACE_MARK, Record, as_trace_events, summary
 from ray_bpe.settings.specs import Spec
 from ray_bpe.storage.commit import OneFile, Output
+from ray_bpe.storage.copies import gathering_originals
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
@@ -41,12 +43,17 @@ class Job(abc.ABC, Generic[S, Made, R]):
         prepare_engine(self.spec.address)
         status = self.to_write(self.spec.status) if self.spec.status else self.status_folder()
         with self.progress.reporting_to(status), self.until_the_end:
+            has_nodes = uses_ray(self.spec.address) and self.spec.address != "local"
+            originals = self.until_the_end.enter_context(gathering_originals(has_nodes))
+            self.until_the_end.enter_context(on_the_head(self.spec))
             trace = OneFile(self.to_write(self.spec.trace), TRACE_MARK) if self.spec.trace else None
             for output in [*self.plan(), *filter(None, [trace])]:
                 output.check()
             self.progress.publish()
             with waiting_out_outages():  # from here on, there is work to lose
+                originals.sample()
                 made = self.work()
+                originals.check()
                 self.progress.begin("publishing")
                 result = self.commit(made)
                 if trace:

@@ -3,21 +3,24 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
 import site
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from ray_bpe.errors import ClusterError
 
+_NODE_STARTING_SECONDS = 2
 _PRIVATE = {
     # Despite its name, this is what keeps Ray on loopback, on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -37,6 +40,7 @@ def connected(address: str) -> Iterator[dict[str, str]]:
             yield _start_private(stack)
         else:
             _check_reachable(address)
+            _check_is_node(os.environ.get("RAY_ADDRESS", "") if address == "auto" else address)
             _init(stack, address)
             yield {}
 
@@ -67,6 +71,8 @@ def _init(stack: contextlib.ExitStack, address: str, **options: Any) -> None:
     try:
         ray.init(address, logging_level=logging.ERROR, **options)
     except (ConnectionError, RuntimeError, ValueError) as error:
+        if "No node info found" in str(error.__cause__):  # it is a node of another cluster
+            raise _no_node(address) from None
         cause = str(error).strip().partition("\n")[0]
         raise ClusterError(
             f"cannot use Ray at {address!r} ({cause}): check --address, RAY_AUTH_TOKEN, and that "
@@ -94,6 +100,22 @@ def _check_reachable(address: str) -> None:
         raise ClusterError(
             f"no Ray head answers at {address} ({error}): start one, or check --address"
         ) from None
+
+
+def _check_is_node(address: str) -> None:
+    """A driver needs a node of the cluster on its own machine. Ray waits a minute for one."""
+    end = time.monotonic() + _NODE_STARTING_SECONDS
+    while re.fullmatch(r"[^/]+:\d+", address) and not services.find_gcs_addresses():
+        if time.monotonic() > end:
+            raise _no_node(address)
+        time.sleep(0.25)
+
+
+def _no_node(address: str) -> ClusterError:
+    return ClusterError(
+        f"this machine is no node of the cluster at {address}: run the command on its head, or "
+        f"send it with `ray-bpe submit --address http://{address.rpartition(':')[0]}:8265`"
+    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,10 @@ from typing import Any
 
 from ray_bpe.errors import ConfigError
 
-_SECRET_KEY = re.compile(r"key|secret|token|passw|credential|connection_string|auth|header", re.I)
+_PASSWORD = re.compile("pass|pwd|secret", re.I)
+_SECRET_KEY = re.compile(
+    f"{_PASSWORD.pattern}|key|token|credential|connection_string|auth|header|cookie", re.I
+)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 # A password may hold "/" and "@". A bare user name is a token over HTTP, but not in Azure.
 _USER_INFO = re.compile(r"(?<=://)[^/@\s:\[]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
@@ -50,6 +53,8 @@ def _secret_options(options: Mapping[str, Any], secret: bool = False) -> Iterato
         elif isinstance(value, list | tuple):
             for item in value:
                 yield from _secret_options({key: item}, is_secret)
+        elif type(value) is int and _PASSWORD.search(str(key)):  # as YAML reads digits
+            yield key, str(value)
         elif not isinstance(value, str) or value in ("", *_LOGIN_METHODS):
             continue
         elif is_secret or redact(value) != value:

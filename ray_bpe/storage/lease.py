@@ -18,16 +18,17 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import IO
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError, MissingFileError, PassingStorageError, StorageError
 from ray_bpe.logs import log
-from ray_bpe.storage.drivers.base import Write
+from ray_bpe.storage.drivers.base import Chunks
 from ray_bpe.storage.drivers.hub import Hub
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.requests import tidy_up
 
 EXPIRY_SECONDS = 15.0
 _BEATS_BEFORE_EXPIRY = 5
@@ -50,32 +51,35 @@ class Leased(Location):
             raise ChangedFileError(message).at(self.lease) from None
 
     def aside(self) -> str:
-        """Return a path for content that is not yet in its place."""
         return (self.lease.parent / f".{os.urandom(8).hex()}.partial").path
 
     def write(self, data: bytes | memoryview) -> None:
         view, starts = memoryview(data), range(0, len(data) or 1, _CHUNK_BYTES)
-        self._put(lambda: (view[i : i + _CHUNK_BYTES] for i in starts))
+        self._put(lambda: (view[i : i + _CHUNK_BYTES] for i in starts), len(data))
 
     def upload(self, file: IO[bytes]) -> None:
         """Write the content of an open file, a few chunks at a time."""
+        size, lock = file.seek(0, os.SEEK_END), threading.Lock()
 
-        def chunks() -> Iterator[bytes]:
-            file.seek(0)
-            return chain([file.read(_CHUNK_BYTES)], iter(lambda: file.read(_CHUNK_BYTES), b""))
+        def chunk_at(start: int) -> bytes:
+            with lock:  # a try that was given up may still read
+                file.seek(start)
+                return file.read(_CHUNK_BYTES)
 
-        self._put(chunks)
+        self._put(lambda: map(chunk_at, range(0, size or 1, _CHUNK_BYTES)), size)
 
-    def _put(self, chunks: Callable[[], Iterator[bytes | memoryview]]) -> None:
+    def _put(self, chunks: Chunks, size: int) -> None:
         put = self.driver.upload if self.may_upload else self.driver.write_aside
-        write = Write(self.fs, self.path, chunks, self.aside(), self.check)
-        self.retrying("write", lambda: put(write))
+        self._write_in_steps(put, chunks)
+        heartbeat.beat(written_bytes=size)
 
     def replace_with(self, aside: str) -> None:
         """Take the second step, for a file that the caller has written."""
         self.check()
         try:
+            size = self.retrying("write", lambda: self.fs.size(aside))
             self.retrying("write", lambda: self.driver.move(self.fs, aside, self.path))
+            heartbeat.beat(written_bytes=size)
         except MissingFileError:
             self.check()
             raise
@@ -127,17 +131,21 @@ def leased(folder: Location, names: str) -> Iterator[Leased]:
         parent = folder.retrying("write", lambda: hub.head(folder.fs, folder.path))
         yield (pending := _InRepository(folder.fs, folder.path, folder))
         folder.retrying("write", lambda: hub.commit(folder.fs, pending.changes, parent))
+        heartbeat.beat(written_bytes=sum(map(len, filter(None, pending.changes.values()))))
         return
     held, released = Leased(folder.fs, folder.path, _acquire(folder)), threading.Event()
     beating = threading.Thread(target=_beat, args=[held.lease, released], daemon=True)
     beating.start()
+
+    def release() -> None:  # or else the lease expires by itself
+        beating.join()
+        _remove(held.lease)
+
     try:
         yield replace(held, may_upload=held.revoke(names))
     finally:
         released.set()
-        beating.join()
-        with contextlib.suppress(StorageError):  # the lease then expires by itself
-            _remove(held.lease)
+        tidy_up(release)
 
 
 def _acquire(folder: Location) -> Location:

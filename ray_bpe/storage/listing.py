@@ -66,6 +66,8 @@ class _Lister:
             return _Found({}, {})
         base = "/".join(names[:first])
         try:
+            if self._root.driver.is_rationed and first < len(names) - 1:
+                self._list_trees([base])
             return self._follow(_Found({}, {base: False}), names[first:])
         except MissingFileError as error:
             if error.location.path != base:

@@ -1,10 +1,11 @@
 """A file or folder at any fsspec URL, with atomic writes, retries and errors that name it."""
 
-import concurrent.futures
 import contextlib
 import os
+import platform
 import posixpath
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,18 +14,28 @@ from typing import Any, Self, TypeVar
 import fsspec
 
 from ray_bpe import errors, heartbeat
-from ray_bpe.errors import ConfigError, MissingFileError, PassingStorageError, StorageError
+from ray_bpe.errors import (
+    ChangedFileError,
+    ConfigError,
+    MissingFileError,
+    PassingStorageError,
+    StorageError,
+)
 from ray_bpe.logs import log
+from ray_bpe.storage import attempts
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
-from ray_bpe.storage.drivers.base import Driver, Info, ObjectStore, Write
-from ray_bpe.storage.requests import in_background, may_pass, with_retries
+from ray_bpe.storage.drivers.base import Chunks, Driver, Info, ObjectStore, Write
+from ray_bpe.storage.exchanges import watch_aiohttp
+from ray_bpe.storage.requests import may_pass
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 
-# This bounds a listing or a look-up where the store's library would wait for ever.
-ANSWER_SECONDS = 600.0
+# All that handles a file comes by here first.
+if platform.system() == "Windows":
+    raise ConfigError("ray-bpe does not run on Windows: run it in WSL or in a Linux container")
+
 # The extra of this package that installs the library for a protocol.
 EXTRAS = {
     **dict.fromkeys(("s3", "s3a"), "s3"),
@@ -139,7 +150,9 @@ class Location:
         """Return the first bytes of a file that may be large."""
         with contextlib.suppress(MissingFileError):
             request = partial(self.fs.cat_file, self.path, start=0, end=size)
-            return bytes(self.retrying("read", request))
+            data = bytes(self.retrying("read", request))
+            heartbeat.beat(read_bytes=len(data))
+            return data
         return None
 
     def write(self, data: bytes | memoryview) -> None:
@@ -147,57 +160,85 @@ class Location:
         if isinstance(self.driver, ObjectStore):
             self.retrying("write", lambda: self.fs.pipe_file(self.path, bytes(data)))
         else:
-            aside = (self.parent / f".{os.urandom(8).hex()}.tmp").path
-            write = Write(self.fs, self.path, lambda: [data], aside)
-            self.retrying("write", lambda: self.driver.write_aside(write))
+            self._write_in_steps(self.driver.write_aside, lambda: [data])
         heartbeat.beat(written_bytes=len(data))
+
+    def aside(self) -> str:
+        """Return a new path for content that is not yet in its place."""
+        return (self.parent / f".{os.urandom(8).hex()}.tmp").path
+
+    def check(self) -> None:
+        """Raise if a write may no longer take its place."""
 
     def delete(self) -> None:
         """Remove a file, if it is there. (`rm` would take its name for a glob.)"""
         with contextlib.suppress(MissingFileError):
             self.retrying("delete", lambda: self.fs.rm_file(self.path))
 
-    def retrying(self, verb: str, request: Callable[[], T]) -> T:
-        def attempt() -> T:
-            heartbeat.beat(requests=1)
-            with self.driver.turn(self.fs):
-                return request()
+    def changed(self) -> ChangedFileError:
+        return ChangedFileError(
+            f"{self} was changed or removed after it was listed: let it finish changing, then "
+            "run again"
+        )
 
+    def retrying(self, verb: str, request: Callable[[], T]) -> T:
+        """Make a request, with a deadline and retries. A try that is given up may still run."""
+
+        def once(attempt: attempts.Attempt) -> T:
+            if self.is_local and verb != "list":  # a thread would cost more than the request
+                heartbeat.beat(requests=1)
+                return request()
+            watch_aiohttp()
+            return attempt.run(request, self.driver.turn(self.fs))
+
+        if attempts.CURRENT.get() is None:
+            return self._with_retries(verb, once)
+        try:  # as a part of a try, which is repeated whole
+            return request()
+        except FileNotFoundError as error:
+            raise self._failure(verb, error) from None
+
+    def _with_retries(self, verb: str, once: Callable[[attempts.Attempt], T]) -> T:
         def warn(error: BaseException) -> None:
             log.warning("Could not %s %s (%s); trying again.", verb, self, self._cause(error))
 
+        def tell(seconds: float) -> None:
+            if (now := time.monotonic()) >= self.driver.told_until:  # once for all threads
+                self.driver.told_until = now + seconds
+                log.warning("Waiting %.0f s to %s %s, as its store asks.", seconds, verb, self)
+
         try:
-            return with_retries(attempt, warn)
+            return attempts.with_retries(once, warn, tell, _users_timeout(self.fs.storage_options))
         except errors.RayBpeError:
             raise
         except Exception as error:
-            if type(error).__module__ == "builtins" and not isinstance(error, OSError):
+            # Libraries report some replies so. Any other of Python's own errors shows a bug.
+            from_store = OSError if self.is_local else (OSError, ValueError, RuntimeError)
+            if type(error).__module__ == "builtins" and not isinstance(error, from_store):
                 raise
             raise self._failure(verb, error) from None
         finally:
             heartbeat.beat()
 
+    def _write_in_steps(self, put: Callable[[Write], None], chunks: Chunks) -> None:
+        """Each step is retried by itself. If what was stored is gone, all begins again."""
+        step = partial(self.retrying, "write")
+        write = Write(self.fs, self.path, chunks, self.aside, self.check, step)
+        self._with_retries("write", lambda _: put(write))
+
     def _ask(self, verb: str, question: Callable[[Any, str], T]) -> T:
-        """Put a question about this path to the store, and give up if no answer ever comes."""
-
-        def request() -> T:
-            if self.driver.has_timeouts or (self.is_local and verb != "list"):
-                return question(self.fs, self.path)
-            answer = in_background(lambda: question(self.fs, self.path))
-            if not concurrent.futures.wait([answer], ANSWER_SECONDS).done:
-                raise PassingStorageError(
-                    f"cannot {verb} {self}: there was no answer in {ANSWER_SECONDS:g} s; check the "
-                    "store, then run again"
-                )
-            return answer.result()
-
-        return self.retrying(verb, request)
+        return self.retrying(verb, lambda: question(self.fs, self.path))
 
     def _failure(self, verb: str, error: Exception) -> StorageError:
         if isinstance(error, FileNotFoundError):
             message = f"cannot {verb} {self}: there is no such file or bucket; check the path"
             return MissingFileError(message).at(self)
         problem = f"cannot {verb} {self}: {self._cause(error)}"
+        if "requester pays" in problem.lower():
+            return StorageError(
+                f"cannot {verb} {self}: the bucket is requester pays; to be charged for it, set "
+                "the storage option requester_pays=YOUR_PROJECT"
+            )
         if may_pass(error):
             return PassingStorageError(f"{problem}; check that the store answers, then run again")
         return StorageError(f"{problem}; check the path, permissions and storage options")
@@ -208,3 +249,10 @@ class Location:
 
     def _below(self, listing: Iterable[Info]) -> list[Info]:
         return [info for info in listing if info["name"].strip("/") != self.path.strip("/")]
+
+
+def _users_timeout(options: Mapping[str, Any]) -> float:
+    """Return the longest silence that the options of s3fs, adlfs or gcsfs allow, or 0."""
+    options = {**options, **(options.get("config_kwargs") or {})}
+    given = options.get("read_timeout") or options.get("requests_timeout")
+    return given if isinstance(given, int | float) else 0

@@ -1,26 +1,24 @@
-"""How requests to a store are retried, and made side by side.
+"""Which failures of a store may pass, how long to try, and requests made side by side.
 
-They run on daemon threads. An executor's threads are joined at exit, so they would keep a failed
-run waiting for a stalled server.
+Requests run on daemon threads. An executor's threads are joined at exit, so they would keep a
+failed run waiting for a stalled server.
 """
 
+import concurrent.futures
 import contextlib
 import contextvars
 import errno
-import random
 import re
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-import tenacity
-
-from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
 
 A = TypeVar("A")
@@ -28,9 +26,11 @@ T = TypeVar("T")
 
 BACKOFF_SECONDS = (0.1, 0.3, 1.0, 3.0, 8.0)
 _MORE_TRIES_IN_AN_OUTAGE = 25
+OUTAGE_SECONDS = 210.0
+_TIDYING_SECONDS = 10.0
 _WAITS_OUT_OUTAGES = contextvars.ContextVar("waits_out_outages", default=False)
 _REQUESTS_AT_ONCE = 16
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _LASTING_ERRORS = (
     *(RayBpeError, PermissionError, FileNotFoundError, FileExistsError),
     *(IsADirectoryError, NotADirectoryError),
@@ -55,29 +55,22 @@ def waiting_out_outages(waits: bool = True) -> Iterator[None]:
         _WAITS_OUT_OUTAGES.reset(token)
 
 
-def with_retries(request: Callable[[], T], warn: Callable[[BaseException], None]) -> T:
-    """Try once, and again after each pause while the fault may pass. Then raise the last error."""
-    more = _MORE_TRIES_IN_AN_OUTAGE if _WAITS_OUT_OUTAGES.get() else 0
-    pauses = BACKOFF_SECONDS + BACKOFF_SECONDS[-1:] * more
+def retry_limits() -> tuple[list[float], float]:
+    """Return the pauses between tries, and the seconds of an outage that must be outlasted."""
+    if _WAITS_OUT_OUTAGES.get():
+        return [*BACKOFF_SECONDS, *BACKOFF_SECONDS[-1:] * _MORE_TRIES_IN_AN_OUTAGE], OUTAGE_SECONDS
+    return [*BACKOFF_SECONDS], 0.0
 
-    def sleep(seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > 0:
-            heartbeat.beat()
-            time.sleep(min(left, 0.5))
 
-    def warn_of(state: tenacity.RetryCallState) -> None:
-        if state.outcome and (error := state.outcome.exception()):
-            warn(error)
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
-        stop=tenacity.stop_after_attempt(len(pauses) + 1),
-        wait=lambda state: (*pauses, 0)[state.attempt_number - 1] * random.uniform(0.7, 1.3),
-        before_sleep=warn_of,
-        sleep=sleep,
-        reraise=True,
-    )(request)
+def asked_wait(status: int, headers: Mapping[str, str]) -> float:
+    """Return the seconds after which a store that refused a request wants the next, or 0."""
+    after = headers.get("Retry-After", "").strip()
+    if date := parsedate_tz(after):
+        return max(0.0, mktime_tz(date) - time.time())
+    # The hub tells of its window in every reply, and rounds the seconds down.
+    if status == 429 and (reset := re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))):
+        return int(reset[1]) + 1
+    return int(after) if after.isdecimal() else 0
 
 
 def may_pass(error: BaseException) -> bool:
@@ -86,7 +79,9 @@ def may_pass(error: BaseException) -> bool:
     if any(_PASSING_ERROR_NAME.search(kind.__name__) for kind in type(error).__mro__):
         return True
     if status := status_of(error):
-        return status in _PASSING_STATUSES
+        return status in PASSING_STATUSES
+    if type(error) is RuntimeError and error.__cause__:  # how adlfs reports a failed block
+        return may_pass(error.__cause__)
     # gcsfs reports a 403 as a bare OSError.
     is_forbidden = str(error).startswith("Forbidden")
     return isinstance(error, OSError) and error.errno not in _LASTING_ERRNOS and not is_forbidden
@@ -118,6 +113,12 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     context = contextvars.copy_context()
     threading.Thread(target=context.run, args=[run], name="ray_bpe", daemon=True).start()
     return future
+
+
+def tidy_up(work: Callable[[], object]) -> None:
+    """Do what a later run would do anyway, and so is worth no error and no long wait."""
+    with waiting_out_outages(False):
+        concurrent.futures.wait([in_background(work)], _TIDYING_SECONDS)
 
 
 def side_by_side(

@@ -66,7 +66,7 @@ def read_whole(location: Location, stamp: str | None = None) -> bytes:
     """Return a file's content, which must be the version of `stamp` if that is given."""
     info = location.info()
     if info is None and stamp is not None:
-        raise _changed(location)
+        raise location.changed()
     if info is None or info.get("size") is None:
         return location.read()
     version = _Version(location, info["size"], stamp_of(info) if stamp is None else stamp)
@@ -79,13 +79,6 @@ def read_whole(location: Location, stamp: str | None = None) -> bytes:
 def check_unchanged(location: Location, size: int, stamp: str) -> None:
     """Raise if what has been read of a file may have come from another version."""
     _Version(location, size, stamp).confirm()
-
-
-def _changed(location: Location) -> ChangedFileError:
-    return ChangedFileError(
-        f"{location} was changed or removed after it was listed: let it finish changing, then "
-        "run again"
-    )
 
 
 class _Version:
@@ -106,9 +99,9 @@ class _Version:
             return
         info = location.info()
         if info is None or info["size"] != target.size:
-            raise _changed(location)
+            raise location.changed()
         if stamp_of(info) != target.stamp and not self._is_listed_so():
-            raise _changed(location)
+            raise location.changed()
 
     def _is_listed_so(self) -> bool:
         """Some file systems spell a time in one way in a listing, and in another in a look-up."""
@@ -128,9 +121,8 @@ class _Handle:
         self._download = driver.download(driver, self._target)
 
     def read_into(self, position: int, buffer: memoryview) -> int:
-        request = functools.partial(self._download.read_into, position, buffer)
         try:
-            if count := self._location.retrying("read", request):
+            if count := self._fill(position, buffer):
                 heartbeat.beat(read_bytes=count)
                 return count
         except ChangedFileError:
@@ -138,8 +130,8 @@ class _Handle:
         except MissingFileError:
             if self._target.stamp is None:
                 raise
-            raise _changed(self._location).at(self._location) from None
-        raise _changed(self._location)
+            raise self._location.changed().at(self._location) from None
+        raise self._location.changed()
 
     def read(self, span: range) -> memoryview:
         buffer, done = memoryview(bytearray(len(span))), 0
@@ -149,6 +141,16 @@ class _Handle:
 
     def close(self) -> None:
         self._download.close()
+
+    def _fill(self, position: int, buffer: memoryview) -> int:
+        retrying, download, size = self._location.retrying, self._download, len(buffer)
+        if self._location.is_local:
+            return retrying("read", lambda: download.read_into(position, buffer))
+        done = 0  # a try that was given up may still run, so none sees the buffer
+        for chunk in retrying("read", lambda: download.read(position, size)):
+            buffer[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return done
 
 
 class _Reader(io.RawIOBase):

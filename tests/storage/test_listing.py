@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from ray_bpe import heartbeat
 from ray_bpe.corpus.files import list_files
 from ray_bpe.errors import ConfigError, InputError, PassingStorageError, StorageError
-from ray_bpe.storage import location, requests
+from ray_bpe.storage import attempts, requests
 from ray_bpe.storage.drivers.base import Driver
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.streams import read_whole
@@ -97,9 +97,10 @@ def test_files_in_memory_and_in_archives_are_not_taken_for_changed(tmp_path):
 
 def test_a_listing_that_hangs_is_given_up(tmp_path, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(location, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(attempts, "UNSEEN_SECONDS", 0.05)
+    monkeypatch.setattr(attempts, "SILENCE_SECONDS", 0.1)
     monkeypatch.setattr(LocalFileSystem, "ls", lambda *_, **__: released.wait())
-    with pytest.raises(PassingStorageError, match=r"no answer in 0\.05 s"):
+    with pytest.raises(PassingStorageError, match=r"cannot list .*no progress"):
         paths(tmp_path)
     released.set()
 

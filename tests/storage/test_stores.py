@@ -72,7 +72,8 @@ def test_a_prefix_that_fails_is_an_error(store, status):
     fill(store)
     store.fault = lambda request: "web/b" in request.text and "*" not in request.text and status
     folder = Location.of(f"{store.root}/web/b", store.options)
-    for ask in (lambda: listed(store, "web/*/*.txt"), folder.children, folder.listing):
+    glob = "web/b/*/*.txt" if isinstance(store, stores.Hub) else "web/*/*.txt"  # in one listing
+    for ask in (lambda: listed(store, glob), folder.children, folder.listing):
         with pytest.raises(StorageError, match="web/b") as failure:
             ask()
         error = pickle.loads(pickle.dumps(failure.value))
@@ -145,22 +146,13 @@ def test_a_change_of_the_same_size_is_counted_again(store, tmp_path):
 
 
 @only("s3", "http", "hf")
-def test_a_slow_download_beats_and_a_hung_one_does_not(store):
+def test_a_slow_download_beats(store):
     store.put("a.txt", bytes(20_000))
     (file,) = listed(store, "a.txt")
     store.pause, own = 0.01, heartbeat.CURRENT.get()
     before = own.beats
     assert content(file) == bytes(20_000)
     assert own.beats - before > 5
-
-    asked, released = threading.Event(), threading.Event()
-    store.fault = lambda _: asked.set() or (released.wait() and None)
-    before = own.beats
-    with Stream(file.location, file.size, stamp=file.stamp) as stream:
-        stream.expect([range(file.size)])
-        assert asked.wait(60) and not released.wait(0.3) and own.beats == before
-        released.set()
-        assert stream.read() == bytes(20_000)
 
 
 @only("s3")
@@ -228,6 +220,39 @@ def test_a_large_dataset_is_listed_once_and_read_side_by_side(store, monkeypatch
     assert not any("/api/" in request for request in store.requests)
 
 
+@only("hf")
+def test_a_glob_over_many_folders_is_one_listing_and_one_resolve_a_file(store, monkeypatch):
+    for number in range(200):
+        store.put(f"data/{number // 2}/{('train', 'test')[number % 2]}/0.parquet", bytes(100))
+    store.options["token"] = "hf_mine"
+    files = listed(store, "data/*/train/*.parquet")
+    assert len(files) == 100 and len(store.requests) == 3
+    assert sum("/tree/" in request for request in store.requests) == 1
+
+    monkeypatch.setattr(streams, "REQUEST_BYTES", 20)
+    tokens = set()
+    store.fault = lambda r: tokens.add(("/mirror/" in r.text, r.headers["Authorization"]))
+    for signature in "first", "renewed":
+        store.requests.clear()
+        store.signature = signature
+        assert [content(file) for file in files[:3] * 2] == [bytes(100)] * 6
+        assert sum("/resolve/" in request for request in store.requests) == 3
+    assert tokens == {(False, "Bearer hf_mine"), (True, None)}
+
+
+@only("gcs")
+@pytest.mark.parametrize(("status", "cause"), [(400, "requester_pays=YOUR"), (401, "Refused")])
+def test_a_refusal_of_gcs_is_one_line(store, status, cause, monkeypatch, capsys):
+    monkeypatch.setattr("logging.root.handlers", [])  # as in the command, which has none
+    store.put("a.txt", b"text")
+    store.fault = lambda request: request.query.get("userProject") != "mine" and status
+    with pytest.raises(StorageError, match=cause):
+        listed(store, "a.txt")
+    assert capsys.readouterr().err == ""
+    store.options["requester_pays"] = "mine"
+    assert content(listed(store, "a.txt")[0]) == b"text"
+
+
 def test_a_pickled_file_is_small(store):
     fill(store)
     file = listed(store, "web")[0]
@@ -249,13 +274,3 @@ def test_a_web_page_is_no_corpus(store, monkeypatch):
     for path in ("a.txt", "folder/"):
         with pytest.raises(StorageError, match="a web page that links to no files"):
             listed(store, path)
-
-
-@only("http")
-def test_a_silent_server_is_given_up(store, monkeypatch):
-    monkeypatch.setattr("ray_bpe.storage.drivers.download.SILENCE_SECONDS", 0.05)
-    released = threading.Event()
-    store.fault = lambda _: released.wait() and 500
-    with pytest.raises(PassingStorageError, match="Timeout"):
-        listed(store, "a.txt")
-    released.set()

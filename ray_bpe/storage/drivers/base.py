@@ -3,18 +3,18 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ray_bpe import heartbeat
-from ray_bpe.storage.drivers.download import (
-    Download,
-    Target,
-)
+from ray_bpe.errors import PassingStorageError
+from ray_bpe.storage.attempts import advance
+from ray_bpe.storage.drivers.download import Download, Target
+from ray_bpe.storage.requests import tidy_up
 
 Info = Mapping[str, Any]  # what fsspec says of a path: "name", "type", "size" and more
+Chunks = Callable[[], Iterable[bytes | memoryview]]  # a file's content, from its start each time
 
 # Checkpoints store stamps, so a new key goes last.
 _STAMP_KEYS = (
@@ -37,22 +37,37 @@ class Write(NamedTuple):
 
     fs: Any
     path: str
-    chunks: Callable[[], Iterable[bytes | memoryview]]  # from the start, for each try
-    aside: str  # a hidden path that it may use
-    check: Callable[[], None] = lambda: None  # called between the steps, to raise
+    chunks: Chunks
+    aside: Callable[[], str]  # gives a new hidden path
+    check: Callable[[], None]  # called between the steps, to raise
+    retrying: Callable[[Callable[[], Any]], Any]  # makes one of its requests
+
+    @contextlib.contextmanager
+    def unfinished(self, discard: Callable[[], object]) -> Iterator[None]:
+        """Surround the requests for which some content lies out of sight."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise ConnectionError("its draft is gone") from None  # the next check says why
+        except PassingStorageError:
+            raise
+        except BaseException:
+            tidy_up(lambda: self.retrying(discard))
+            raise
 
 
 class Driver:
-    """Serves one class of file system. Each method is a single try, and raises if it fails."""
+    """Serves one class of file system. A method is a single try, unless it takes a `Write`."""
 
     download = Download
     wildcards = "*?["
     is_flat = False  # whether `tree` lists everything below a folder, with no request a folder
-    has_timeouts = False  # whether its library gives up on a silent server
+    is_rationed = False  # whether the store allows so few requests that one `tree` beats many lists
 
     def __init__(self, kind: Any) -> None:
         self._kind = kind
         self.request_bytes = _SMALLEST_REQUEST
+        self.told_until = 0.0  # the end of the last wait that the user was told of
         self._lock = threading.RLock()
 
     @property
@@ -75,23 +90,26 @@ class Driver:
         raise NotImplementedError
 
     def write_aside(self, write: Write) -> None:
-        """Once `write.aside` is deleted, the second step fails, however late it comes."""
-        fs, path, chunks, aside, check = write
-        self.make_folder(fs, path.rpartition("/")[0])
+        """Once the draft is deleted, the second step fails, however late it comes."""
+        aside = write.retrying(lambda: self._draft(write))
+        with write.unfinished(lambda: write.fs.rm_file(aside)):
+            write.check()
+            write.retrying(lambda: self.move(write.fs, aside, write.path))
+
+    def _draft(self, write: Write) -> str:
+        """Each try has a path of its own, since one that was given up may still write."""
+        fs, aside = write.fs, write.aside()
+        self.make_folder(fs, write.path.rpartition("/")[0])
         try:
             with fs.open(aside, "wb") as file:
-                for chunk in chunks():
+                for chunk in write.chunks():
                     file.write(chunk)
-                    heartbeat.beat()
-            check()
-            try:
-                self.move(fs, aside, path)
-            except FileNotFoundError:
-                raise ConnectionError("its draft is gone") from None  # the next check says why
+                    advance()
         except BaseException:
             with contextlib.suppress(Exception):  # the first error is the one to tell of
                 fs.rm_file(aside)
             raise
+        return aside
 
     def upload(self, write: Write) -> None:
         """Write in the store's own two steps, if it has any. `cancel_uploads` revokes those."""
@@ -133,7 +151,6 @@ class ObjectStore(Driver):
     """A put to one is whole or absent. Each has a `find` of its own, which raises as it should."""
 
     is_flat = True
-    has_timeouts = True
 
     def make_folder(self, fs: Any, path: str) -> None:
         """There are none, and the bucket is not ours to look at or to create."""

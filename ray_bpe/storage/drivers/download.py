@@ -2,14 +2,12 @@
 
 import errno
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError
 
-# A connection that is silent for this long counts as broken.
-SILENCE_SECONDS = 60
 _CHANGED = (412, 416)  # the condition failed, or the range now lies past the end
 
 
@@ -26,23 +24,34 @@ class Download:
     """Reads ranges of one file, for one thread. It raises `ChangedFileError` if it sees a change.
 
     This class learns of progress only when a request ends, so it asks for as many bytes as the
-    store has lately sent in a second. Its subclasses beat the heartbeat as the bytes arrive.
+    store has lately sent in a second. Its subclasses make HTTP requests of their own.
     """
 
     def __init__(self, driver: Any, target: Target) -> None:
         self.driver, self.target = driver, target
         self._file: Any = None
 
+    def read(self, position: int, size: int) -> list[bytes]:
+        """Return some bytes from the position on, in chunks."""
+        chunks: list[bytes] = []
+
+        def read_chunk(file: Any, most: int) -> int:
+            chunks.append(file.read(min(size, most)))
+            return len(chunks[0])
+
+        self._read_at(position, read_chunk)
+        return chunks
+
     def read_into(self, position: int, buffer: memoryview) -> int:
-        """Fill the start of the buffer, and return the number of bytes."""
+        """Spare a copy. Call this on the buffer's own thread, which may free it."""
+        return self._read_at(position, lambda file, most: int(file.readinto(buffer[:most])))
+
+    def _read_at(self, position: int, read: Callable[[Any, int], int]) -> int:
         # A file that fails is dropped, so that the next try connects anew.
         file, self._file = self._opened(), None
-        buffer, began = buffer[: self.driver.request_bytes], time.monotonic()
-        try:
-            file.seek(position)
-            count = int(file.readinto(buffer))
-        except ValueError as error:  # how fsspec says that a server offers no ranges
-            raise OSError(errno.EINVAL, str(error)) from None
+        began = time.monotonic()
+        file.seek(position)
+        count = read(file, self.driver.request_bytes)
         self._file = file
         self.driver.note_request(count, time.monotonic() - began)
         return count
@@ -52,18 +61,11 @@ class Download:
             self._file.close()
 
     def _opened(self) -> Any:
-        if self._file is None:
-            self._file = self.target.fs.open(self.target.path, "rb", cache_type="none")
-            if getattr(self._file, "size", self.target.size) != self.target.size:
+        if (file := self._file) is None:
+            self._file = file = self.target.fs.open(self.target.path, "rb", cache_type="none")
+            if getattr(file, "size", self.target.size) != self.target.size:
                 raise ChangedFileError
-        return self._file
-
-
-def silence_timeout() -> Any:
-    """Return a timeout for aiohttp, whose default would end a slow download after five minutes."""
-    from aiohttp import ClientTimeout
-
-    return ClientTimeout(total=None, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+        return file
 
 
 def check_status(status: int) -> None:
@@ -102,12 +104,7 @@ class Body:
         while self.missing and (chunk := await stream.read(self.missing)):
             self.add(chunk)
 
-    def copy_to(self, buffer: memoryview) -> int:
-        """Call this on the buffer's own thread, which may free it while a request goes on."""
+    def chunks(self) -> list[bytes]:
         if not self._chunks:
             raise ConnectionError("the reply was empty")
-        done = 0
-        for chunk in self._chunks:
-            buffer[done : done + len(chunk)] = chunk
-            done += len(chunk)
-        return done
+        return self._chunks

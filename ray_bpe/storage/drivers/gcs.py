@@ -5,17 +5,18 @@ unpacked, and the listed size is the packed one, so our readers unpack it themse
 """
 
 import contextlib
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from fsspec.asyn import sync
 
 from ray_bpe.storage.drivers.base import Info, ObjectStore
-from ray_bpe.storage.drivers.download import (
-    Body,
-    Download,
-    check_status,
-    silence_timeout,
-)
+from ray_bpe.storage.drivers.download import Body, Download, check_status
+from ray_bpe.storage.exchanges import connect_timeout
+
+# Or Python would print the traceback that gcsfs logs with each error.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def is_stored_gzipped(info: Info) -> bool:
@@ -23,11 +24,11 @@ def is_stored_gzipped(info: Info) -> bool:
 
 
 class _Download(Download):
-    def read_into(self, position: int, buffer: memoryview) -> int:
+    def read(self, position: int, size: int) -> list[bytes]:
         if not is_stored_gzipped(self._opened().details):
-            return super().read_into(position, buffer)
-        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, len(buffer)))
-        return body.copy_to(buffer)
+            return super().read(position, size)
+        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, size))
+        return body.chunks()
 
     async def _receive(self, body: Body) -> None:
         fs = self.target.fs
@@ -47,5 +48,13 @@ class Gcs(ObjectStore):
     download = _Download
 
     def turn(self, fs: Any) -> contextlib.AbstractContextManager[Any]:
-        fs.requests_timeout = fs.requests_timeout or silence_timeout()  # gcsfs sets none
+        fs.requests_timeout = fs.requests_timeout or connect_timeout()  # gcsfs sets none
         return super().turn(fs)
+
+    def delete(self, fs: Any, path: str, check: Callable[[], None]) -> None:
+        (bucket, key, _), generation = fs.split_path(path), fs.info(path).get("generation")
+        check()
+        try:
+            fs.call("DELETE", "b/{}/o/{}", bucket, key, ifGenerationMatch=generation)
+        except FileExistsError:  # how gcsfs reports a 412
+            raise ConnectionError("it was replaced meanwhile") from None

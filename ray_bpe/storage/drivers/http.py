@@ -15,21 +15,17 @@ from fsspec.asyn import sync
 
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage.drivers.base import Driver, Info, stamp_of
-from ray_bpe.storage.drivers.download import (
-    Body,
-    Download,
-    check_status,
-    silence_timeout,
-)
+from ray_bpe.storage.drivers.download import Body, Download, check_status
+from ray_bpe.storage.exchanges import connect_timeout
 
 _VALIDATORS = ("ETag", "Last-Modified")
 _INDEX_TYPES = ("text/html", "application/json", "application/xml", "text/xml")
 
 
 class _Download(Download):
-    def read_into(self, position: int, buffer: memoryview) -> int:
-        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, len(buffer)))
-        return body.copy_to(buffer)
+    def read(self, position: int, size: int) -> list[bytes]:
+        sync(self.target.fs.loop, self._receive, body := Body(self.target, position, size))
+        return body.chunks()
 
     async def _receive(self, body: Body) -> None:
         fs, url, _, stamp = self.target
@@ -45,7 +41,11 @@ class _Download(Download):
 class Http(Driver):
     download = _Download
     wildcards = "*["  # "?" begins a query
-    has_timeouts = True
+
+    def turn(self, fs: Any) -> contextlib.AbstractContextManager[Any]:
+        if "timeout" not in fs.client_kwargs:
+            fs.kwargs.setdefault("timeout", connect_timeout())
+        return super().turn(fs)
 
     def info(self, fs: Any, path: str) -> Info:
         from aiohttp import ClientResponseError
@@ -90,8 +90,6 @@ class _Links(HTMLParser):
 async def _request(fs: Any, method: str, url: str, **headers: str) -> AsyncIterator[Any]:
     options = {"allow_redirects": True, **fs.kwargs}
     options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
-    if "timeout" not in fs.client_kwargs:
-        options.setdefault("timeout", silence_timeout())
     session = await fs.set_session()
     async with session.request(method, fs.encode_url(url), **options) as reply:
         check_status(reply.status)

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
 
-from ray_bpe import heartbeat
 from ray_bpe.errors import ChangedFileError
+from ray_bpe.storage.attempts import UNSEEN_SECONDS
 from ray_bpe.storage.drivers.base import ObjectStore, Write, stamp_of
 from ray_bpe.storage.drivers.download import (
     Body,
@@ -21,9 +22,9 @@ _PARTS_AT_ONCE = 4
 
 
 class _Download(Download):
-    def read_into(self, position: int, buffer: memoryview) -> int:
+    def read(self, position: int, size: int) -> list[bytes]:
         fs, path, _, stamp = self.target
-        (bucket, key, version), body = fs.split_path(path), Body(self.target, position, len(buffer))
+        (bucket, key, version), body = fs.split_path(path), Body(self.target, position, size)
         request = {"Bucket": bucket, "Key": key, "Range": body.range}
         if version:
             request["VersionId"] = version
@@ -37,7 +38,7 @@ class _Download(Download):
             check_status(status_of(error) or 0)
             raise
         sync(fs.loop, self._receive, reply, etag, body)
-        return body.copy_to(buffer)
+        return body.chunks()
 
     async def _receive(self, reply: Any, etag: str | None, body: Body) -> None:
         try:
@@ -51,27 +52,27 @@ class _Download(Download):
 class S3(ObjectStore):
     download = _Download
 
+    def turn(self, fs: Any) -> contextlib.AbstractContextManager[Any]:
+        fs.read_timeout = UNSEEN_SECONDS  # its 15 s would cut our later tries short
+        return super().turn(fs)
+
     def upload(self, write: Write) -> None:
         """A multipart upload shows nothing until it is completed, and needs no copy."""
         fs, (bucket, key, _) = write.fs, write.fs.split_path(write.path)
         upload = {"Bucket": bucket, "Key": key}
-        upload["UploadId"] = fs.call_s3("create_multipart_upload", **upload)["UploadId"]
+
+        def call(verb: str, **more: Any) -> Any:
+            return write.retrying(partial(fs.call_s3, verb, **upload, **more))
 
         def send(part: tuple[int, bytes | memoryview]) -> dict[str, Any]:
-            reply = fs.call_s3("upload_part", **upload, PartNumber=part[0], Body=bytes(part[1]))
-            heartbeat.beat()
+            reply = call("upload_part", PartNumber=part[0], Body=bytes(part[1]))
             return {"PartNumber": part[0], "ETag": reply["ETag"]}
 
-        try:
+        upload["UploadId"] = call("create_multipart_upload")["UploadId"]
+        with write.unfinished(partial(fs.call_s3, "abort_multipart_upload", **upload)):
             parts = list(side_by_side(send, enumerate(write.chunks(), 1), _PARTS_AT_ONCE))
             write.check()
-            fs.call_s3("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
-        except FileNotFoundError:
-            raise ConnectionError("its upload is gone") from None  # the next check says why
-        except BaseException:
-            with contextlib.suppress(Exception):  # the first error is the one to tell of
-                fs.call_s3("abort_multipart_upload", **upload)
-            raise
+            call("complete_multipart_upload", MultipartUpload={"Parts": parts})
 
     def cancel_uploads(self, fs: Any, folder: str, is_ours: Callable[[str], bool]) -> None:
         bucket, prefix, _ = fs.split_path(folder)
