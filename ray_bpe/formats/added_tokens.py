@@ -1,6 +1,6 @@
 """Special and added tokens as files list them, and their places in a model at stated ids."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -8,7 +8,10 @@ import msgspec
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.limits import MAX_VOCAB_SIZE
+from ray_bpe.logs import log
 from ray_bpe.tokenizer.model import MATCHING_FLAGS, Model, TokenFlag
+
+UNNUMBERED = -1  # the id of an entry whose file states none
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,6 +27,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
     def at(self, id: int) -> "Entry":
         return msgspec.structs.replace(self, id=id)
+
+    def as_special(self) -> "Entry":
+        return msgspec.structs.replace(self, special=True)
 
     @property
     def flags(self) -> tuple[TokenFlag, ...]:
@@ -45,10 +51,33 @@ def can_share_id(text: str) -> bool:
     return spell(text.encode()) == text
 
 
+def numbered(entries: list[Entry], vocabulary: Mapping[str, int], file: object) -> list[Entry]:
+    """Hugging Face ignores an added token's stated id: it takes the vocabulary's, or the next."""
+    ids: dict[str, int] = {}
+    next_id = len(vocabulary)
+    for entry in entries:
+        if entry.content not in ids:
+            ids[entry.content] = vocabulary.get(entry.content, next_id)
+            next_id += entry.content not in vocabulary
+    if moved := next((e for e in entries if e.id not in (ids[e.content], UNNUMBERED)), None):
+        log.warning(
+            "%s states the id %d for %r, but Hugging Face gives it %d. Its ids are used.",
+            *(file, moved.id, moved.content, ids[moved.content]),
+        )
+    return [entry.at(ids[entry.content]) for entry in entries]
+
+
+def made_special(model: Model, texts: Collection[str]) -> Model:
+    """An added token becomes special when it is asked for as one."""
+    promoted = [e.as_special() for e in entries_of(model) if e.content in texts and not e.special]
+    return with_entries(model, promoted) if promoted else model
+
+
 def with_entries(model: Model, entries: Iterable[Entry]) -> Model:
     """Add the entries, or change the kind and flags of those that the model has.
 
-    An id may be unused, or belong to another such token, or to an ordinary one of the same text.
+    An id may be unused, or belong to another such token, or to an ordinary one that Hugging
+    Face spells so: `é` stands for the byte 0xE9 there, unless the unit is Unicode.
     """
     tokens, flags, named = list(model.tokens), dict(model.flags), model.named
     specials, added = dict(model.specials), dict(model.added)
@@ -68,7 +97,8 @@ def with_entries(model: Model, entries: Iterable[Entry]) -> Model:
             tokens[i] = text.encode()
             apart.add(i)
         elif i not in apart:
-            if tokens[i] != text.encode() or not can_share_id(text):
+            is_its_text = model.unit == "unicode" and tokens[i] == text.encode()
+            if spell(tokens[i]) != text and not is_its_text:
                 raise FormatError(f"{text!r} cannot have the id {i}, which {tokens[i]!r} has")
             flags[text] += ("ordinary",)
         (added if entry.special else specials).pop(text, None)

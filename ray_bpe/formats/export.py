@@ -13,7 +13,7 @@ import numpy as np
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.added_tokens import entries_of
 from ray_bpe.formats.table import FORMATS, Features, Format
-from ray_bpe.formats.vocabulary import spell_all
+from ray_bpe.formats.vocabulary import UNUSED, spell_all
 from ray_bpe.logs import log
 from ray_bpe.tokenizer.merge_table import first_ranks
 from ray_bpe.tokenizer.model import Merge, Model
@@ -130,13 +130,12 @@ class Export:
 
     def vocabulary_of(self, spellings: list[str]) -> dict[str, int]:
         """Map each spelling to its id, in id order. A special or added token stands as its text."""
-        names = spellings.copy()
-        for i in self.model.named.values():
+        names = [name or UNUSED % i for i, name in enumerate(spellings)]
+        for i in self.model.ids_apart():
             names[i] = self.model.tokens[i].decode()
         vocabulary = dict(zip(names, range(len(names)), strict=True))
-        vocabulary.pop("", None)
-        if len(vocabulary) < len(names) - names.count(""):
-            name = next(name for i, name in enumerate(names) if name and vocabulary[name] != i)
+        if len(vocabulary) < len(names):
+            name = next(name for i, name in enumerate(names) if vocabulary[name] != i)
             raise FormatError(
                 f"the special token {name!r} is also how this format spells another token"
             )

@@ -18,12 +18,14 @@ class Found(NamedTuple):
     format: str
     file: Location  # of a pair, the vocabulary
     merges: Location | None = None
+    recipe: Recipe | None = None  # if the format stores none, and the files beside it show one
 
     def __str__(self) -> str:
         return f"{self.file} with {self.merges.name}" if self.merges else str(self.file)
 
     def stores(self, what: Features) -> bool:
-        return what in FORMATS[self.format].features
+        shown = Features.PATTERN if self.recipe else Features.NOTHING
+        return what in FORMATS[self.format].features | shown
 
     def text(self) -> str:
         try:

@@ -6,13 +6,21 @@ import msgspec
 import numpy as np
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats.added_tokens import with_entries
+from ray_bpe.formats.added_tokens import numbered, with_entries
 from ray_bpe.formats.dialects import check_matches_everything
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
-from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
+from ray_bpe.formats.huggingface_config import read_config
+from ray_bpe.formats.huggingface_folder import with_template_of_class
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import is_two_tokens, spell, spelled_merges, spelled_tokens, unspell
+from ray_bpe.formats.vocabulary import (
+    is_two_tokens,
+    is_unused,
+    spell,
+    spelled_merges,
+    spelled_tokens,
+    unspell,
+)
 from ray_bpe.tokenizer.model import Model
 
 VOCAB_NAME, MERGES_NAME = FORMATS["gpt2"].files
@@ -38,12 +46,13 @@ def read(found: Found, given: Given) -> Model:
     """A token that is neither a byte nor a merge's result is special."""
     vocabulary = msgspec.json.decode(found.text(), type=dict[str, int])
     merges, specials = found.merges_text(), {*(given.specials or ()), *given.special_ids}
-    stated = stated_entries(found)
+    config = read_config(found.file)
+    stated = numbered(config.entries(), vocabulary, found)
     specials.update(entry.content for entry in stated)
     pairs = [line.split() for line in merges.splitlines() if line and not line.startswith(_HEADER)]
     rules = spelled_merges(vocabulary, pairs)
     built = {*(spell(bytes([byte])) for byte in range(256)), *map("".join, pairs)}
-    spare = {name: i for name, i in vocabulary.items() if name not in built}
+    spare = {name: i for name, i in vocabulary.items() if not (name in built or is_unused(name))}
     special_ids = {s: i for s, i in spare.items() if s in specials or not is_two_tokens(s, built)}
     if unmade := [name for name in spare if name not in special_ids]:
         raise FormatError(
@@ -52,4 +61,4 @@ def read(found: Found, given: Given) -> Model:
         )
     tokens = spelled_tokens(vocabulary, special_ids, unspell)
     model = with_entries(Model(tokens, rules, special_ids, given.recipe), stated)
-    return with_conventions(model, found)
+    return config.applied_to(with_template_of_class(model, found.file))

@@ -11,13 +11,17 @@ import msgspec
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats import huggingface_config, huggingface_stages
-from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.formats.added_tokens import Entry, numbered, with_entries
 from ray_bpe.formats.export import Export, pairs_of
-from ray_bpe.formats.found import Found, Given
+from ray_bpe.formats.found import Found, Given, read_text
+from ray_bpe.formats.huggingface_config import Config, read_config
 from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens, unspell
+from ray_bpe.formats.vocabulary import spell, spelled_merges, spelled_tokens, unspell
 from ray_bpe.logs import log
+from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.vocabulary import Unit
+from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Model, text_of
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files
@@ -62,7 +66,7 @@ def render(export: Export) -> dict[str, bytes]:
         "version": "1.0",
         "truncation": None,
         "padding": None,
-        "added_tokens": (entries := _one_name_each(export)),
+        "added_tokens": (entries := one_name_each(export)),
         "normalizer": {"type": normalize.upper()} if normalize else None,
         "post_processor": huggingface_stages.post_processor_of(model),
         **stages,
@@ -73,11 +77,18 @@ def render(export: Export) -> dict[str, bytes]:
     }
 
 
-def _one_name_each(export: Export) -> list[Entry]:
+def one_name_each(export: Export) -> list[Entry]:
     """The library knows one name for an id."""
     kept: dict[int, Entry] = {}
+    conventions = export.model.conventions
+    uses = [*export.model.roles.values(), *conventions.chat_templates.values()]
     for entry in export.entries:
         if (first := kept.setdefault(entry.id, entry)) != entry:
+            if any(entry.content in use for use in uses):
+                raise FormatError(
+                    f"Hugging Face knows the id {entry.id} only as {first.content!r}, and a role "
+                    f"or a chat template uses its other name {entry.content!r}"
+                )
             export.warnings.append(
                 f"Hugging Face knows the id {entry.id} only as {first.content!r}, and reads its "
                 f"other name {entry.content!r} as plain text."
@@ -89,8 +100,10 @@ def _over_bytes(export: Export) -> Json:
     byte_level = huggingface_stages.byte_level_of(export.model.recipe)
     pre_tokenizer = pre_tokenizer_of(export.model.recipe, byte_level)
     model = _bpe(export, export.vocabulary, export.pairs, byte_fallback=False)
-    _check_tokens_that_spell_bytes(export)
-    return {"pre_tokenizer": pre_tokenizer, "decoder": byte_level, "model": model}
+    respellings = _respellings(export)
+    in_turn = {"type": "Sequence", "decoders": [*respellings, byte_level]}
+    decoder = in_turn if respellings else byte_level
+    return {"pre_tokenizer": pre_tokenizer, "decoder": decoder, "model": model}
 
 
 def _over_characters(export: Export) -> Json:
@@ -121,6 +134,10 @@ def _over_characters(export: Export) -> Json:
 def _bpe(
     export: Export, vocabulary: dict[str, int], pairs: list[tuple[str, str]], *, byte_fallback: bool
 ) -> Json:
+    apart = export.model.ids_apart()
+    for entry in export.entries:
+        if entry.id not in apart and vocabulary.get(entry.content) != entry.id:
+            raise FormatError(f"Hugging Face would give the token {entry.content!r} another id")
     unknown = None
     if export.model.unknown_id is not None:
         unknown = {i: name for name, i in vocabulary.items()}.get(export.model.unknown_id)
@@ -139,27 +156,42 @@ def _bpe(
     }
 
 
-def _check_tokens_that_spell_bytes(export: Export) -> None:
-    """The library reads an added token such as `<é>` as GPT-2's spelling of other bytes."""
-    model = export.model
+def _respellings(export: Export) -> list[Json]:
+    """The library reads an added token such as `<é>` as GPT-2's spelling of other bytes.
+
+    Return the decoders that first give such tokens the spelling of their own.
+    """
+    model, decoders = export.model, []
     apart = model.ids_apart()
-    for entry in export.entries:
-        text = entry.content
-        misread = text.encode()
-        with suppress(FormatError):
-            misread = unspell(text)
-        # With whole words, the library looks each pretoken up among all the vocabulary's names.
-        is_unmatched_word = entry.single_word and text.isalnum() and entry.id in apart
-        if (
-            model.whole_words
-            and text_of(misread)
-            and (misread != text.encode() or is_unmatched_word)
-        ):
+    for entry in (entry for entry in export.entries if entry.id in apart):
+        text, misread = entry.content, _misread(entry.content)
+        if model.whole_words and _is_whole_word(entry):
             raise FormatError(f"Hugging Face would give {misread!r} the id of {text!r}")
         if misread != text.encode():
-            export.warnings.append(
-                f"Hugging Face gives the token {text!r} its id, but decodes that as {misread!r}."
+            whole = "".join(f"\\x{{{ord(character):x}}}" for character in text)
+            pattern = {"Regex": rf"\A{whole}\z"}
+            decoders.append(
+                {"type": "Replace", "pattern": pattern, "content": spell(text.encode())}
             )
+    return decoders
+
+
+def _misread(text: str) -> bytes:
+    with suppress(FormatError):
+        return unspell(text)
+    return text.encode()
+
+
+def _is_whole_word(entry: Entry) -> bool:
+    """Say whether a pretoken can be looked up under this name, without matching the token."""
+    text, misread = entry.content, _misread(entry.content)
+    is_unmatched_word = entry.single_word and text.isalnum()
+    return bool(text_of(misread)) and (misread != text.encode() or is_unmatched_word)
+
+
+def recipe_in(file: Location) -> Recipe:
+    document = msgspec.json.decode(read_text(file), type=_Document)
+    return huggingface_stages.read_recipe(document.normalizer, document.pre_tokenizer)[0]
 
 
 def read(found: Found, given: Given) -> Model:
@@ -177,41 +209,32 @@ def read(found: Found, given: Given) -> Model:
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in bpe.merges]
     merges = spelled_merges(bpe.vocab, pairs)
     merged = {i for merge in merges for i in merge[:3]}
-    entries = _numbered(document.added_tokens, bpe.vocab, found)
-    apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged)}
+    config = read_config(found.file) if found.file.name == TOKENIZER_NAME else Config()
+    entries = numbered(config.entries(document.added_tokens), bpe.vocab, found)
+    # Of several added tokens with one id, the library knows only the last.
+    entries = list({entry.id: entry for entry in entries}.values())
+    apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged, unit)}
     vocabulary = {name: i for name, i in bpe.vocab.items() if name not in apart}
     tokens = spelled_tokens(vocabulary, (), unspell if unit == "byte" else _characters_or_byte)
     model = Model(tokens, merges, {}, recipe, unit, bpe.ignore_merges)
-    # Of several added tokens with one id, the library knows only the last.
-    entries = list({entry.id: entry for entry in entries}.values())
     model = with_entries(model, entries if recipe.normalize else _without_idle_flags(entries))
     conventions = huggingface_stages.read_conventions(document.post_processor, model)
     model = replace(model, unknown_id=_unknown_id(bpe, model), conventions=conventions)
-    has_usual_name = found.file.name == TOKENIZER_NAME
-    return huggingface_config.with_conventions(model, found) if has_usual_name else model
-
-
-def _numbered(entries: list[Entry], vocabulary: dict[str, int], found: Found) -> list[Entry]:
-    """The library ignores an added token's stated id: it takes the vocabulary's, or the next."""
-    ids: dict[str, int] = {}
-    next_id = len(vocabulary)
-    for entry in entries:
-        if entry.content not in ids:
-            ids[entry.content] = vocabulary.get(entry.content, next_id)
-            next_id += entry.content not in vocabulary
-    if moved := next((entry for entry in entries if entry.id != ids[entry.content]), None):
+    if config.conventions.template and not conventions.template:
         log.warning(
-            "%s states the id %d for %r, but Hugging Face gives it %d. Its ids are used.",
-            *(found, moved.id, moved.content, ids[moved.content]),
+            "Beside %s, transformers 5 passes over add_bos_token and add_eos_token, and so does "
+            "ray-bpe: only a post_processor adds tokens.",
+            found,
         )
-    return [entry.at(ids[entry.content]) for entry in entries]
+    return config.applied_to(model, with_template=False)
 
 
-def _is_ordinary_too(entry: Entry, bpe: _Bpe, merged: set[int]) -> bool:
+def _is_ordinary_too(entry: Entry, bpe: _Bpe, merged: set[int], unit: Unit) -> bool:
     """Say whether text that does not match the added token can still encode to its id."""
-    is_byte = len(entry.content) == 1 and "!" <= entry.content <= "~"
-    is_whole_word = bpe.ignore_merges and entry.single_word and entry.content.isalnum()
-    return entry.content in bpe.vocab and (entry.id in merged or is_byte or is_whole_word)
+    text = entry.content
+    is_byte = len(_misread(text) if unit == "byte" else text.encode()) == 1 and text > " "
+    is_whole_word = bpe.ignore_merges and _is_whole_word(entry)
+    return text in bpe.vocab and (entry.id in merged or is_byte or is_whole_word)
 
 
 def _without_idle_flags(entries: list[Entry]) -> list[Entry]:

@@ -10,6 +10,7 @@ import msgspec
 import regex
 
 from ray_bpe.errors import FormatError
+from ray_bpe.formats.added_tokens import entries_of
 from ray_bpe.formats.dialects import from_huggingface, skipped_character, to_huggingface
 from ray_bpe.pretokenize.patterns import preset_name, steps_of
 from ray_bpe.pretokenize.recipe import Recipe
@@ -82,7 +83,7 @@ def read_conventions(post_processor: Stage | None, model: Model) -> Conventions:
     if len(stages) > 1:
         refuse("several post_processors that add tokens")
     (stage,) = stages
-    names = {i: model.tokens[i].decode() for i in model.named.values()}
+    names = {entry.id: entry.content for entry in reversed(entries_of(model))}
 
     def token(i: int, type_id: int = 0) -> Slot:
         if i not in names:

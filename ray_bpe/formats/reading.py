@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from ray_bpe.errors import ConfigError, FormatError, MissingFileError
-from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.formats.added_tokens import Entry, made_special, with_entries
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.folder import refuse_unfinished
 from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
+from ray_bpe.formats.huggingface_folder import check_model_type, is_edited, recipe_beside
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
-from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.syntax import compile_pattern
 from ray_bpe.settings.vocabulary import RecipeOptions
@@ -26,6 +26,11 @@ _MERGES_NAME = re.compile(r"merges(|\..*\])\.txt")
 
 
 def locate(location: Location, format: str | None) -> Found:
+    found = _files_at(location, format)
+    return found._replace(recipe=recipe_beside(found.file)) if found.format == "gpt2" else found
+
+
+def _files_at(location: Location, format: str | None) -> Found:
     rows = list(FORMATS.values()) if format is None else [format_named(format)]
     info = location.info()
     if info is None:
@@ -49,11 +54,14 @@ def locate(location: Location, format: str | None) -> Found:
 
 def _first_in(folder: Location, rows: Sequence[Format]) -> Location:
     files = [file for file in folder.children() if not file.name.startswith(".")]
+    names = {file.name for file in files}
+    if len(rows) > 1 and {"model.json", "tokenizer.json"} <= names and is_edited(folder, names):
+        return folder / "tokenizer.json"
     for row in rows:
         found = [file for file in files if re.fullmatch(row.named, file.name)]
         if len(found) > 1:
-            names = ", ".join(file.name for file in found)
-            raise FormatError(f"{folder} holds several tokenizers ({names}): name one file")
+            several = ", ".join(file.name for file in found)
+            raise FormatError(f"{folder} holds several tokenizers ({several}): name one file")
         if found:
             return found[0]
     if sizes := [str(file) for file in files if file.name.isdigit() and file.is_folder()]:
@@ -105,10 +113,12 @@ def read_model(
         named = model.named
         lacking = ((t, i) for t, i in (special_ids or {}).items() if named.get(t) != i)
         model = with_entries(model, (Entry(id=i, content=text) for text, i in lacking))
-        model = model.with_specials(specials or ()).validate()
+        model = made_special(model, texts).with_specials(specials or ()).validate()
         for step in model.recipe.steps:
             _check_compiles(step)
     _check_agrees(found, model.recipe, recipe)
+    if found.file.parent.real_url == location.real_url:
+        check_model_type(location, model.recipe, f"to use the latter, name {found.file}")
     return model
 
 
@@ -120,19 +130,16 @@ def read_given(location: Location, given: RecipeOptions, format: str | None = No
 
 def _parse(found: Found, given: Given) -> Model:
     row = FORMATS[found.format]
-    assumes = not given.recipe.steps and Features.PATTERN not in row.features
-    if assumes:
-        if row.assumed_pattern is None:
-            found.text()  # a file of another kind needs no pattern, but its own message
-            raise ConfigError(f"{found} stores no pattern: give it with --pattern or --regex")
-        given = given._replace(recipe=given.recipe._replace(steps=steps_of(row.assumed_pattern)))
+    if found.recipe:
+        given = given._replace(recipe=found.recipe)
+    elif not (given.recipe.steps or found.stores(Features.PATTERN)):
+        found.text()  # a file of another kind needs no pattern, but its own message
+        raise ConfigError(
+            f"{found} stores no pattern: give it with --pattern or --regex, such as --pattern gpt2 "
+            "for GPT-2's"
+        )
     with errors_naming(found):
         model: Model = row.function("read")(found, given)
-    if assumes:
-        log.warning(
-            "%s stores no pattern, so %s is assumed: give another with --pattern or --regex.",
-            *(found, row.assumed_pattern),
-        )
     if given.specials is None and not model.specials and Features.SPECIALS not in row.features:
         log.warning("%s stores no special tokens: if it has any, give them with --special.", found)
     return model

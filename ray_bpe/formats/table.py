@@ -35,7 +35,6 @@ class Format(NamedTuple):
     merges_name: str | None = None  # of a pair of files, the second; it may use groups of `named`
     suffix: str | None = None  # of a name that gets the main file alone
     keys: tuple[str, ...] = ()  # top-level JSON keys that tell it under any name
-    assumed_pattern: str | None = None  # the preset that its readers take when none is stored
 
     def function(self, name: str) -> Any:
         return resolve_name(f"{__package__}.{self.module}:{name}")
@@ -48,7 +47,6 @@ _FFBPE_PAIR = Format(
     named=r"vocab\.(.*\[(?:byte|unicode)\])\.json",
     writer="render_gpt2",
     merges_name=r"merges.\1.txt",
-    assumed_pattern="gpt2",
 )
 # In order of preference, for a folder that holds several.
 _ROWS = (
@@ -85,7 +83,6 @@ _ROWS = (
         named=r"vocab\.json",
         files=("vocab.json", "merges.txt"),
         merges_name="merges.txt",
-        assumed_pattern="gpt2",
     ),
     Format(
         "tiktoken",

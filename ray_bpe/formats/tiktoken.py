@@ -12,21 +12,23 @@ from itertools import chain, count, pairwise
 
 import numpy as np
 
-from ray_bpe.errors import FormatError
-from ray_bpe.formats.added_tokens import Entry, with_entries
+from ray_bpe.errors import ConfigError, FormatError
+from ray_bpe.formats.added_tokens import UNNUMBERED, Entry, with_entries
 from ray_bpe.formats.dialects import check_for_tiktoken
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
-from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
+from ray_bpe.formats.huggingface_config import Config, read_config
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import check_has_every_byte, tokens_by_id
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.merge_table import MergeTable
-from ray_bpe.tokenizer.model import Merge, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, Model
 from ray_bpe.tokenizer.words import Alphabet
 
 (FILE_NAME,) = FORMATS["tiktoken"].files
+# OpenAI leaves one id free after the ranks of cl100k and of o200k, of which there are so many.
+_FREE_BEFORE_END_OF_TEXT = (100_256, 199_998)
 
 
 def render(export: Export) -> dict[str, bytes]:
@@ -45,16 +47,23 @@ def read(found: Found, given: Given) -> Model:
     """Special tokens without a stated id take those that are left out, in order, then the next."""
     is_makers = found.file.name.endswith(".model")  # as Llama and Kimi name theirs
     lines = enumerate(found.text().splitlines(), 1)
-    model = model_of_ranks([_entry(line, n) for n, line in lines if line.strip()], given.recipe)
-    stated = stated_entries(found) if is_makers else []
+    ranks = [_entry(line, n) for n, line in lines if line.strip()]
+    config = read_config(found.file) if is_makers else Config()
+    listed = config.entries()
+    stated = [entry for entry in listed if entry.id != UNNUMBERED]
     stated += (Entry(id=i, content=text) for text, i in given.special_ids.items())
-    model = with_entries(model, stated)
-    named = model.named
+    model = with_entries(model_of_ranks(ranks, given.recipe), stated)
+    named, empty = model.named, {i for token, i in ranks if not token}
     specials = [text for text in dict.fromkeys(given.specials or ()) if text not in named]
-    gaps = (i for i, token in enumerate(model.tokens) if not token)
-    numbered = zip(specials, chain(gaps, count(len(model.tokens))), strict=False)
-    model = with_entries(model, (Entry(id=i, content=text) for text, i in numbered))
-    return with_conventions(model, found) if is_makers else model
+    gaps = (i for i, token in enumerate(model.tokens) if not token and i not in empty)
+    ids = dict(zip(specials, chain(gaps, count(len(model.tokens))), strict=False))
+    if len(ranks) in _FREE_BEFORE_END_OF_TEXT and ids.get(END_OF_TEXT) == len(ranks):
+        raise ConfigError(
+            f"{found} looks like OpenAI's, whose special tokens do not follow the ranks directly: "
+            f"give each one's id, as in --special-id '{END_OF_TEXT}={len(ranks) + 1}'"
+        )
+    model = with_entries(model, (Entry(id=i, content=text) for text, i in ids.items()))
+    return config.applied_to(model.with_specials(entry.content for entry in listed))
 
 
 def model_of_ranks(ranks: Collection[tuple[bytes, int]], recipe: Recipe) -> Model:
@@ -91,7 +100,8 @@ def _check_merges(export: Export) -> None:
 def _entry(line: str, number: int) -> tuple[bytes, int]:
     try:
         token, i = line.split()
-        return binascii.a2b_base64(token, strict_mode=True), int(i)
+        is_empty = token == "="  # as Whisper writes it
+        return b"" if is_empty else binascii.a2b_base64(token, strict_mode=True), int(i)
     except ValueError:
         raise FormatError(
             f"line {number} is not a token in Base64 and an id: the file is damaged, or is no "

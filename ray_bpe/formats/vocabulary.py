@@ -4,6 +4,7 @@ Most files spell each byte as a visible character, as GPT-2 does: a space is `Ġ
 """
 
 import codecs
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import AnyStr
 
@@ -18,6 +19,10 @@ _CHARACTERS = "".join(
     chr(256 + _HIDDEN_BYTES.index(byte) if byte in _HIDDEN_BYTES else byte) for byte in range(256)
 )
 _BYTES = {ord(character): byte for byte, character in enumerate(_CHARACTERS)}
+# Hugging Face counts a vocabulary's entries to find the next free id, so it must see no gap. No
+# text can encode to this name, which holds a space. Whisper has an empty token in such a place.
+UNUSED = "<|unused %d|>"
+is_unused = re.compile(r"(?:<\|unused \d+\|>)?").fullmatch
 
 
 def spell(token: bytes) -> str:
@@ -43,10 +48,8 @@ def unspell(text: str) -> bytes:
 
 
 def tokens_by_id(entries: Collection[tuple[bytes, int]]) -> list[bytes]:
-    """Ids that no entry has hold b""."""
+    """Ids that no entry has hold b"", like that of an empty token."""
     for token, i in entries:
-        if not token:
-            raise FormatError(f"the token with id {i} is empty")
         if not 0 <= i < MAX_VOCAB_SIZE:
             raise FormatError(f"the id of {token!r}, {i}, is not between 0 and {MAX_VOCAB_SIZE:,}")
     tokens = [b""] * (max((i for _, i in entries), default=-1) + 1)
@@ -75,7 +78,10 @@ def spelled_tokens(
     vocabulary: Mapping[str, int], specials: Collection[str], unspell: Callable[[str], bytes]
 ) -> tuple[bytes, ...]:
     """A special token stands in `vocabulary` as its own text."""
-    entries = [(s.encode() if s in specials else unspell(s), i) for s, i in vocabulary.items()]
+    entries = [
+        (s.encode() if s in specials else b"" if " " in s and is_unused(s) else unspell(s), i)
+        for s, i in vocabulary.items()
+    ]
     return tuple(tokens_by_id(entries))
 
 

@@ -11,6 +11,7 @@ from itertools import takewhile
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.folder import RUN_FILE, TokenizerFiles
+from ray_bpe.formats.huggingface_folder import check_model_type
 from ray_bpe.formats.reading import locate, read_given
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.logs import log
@@ -41,9 +42,12 @@ def convert(
     elif (home := locate(source, source_format).file.parent).real_url == dest.real_url:
         is_edited = bool(given.special_tokens or given.special_token_ids)
         others = _present_formats(Export(export.model), home) if is_edited else {}
+        if is_edited and (home / "tokenizer.json").exists() and "tokenizer.json" not in others:
+            raise ConfigError(f"the tokenizer.json in {dest} cannot hold this: name another folder")
         output = _Converted(dest, overwrite, files | others, replaces_its_source=True)
     else:
         _refuse_preferred(dest, row)
+        check_model_type(dest, export.model.recipe, "name another folder")
         alike = _present_formats(Export(export.model), dest)
         output = _Converted(dest, overwrite, files, alike)
     output.check()
@@ -120,8 +124,7 @@ def _is_one_file(dest: Location, format: Format) -> bool:
 
 def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:
     model, name = export.model, format.name
-    is_assumed = model.recipe.preset and model.recipe.preset == format.assumed_pattern
-    if Features.PATTERN not in format.features and not is_assumed:
+    if Features.PATTERN not in format.features:
         pattern = model.recipe.preset or model.pattern
         log.warning("The %s format stores no pattern: give its readers %s", name, pattern)
     if Features.SPECIALS not in format.features and model.specials:

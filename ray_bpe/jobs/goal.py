@@ -11,6 +11,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
+from ray_bpe.formats.huggingface_folder import check_model_type
 from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
@@ -19,6 +20,7 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
+from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
 
 
@@ -120,13 +122,16 @@ class Goal:
         return versioned.fingerprint(of_merges, size, self.fallback_ratio, *given)
 
     def announce(self) -> None:
-        """Say, before counting starts, what is known about the result already."""
+        """Say, before counting starts, what is known about the result already, or stop for it."""
         if self.start.old and (missing := self.start.old.missing_bytes()):
             log.info("The first new ids go to the %s without one.", plural(len(missing), "byte"))
         if (after := self.spec.superwords_after) and after < len(self.base.ordinary_tokens()):
             log.info("There are over %d tokens already, so all new ones may be superwords.", after)
         if self.spec.output:
             base = self.for_superwords(self.base).base if after else self.base
+            if len(self.sizes) == 1:
+                output = Location.of(self.spec.output, self.spec.output_storage_options)
+                check_model_type(output, base.recipe, "change --output")
             warn_of_left_out(files_left_out(self.completed(base)), is_forecast=True)
 
     def completed(self, model: Model) -> Model:

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import msgspec
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, with_entries
+from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, made_special, with_entries
 from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Features
-from ray_bpe.logs import log
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import TrainSpec
@@ -64,7 +63,7 @@ def _from_nothing(spec: TrainSpec) -> Start:
     if spec.like:
         like = _open(spec, spec.like, overriding=True)
     recipe = Recipe(given.steps or like.recipe.steps, given.normalize or like.recipe.normalize)
-    like = _with_roles_special(replace(like, recipe=recipe), spec)
+    like = made_special(replace(like, recipe=recipe), _asked_for(spec))
     first_ordinary = min(like.ordinary_tokens().values(), default=0)
     entries = [*entries_of(like), *_new_entries(spec, like)]
     first: list[Entry] = []
@@ -92,16 +91,21 @@ def _extending(spec: TrainSpec) -> Start:
     if (spec.first_new_id or size) < size:
         raise ConfigError(f"{name} uses the ids below {size}: raise --first-new-id to that or more")
     if not (old.specials or spec.first_new_id) and (spec.vocab_size or spec.add):
-        log.warning(
-            "New tokens take the ids from %d. If the model has special tokens there, as Llama 3 "
-            "has its BOS and EOS, give them with --special, or keep their ids free with "
-            "--first-new-id.",
-            size,
-        )
+        _check_has_no_specials(name, size)
     # With a token for every byte that text can hold, the extension loses none.
     tokens = (*old.tokens, *[b""] * ((spec.first_new_id or size) - size), *old.missing_bytes())
-    base = _with_roles_special(replace(old, tokens=tokens, unknown_id=None), spec)
+    base = made_special(replace(old, tokens=tokens, unknown_id=None), _asked_for(spec))
     return Start(base, tuple(_new_entries(spec, base)), old)
+
+
+def _check_has_no_specials(old: Location, size: int) -> None:
+    """Only a file that would list them shows that its model has none."""
+    if not locate(old, None).stores(Features.ADDED):
+        raise ConfigError(
+            f"{old} stores no special tokens, so new tokens could take their ids: give them with "
+            f"--special-id, or pass --first-new-id with the model's vocab_size ({size} if it has "
+            "none)"
+        )
 
 
 def _open(spec: TrainSpec, url: str, overriding: bool = False) -> Model:
@@ -109,20 +113,19 @@ def _open(spec: TrainSpec, url: str, overriding: bool = False) -> Model:
     location = Location.of(url, spec.input_storage_options)
     found = locate(location, None)
     # Where a format stores no special tokens, the given ones are its own, and keep their ids.
-    are_own = not found.stores(Features.SPECIALS) and (spec.special_tokens or spec.roles)
+    # A token for padding alone is likelier to be new than to be the model's first.
+    names_some = spec.special_tokens or spec.bos_token or spec.eos_token
+    are_own = names_some and not found.stores(Features.SPECIALS)
     return read_model(
         location,
         pattern=None if overriding and found.stores(Features.PATTERN) else Recipe.given_in(spec),
-        specials=[*(spec.special_tokens or ()), *spec.roles.values()] if are_own else None,
+        specials=_asked_for(spec) if are_own else None,
         special_ids=spec.ids_of_specials,
     )
 
 
-def _with_roles_special(model: Model, spec: TrainSpec) -> Model:
-    """An added token becomes special when it is asked for as one."""
-    asked = {*(spec.special_tokens or ()), *spec.roles.values()}
-    promoted = (e for e in entries_of(model) if e.content in asked and not e.special)
-    return with_entries(model, (msgspec.structs.replace(e, special=True) for e in promoted))
+def _asked_for(spec: TrainSpec) -> list[str]:
+    return [*(spec.special_tokens or ()), *spec.roles.values()]
 
 
 def _new_entries(spec: TrainSpec, model: Model) -> list[Entry]:

@@ -175,10 +175,10 @@ class Model:
         return self
 
     def _validate_named(self) -> None:
-        named = self.named
+        named, apart = self.named, self.ids_apart()
         for text, i in named.items():
-            is_there = text and 0 <= i < len(self.tokens)
-            if not is_there or named.get(text_of(self.tokens[i]) or "") != i:
+            is_there = text and 0 <= i < len(self.tokens) and self.tokens[i]
+            if not is_there or (i in apart and named.get(text_of(self.tokens[i]) or "") != i):
                 raise FormatError(f"the special token {text!r} is not the token with id {i}")
         if both := self.specials.keys() & self.added.keys():
             raise FormatError(f"the token {min(both)!r} is both special and not special")
