@@ -24,6 +24,8 @@ seed: 1
 vocab_size: 65536
 pattern: llama3
 special_tokens: ["<|begin_of_text|>", "<|end_of_text|>"]
+bos_token: "<|begin_of_text|>"
+eos_token: "<|end_of_text|>"
 
 output: s3://my-models/tokenizers/mixed-64k
 overwrite: true  # a new mix replaces the last one's tokenizer

@@ -110,6 +110,11 @@ def test_the_tokenizer_like_qwens_and_the_one_like_that(guide):
         assert theirs.decode(ours.encode(text)).startswith("café 123<think>")
 
 
+def test_the_chat_tokenizers_documents_do_not_end_as_turns_do(guide):
+    end = ray_bpe.load(guide[0] / "qwen-like").special_tokens[END]
+    assert [ids[-1] for ids in read_documents(guide[0] / "en-shards")] == [end] * 100
+
+
 def test_the_extension_of_ranks_keeps_the_special_ids_free(guide):
     folder, held_out, _ = guide
     old, new = ray_bpe.load(folder / "first"), ray_bpe.load(folder / "llama3-ja")

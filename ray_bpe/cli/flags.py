@@ -6,16 +6,38 @@ from typing import Any, TypeVar
 import click
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.logs import log
 from ray_bpe.settings.config import S, make_config, make_spec
 from ray_bpe.settings.fields import Group, Setting, settings_of
-from ray_bpe.settings.vocabulary import RecipeOptions
+from ray_bpe.settings.vocabulary import TOKEN_LISTS, RecipeOptions, check_is_one_token
 from ray_bpe.storage.credentials import literal_secrets
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flag = Callable[[Any], Any]
 
-CONFIG = click.option("--config", metavar="FILE.yaml", help="Settings that flags override.")
+# Of another flag that is repeated the last counts, as is usual. Of these, a user may mean all.
+_TO_GIVE_SEVERAL = {
+    **dict.fromkeys(("pattern", "regex"), ", or give each with --step to apply them in turn"),
+    **dict.fromkeys(("vocab_size", "add"), ", with commas between sizes"),
+    **dict.fromkeys(
+        ("config", "superwords_regex", "from_tokenizer", "like", "eos_token", "separator"), ""
+    ),
+}
+
+
+def _only_one(_context: Any, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(set(values)) > 1:
+        remedy = _TO_GIVE_SEVERAL[flag.name or ""]
+        raise ConfigError(f"{flag.opts[0]} is given {len(values)} times: give it once{remedy}")
+    return values[0] if values else None
+
+
+CONFIG = click.option(
+    "--config",
+    metavar="FILE.yaml",
+    multiple=True,
+    callback=_only_one,
+    help="Settings that flags override.",
+)
 INPUTS = click.argument("inputs", nargs=-1, metavar="INPUT...")
 
 
@@ -76,24 +98,16 @@ def _flag_of(key: str, setting: Setting) -> Flag:
     if setting.default not in (None, ()):
         help += f"  [default: {str(setting.default).removesuffix('.0')}]"
     metavar = setting.metavar or "|".join(choices)
-    if key in ("pattern", "regex"):
-        return _one_pattern_flag(*names.split(), metavar=metavar, help=help)
-    return click.option(*names.split(), metavar=metavar, multiple=repeats, help=help)
+    check = _only_one if key in _TO_GIVE_SEVERAL else _each_one if key in TOKEN_LISTS else None
+    return click.option(
+        *names.split(), metavar=metavar, multiple=repeats or bool(check), callback=check, help=help
+    )
 
 
-def _one_pattern_flag(*names: str, **options: Any) -> Flag:
-    """Of several the last wins, as with any flag, but here the user may have meant a sequence."""
-
-    def last(_context: Any, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
-        if len(set(values)) > 1:
-            log.warning(
-                "%s is given %d times, and only the last counts. To apply one after another, give "
-                "each with --step.",
-                *(flag.opts[0], len(values)),
-            )
-        return values[-1] if values else None
-
-    return click.option(*names, multiple=True, callback=last, **options)
+def _each_one(_context: Any, flag: click.Parameter, tokens: tuple[str, ...]) -> tuple[str, ...]:
+    for token in tokens:
+        check_is_one_token(flag.opts[0], token)
+    return tokens
 
 
 def _storage_options(_context: Any, _flag: Any, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ its name in `settings.inputs.Format`. A reader of lines builds on `blocks.py` an
 a reader of Arrow data on `columns.py`.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pkgutil import resolve_name
@@ -57,7 +58,7 @@ class Reader:
     def __init__(self, pretokenizer: Pretokenizer, record_limit: int | None = None) -> None:
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
         self._separator = pretokenizer.separator
-        self._cuts = {only: TextCuts(pretokenizer, at_specials_only=only) for only in (False, True)}
+        self._cuts = functools.cache(functools.partial(TextCuts, pretokenizer))
         self._space = NO_SPACE  # for a batch's offsets
 
     def batches(
@@ -77,7 +78,7 @@ class Reader:
         if within_lists := [field for field in keep if EACH in field]:
             raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
         name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
-        cuts = self._cuts[segment.cut_at_specials]
+        cuts = self._cuts(options.separator, at_specials_only=segment.cut_at_specials)
         context = SegmentContext(name, options, totals, self._record_limit, fields, segment, cuts)
         return reader_of(segment.file.format)(context)
 
@@ -97,7 +98,7 @@ class Reader:
         """Do as `pretokens` does, with batches from anywhere. `origin` is for messages."""
         seen = 0
         if not excerpt:
-            batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
+            batches = (some for batch in batches for some in _divided(batch, self._cuts("none")))
         for batch in batches:
             documents, continues = batch.documents, batch.continues
             pieces = self._separator.separate(documents)
@@ -131,14 +132,14 @@ def reader_of(format: Format) -> FormatReader:
 
 
 def read_text(context: SegmentContext) -> Iterator[Batch]:
-    """A file of plain text is one document, unless special tokens divide it."""
+    """A file of plain text is one document, unless the separator or special tokens divide it."""
     if context.keep:
         raise no_fields_error("--keep", context.file)
     for block in read_blocks(context, context.text_cuts):
         documents = Strings(block.data, np.array([0, len(block.data)]))
         if not is_utf8(documents):
             documents = _mended(block, context)
-        yield Batch(documents, continues=not block.is_first)
+        yield Batch(*context.text_cuts.documents_of(documents, continues=not block.is_first))
 
 
 def _mended(block: Block, context: SegmentContext) -> Strings:

@@ -36,7 +36,7 @@ from ray_bpe.storage.drivers.base import stamp_of
 from ray_bpe.storage.location import Location
 
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
-_NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables")
+_NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables", "divided")
 _STORED_ROWS_A_WORKER = 100_000
 
 
@@ -91,6 +91,8 @@ def _corpus(listed: Listed, spec: Spec, pretokenizer: Pretokenizer, store: Store
     # The same settings once read such a file as plain text, and those counts must not serve.
     if not settings["format"] and any(f.format != "text" and is_named_as_table(f) for f in files):
         settings["csv_as_table"] = True
+    if pretokenizer.further_separator(spec.separator) and any(f.format == "text" for f in files):
+        settings["divided"] = True  # by default too, which the same settings once were not
     record = SourceRecord(source.name, settings, list(map(version_of, files)))
     earlier = store.records(source.name) if store else {}
     record = older.as_begun(record, earlier.values(), pretokenizer)

@@ -138,7 +138,7 @@ def _library(package: str, name: str) -> Any:
     except ImportError:
         raise ConfigError(
             f"comparing with {name} needs the package {package}, on every node: "
-            "install ray-bpe with its [compare] extra"
+            f"pip install '{package}<1'"
         ) from None
 
 

@@ -11,7 +11,7 @@ from ray_bpe.formats.dialects import check_matches_everything
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import read_config
-from ray_bpe.formats.huggingface_folder import with_template_of_class
+from ray_bpe.formats.huggingface_folder import specials_of_class, with_template_of_class
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import (
     is_two_tokens,
@@ -43,7 +43,7 @@ def render(export: Export) -> dict[str, bytes]:
 
 
 def read(found: Found, given: Given) -> Model:
-    """A token that is neither a byte nor a merge's result is special."""
+    """A token that is neither a byte nor a merge's result is special, unless a class decides."""
     vocabulary = msgspec.json.decode(found.text(), type=dict[str, int])
     merges, specials = found.merges_text(), {*(given.specials or ()), *given.special_ids}
     config = read_config(found.file)
@@ -59,6 +59,8 @@ def read(found: Found, given: Given) -> Model:
             f"no merge makes the token {unmade[0]!r}: name it with --special, or check that the "
             "merges file is whole"
         )
+    if (usual := specials_of_class(found.file)) is not None:
+        special_ids = {s: i for s, i in spare.items() if s in specials or s in usual}
     tokens = spelled_tokens(vocabulary, special_ids, unspell)
     model = with_entries(Model(tokens, rules, special_ids, given.recipe), stated)
     return config.applied_to(with_template_of_class(model, found.file))

@@ -5,6 +5,7 @@ it say the same. And a class of tokenizer, which the settings name, can bring a 
 """
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats import huggingface, native
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.folder import RUN_FILE, digest, read_run
-from ray_bpe.formats.found import Found, Given, beside, read_text
+from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
 from ray_bpe.formats.huggingface import CONFIG_NAME, TOKENIZER_NAME
 from ray_bpe.formats.huggingface_config import json_in, read_config
 from ray_bpe.formats.huggingface_stages import Stage, read_conventions
@@ -23,7 +24,7 @@ from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import OVERRIDING, TOKENIZER
-from ray_bpe.tokenizer.model import Conventions, Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model
 
 _GPT2, _QWEN2 = Recipe(steps_of("gpt2")), Recipe(steps_of("qwen2"), "nfc")
 _LIKE_ROBERTA = ("roberta", "bart")
@@ -60,7 +61,8 @@ def is_edited(folder: Location, names: set[str]) -> bool:
 
 def _agree(folder: Location, has_config: bool) -> bool:
     found = Found("ray-bpe", folder / native.FILE_NAME)
-    export = Export(model := native.read(found, Given(Recipe(), None, {})).validate())
+    with errors_naming(found):
+        export = Export(model := native.read(found, Given(Recipe(), None, {})).validate())
     try:
         written = huggingface.render(export)[TOKENIZER_NAME].decode()
     except FormatError:
@@ -80,6 +82,13 @@ def recipe_beside(vocabulary: Location) -> Recipe | None:
             return huggingface.recipe_in(file)
         return None
     return _RECIPES.get(_class_beside(vocabulary))
+
+
+def specials_of_class(vocabulary: Location) -> Collection[str] | None:
+    """Return the tokens that are special though no file says so, or None for an unknown class."""
+    if (name := _class_beside(vocabulary)) in _LIKE_ROBERTA:
+        return "<s>", "</s>", "<unk>", "<pad>", "<mask>"
+    return (END_OF_TEXT, "<|padding|>") if name in _RECIPES else None
 
 
 def with_template_of_class(model: Model, vocabulary: Location) -> Model:

@@ -45,7 +45,7 @@ class Prune(Measuring[PruneSpec, Model]):
             for source, files, reading in self.sources.values()
         ]
         weighting = mix.weighting(used, spec.temperature)
-        rules = self._size, spec.min_documents, self.separators, weighting
+        rules = self._size, spec.min_documents, self.separators, spec.separator, weighting
         fingerprint = versioned.fingerprint(native.render(Export(old)), inputs, rules)
         self._output = TokenizerFolder(output, spec.overwrite, fingerprint)
         self._output.refuse_source(found.file)
@@ -68,7 +68,7 @@ class Prune(Measuring[PruneSpec, Model]):
             raise InputError(
                 f"the corpus has only {plural(formed.totals.documents, 'document')}, so "
                 f"--min-documents {least} would remove every merge: if a token separates "
-                "documents, name it with --special"
+                "documents, name it with --separator"
             )
         removed = self._tree.leaves_to_remove(formed, self._size, least)
         model, old_ids = without(old, removed)

@@ -5,8 +5,11 @@ So no shard waits for the text before it, and none depends on which worker makes
 """
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
+
+import msgspec
 
 from ray_bpe.corpus.files import no_fields_error
 from ray_bpe.corpus.sources import Listed, list_whole_sources
@@ -33,11 +36,14 @@ from ray_bpe.token_shards.folder import (
 )
 from ray_bpe.token_shards.layouts import LAYOUTS
 from ray_bpe.token_shards.worker import Outcome, Packing, Task, TokenizingWorker
-from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.model import END_OF_TEXT, Model
 
 _DEFAULT_SPLITS = 16
 _SMALLEST_DEFAULT_SHARD, _LARGEST_DEFAULT_SHARD = 16_000_000, 256_000_000
 _SMALLEST_SPLIT = 64_000
+# How models name these two kinds of token.
+_ENDS_A_TEXT = re.compile(r"end.?of.?(text|sentence)|^</s>$|^\Weos\W$", re.IGNORECASE).search
+_ENDS_A_TURN = re.compile(r"im_end|eot|turn|^<\|end\|>$", re.IGNORECASE).search
 
 
 class Plan:
@@ -45,8 +51,10 @@ class Plan:
         assert spec.layout and spec.tokenizer
         name = redact(spec.tokenizer)
         _check_has_fields(sources, spec.keep)
+        _check_has_tokens(model, spec)
         self._tokenizer = TokenizerRecord.of(name, model)
-        eos_id = None if spec.no_eos else _eos_id(model, spec.eos_token)
+        self.eos = None if spec.no_eos else _eos_token(model, spec.eos_token)
+        eos_id = model.named[self.eos] if self.eos else None
         self.rules = Rules(model, eos_id, spec.match_specials, spec.keep)
         id_type = LAYOUTS[spec.layout].id_type(len(model.tokens), spec.id_bits)
         size = spec.shard_size or _default_shard_size(sources)
@@ -58,7 +66,8 @@ class Plan:
             self.rules[1:],
             self.packing,
         )
-        self.tasks = _tasks(sources, max(size, _SMALLEST_SPLIT), settings)
+        fingerprint = partial(_fingerprint, settings, self.rules, model.missing_bytes())
+        self.tasks = _tasks(sources, max(size, _SMALLEST_SPLIT), fingerprint)
         self.fingerprint = versioned.fingerprint([task.fingerprint for task in self.tasks])
 
     def manifest(self, receipts: Sequence[Receipt]) -> Manifest:
@@ -85,19 +94,35 @@ class Plan:
         )
 
 
-def _eos_id(model: Model, given: str | None) -> int:
-    only = next(iter(model.specials)) if len(model.specials) == 1 else None
-    token, named = given or model.roles.get("eos_token") or only, model.named
+def _eos_token(model: Model, given: str | None) -> str:
+    """By default it is the one that the tokenizer's folder names, where Megatron looks too."""
+    token, named = given or model.roles.get("eos_token"), model.named
     if token is None:
-        count = len(model.specials) or "no"
+        count = plural(len(model.specials), "special token")
         raise ConfigError(
-            f"the tokenizer has {count} special tokens, and none is known as its EOS: name the one "
-            "that ends a document with --eos-token, or pass --no-eos"
+            f"the tokenizer has {count}, and names no EOS: name the token that ends a document "
+            "with --eos-token, or pass --no-eos"
         )
     if token not in named:
         remedy = did_you_mean(token, named) if named else "give it with --special too"
         raise ConfigError(f"the tokenizer has no special token {token!r}; {remedy}")
-    return named[token]
+    chats = "".join(model.conventions.chat_templates.values())
+    ends_turns = _ENDS_A_TURN(token) or token in chats or "eos_token" in chats
+    rival = next((t for t in model.specials if _ENDS_A_TEXT(t) and named[t] != named[token]), None)
+    if rival and ends_turns and not given and token != END_OF_TEXT:
+        raise ConfigError(
+            f"the tokenizer's EOS, {token!r}, ends the turns of a chat, and it has {rival!r} too: "
+            "name the one that ends a document with --eos-token"
+        )
+    return token
+
+
+def _check_has_tokens(model: Model, spec: TokenizeSpec) -> None:
+    if lacking := {*spec.added_tokens, spec.bos_token} - {*model.named, None}:
+        raise ConfigError(
+            f"the tokenizer lacks {min(map(str, lacking))!r}, and only train adds tokens: remove "
+            "it from added_tokens or bos_token"
+        )
 
 
 def _check_has_fields(sources: Sequence[Listed], keep: Sequence[str]) -> None:
@@ -112,7 +137,9 @@ def _default_shard_size(sources: Sequence[Listed]) -> int:
     return min(max(size, _SMALLEST_DEFAULT_SHARD), _LARGEST_DEFAULT_SHARD)
 
 
-def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
+def _tasks(
+    sources: Sequence[Listed], size: int, fingerprint: Callable[[str, Split], str]
+) -> list[Task]:
     # With no bound on its names, a split does not depend on where the corpus lies.
     splits = [
         (source.name, split)
@@ -121,17 +148,28 @@ def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
     ]
     digits = max(5, len(str(len(splits))))
     return [
-        Task(split, f"{number:0{digits}}", source, _fingerprint(settings, source, split))
+        Task(split, f"{number:0{digits}}", source, fingerprint(source, split))
         for number, (source, split) in enumerate(splits)
     ]
 
 
-def _fingerprint(settings: str, source: str, split: Split) -> str:
+def _fingerprint(
+    settings: str, rules: Rules, missing: list[bytes], source: str, split: Split
+) -> str:
+    """What earlier releases lacked or did otherwise counts only where it can change the ids."""
     segments = [
         (str(file.location), file.size, file.stamp, file.format, file.compression, start, end)
         for file, start, end, *_ in split.segments
     ]
-    return versioned.fingerprint(settings, source, split.reading, segments)
+    reading, model = dict(vars(split.reading)), rules.model
+    separator, newer = reading.pop("separator"), []
+    is_plain = any(segment.file.format == "text" for segment in split.segments)
+    if is_plain and (separator or rules.match_specials or END_OF_TEXT not in model.specials):
+        newer.append(separator)
+    if reading["on_invalid"] == ("replace" if model.unknown_id is None else "skip"):
+        newer += missing
+    in_order = msgspec.defstruct("Reading", list(reading))(**reading)
+    return versioned.fingerprint(settings, source, in_order, segments, *newer)
 
 
 class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
@@ -143,11 +181,19 @@ class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
         if spec.split_size:
             log.info("split_size has no effect here: the work is divided by --shard-size.")
         sources = list_whole_sources(spec, spec.all_sources(), own_files.SHARDS.below(root))
-        if spec.temperature or any(s.weight is not None or s.share for s in spec.sources):
-            log.warning("A mix applies only to training: each document is written once.")
         self._plan = Plan(spec, read_given(self.to_read(spec.tokenizer), spec), sources)
+        self._announce()
         self._output = ShardFolder(root, spec.overwrite, self._plan.fingerprint)
         return [self._output]
+
+    def _announce(self) -> None:
+        eos, rules = self._plan.eos, self._plan.rules
+        if eos is None:
+            log.info("No token ends a document.")
+            return
+        log.info("Each document ends with %r, id %d.", eos, rules.eos_id)
+        if eos != rules.model.roles.get("eos_token"):
+            log.info("Give Megatron a tokenizer with that eos_token, for it to find the ends.")
 
     def work(self) -> list[Outcome]:
         """Return the outcome of each split, in the plan's order."""

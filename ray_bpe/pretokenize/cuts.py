@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int64s
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import characters_of
-from ray_bpe.pretokenize.pieces import AddedToken
+from ray_bpe.pretokenize.pieces import TEXT, AddedToken
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.pretokenize.specials import WHITESPACE
 from ray_bpe.pretokenize.stages import SlowStep
@@ -27,10 +29,23 @@ _FIRST_SEARCH_BYTES, _LONGEST_SEARCH_BYTES = 256, 1 << 20
 
 
 class TextCuts:
-    """Whether a place is a cut depends only on the `margin` bytes on each side of it."""
+    """Whether a place is a cut depends only on the `margin` bytes on each side of it.
 
-    def __init__(self, pretokenizer: Pretokenizer, *, at_specials_only: bool = False) -> None:
-        self._tokens = TokenCuts(pretokenizer.separator)
+    `separator` is the setting of that name. For cuts, its text is one more special token.
+    """
+
+    def __init__(
+        self,
+        pretokenizer: Pretokenizer,
+        separator: str | None = "none",
+        *,
+        at_specials_only: bool = False,
+    ) -> None:
+        tokens, self._divider = pretokenizer.separator, None
+        if text := pretokenizer.further_separator(separator):
+            tokens = Separator(pretokenizer.recipe, [*tokens.tokens, text])
+            self._divider = Separator(Recipe(), [text])
+        self._tokens = TokenCuts(tokens)
         self.margin = max(4, self._tokens.margin)
         # Later stages work within the pieces of the first, so its cuts hold for them too.
         first = pretokenizer.mask_scanner or next(iter(pretokenizer.stages), None)
@@ -52,6 +67,14 @@ class TextCuts:
             is_cut[offsets[1:-1]] = self._scanner.cuts_between(codes) & is_text[:-1] & valid[1:]
         self._tokens.adjust(data, is_cut)
         return np.flatnonzero(is_cut)
+
+    def documents_of(self, texts: Strings, continues: bool) -> tuple[Strings, bool]:
+        """Divide text that follows a cut at its separators, and say whether it still continues."""
+        pieces = self._divider.separate(texts) if self._divider else None
+        if pieces is None or (is_text := pieces.kinds == TEXT).all():
+            return texts, continues
+        documents = pieces.strings.take(np.flatnonzero(is_text).astype(np.int32))
+        return documents, continues and bool(is_text[0])
 
 
 def last_cut(

@@ -1,6 +1,10 @@
 """The presets: named sequences of steps, as real models use them."""
 
+import re
 from typing import NamedTuple
+
+from ray_bpe.errors import ConfigError, did_you_mean
+from ray_bpe.pretokenize.syntax import V0, has_idle_difference
 
 # The mask scanner's families. Presets of one family differ only in the other fields of `Dialect`.
 GPT2_FAMILY, CL100K_FAMILY, O200K_FAMILY = range(3)
@@ -117,4 +121,20 @@ def preset_name(regex: str | None) -> str | None:
 def steps_of(name_or_regex: str) -> tuple[str, ...]:
     """Return a preset's steps for its name or spelling. Any other regex is one step."""
     preset = PRESETS.get(name_or_regex)
-    return preset.steps if preset else usual_spellings((name_or_regex,))
+    return preset.steps if preset else usual_spellings((as_meant(name_or_regex),))
+
+
+def as_meant(regex: str) -> str:
+    """Refuse a valid expression that a user hardly means. A stored one is never checked."""
+    if re.fullmatch(r"[A-Za-z][\w./-]{2,}", regex):
+        advice = "give it with --pattern" if regex in PRESETS else did_you_mean(regex, PRESETS)
+        raise ConfigError(
+            f"the pattern {regex!r} would match only that text, for which write (?:{regex}). For a "
+            f"preset, {advice}"
+        )
+    if has_idle_difference(regex):
+        raise ConfigError(
+            f"the pattern {regex!r} has `--` as two plain dashes: for a difference of sets, put "
+            f"the second in brackets, as in [a-z--[aeiou]], and for dashes begin with {V0}"
+        )
+    return regex

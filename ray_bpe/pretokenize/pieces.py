@@ -14,6 +14,7 @@ from ray_bpe.kernels.strings import Strings
 # it is never merged, and training does not count it.
 TEXT, SPECIAL, ADDED = range(3)
 NO_TOKEN = -1
+END_OF_TEXT = "<|endoftext|>"
 
 
 class AddedToken(NamedTuple):

@@ -1,8 +1,6 @@
 """Applies a recipe and added tokens to documents, which gives their pretokens."""
 
-import difflib
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +11,10 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
 from ray_bpe.pretokenize.classes import class_table, unicode_digest
 from ray_bpe.pretokenize.patterns import PRESETS
-from ray_bpe.pretokenize.pieces import AddedToken, Pieces
+from ray_bpe.pretokenize.pieces import END_OF_TEXT, AddedToken, Pieces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.pretokenize.stages import NO_SPACE, SlowStep
-from ray_bpe.pretokenize.syntax import has_idle_difference
 
 
 class Pretokenizer:
@@ -49,8 +46,6 @@ class Pretokenizer:
             for stage in self.stages:
                 if isinstance(stage, SlowStep):
                     _warn_of_slow_step(stage.step, stage.reason, stage is self.stages[0])
-            for step in recipe.steps:
-                _lint(step)
 
     @property
     def cuts_as_version_1(self) -> bool:
@@ -68,6 +63,12 @@ class Pretokenizer:
             **self.separator.stored_settings(),
             "unicode_tables": self.unicode_digest,
         }
+
+    def further_separator(self, setting: str | None) -> str | None:
+        """Return what divides plain text under the setting `separator`, besides special tokens."""
+        text = setting or END_OF_TEXT
+        is_special = any(token.special and token.content == text for token in self.separator.tokens)
+        return None if is_special or text == "none" else text
 
     def pretokenize(self, documents: Strings) -> Strings:
         return self.pretokenize_pieces(self.separator.separate(documents))
@@ -92,21 +93,3 @@ def _warn_of_slow_step(step: str, reason: str, is_first: bool) -> None:
         reason,
         " Text files can be divided among workers only at special tokens." if is_first else "",
     )
-
-
-@functools.cache
-def _lint(step: str) -> None:
-    """Warn of a valid regular expression that its author probably meant otherwise."""
-    if has_idle_difference(step):
-        log.warning(
-            "The pattern %r has `--` as two plain dashes: for a difference of sets, put the second "
-            "in brackets of its own, as in [a-z--[aeiou]].",
-            step,
-        )
-    is_word = re.fullmatch(r"[\w.-]+", step)
-    if is_word and (names := difflib.get_close_matches(step.lower(), PRESETS, 1)):
-        log.warning(
-            "The pattern %r is read as a regular expression, which matches only that text: for the "
-            "preset, give %s to --pattern or --step.",
-            *(step, names[0]),
-        )

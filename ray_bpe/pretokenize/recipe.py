@@ -2,7 +2,13 @@
 
 from typing import Any, Literal, NamedTuple
 
-from ray_bpe.pretokenize.patterns import VERSION_1_PRESETS, preset_of, steps_of, usual_spellings
+from ray_bpe.pretokenize.patterns import (
+    VERSION_1_PRESETS,
+    as_meant,
+    preset_of,
+    steps_of,
+    usual_spellings,
+)
 from ray_bpe.pretokenize.syntax import V0, needs_v1
 from ray_bpe.settings.vocabulary import RecipeOptions
 
@@ -26,7 +32,7 @@ class Recipe(NamedTuple):
         """Return the recipe as far as it is given: it has no steps if none are."""
         names = (options.pattern,) if options.pattern else options.steps
         steps = tuple(step for name in names for step in steps_of(name))
-        return Recipe((options.regex,) if options.regex else steps, options.normalize)
+        return Recipe((as_meant(options.regex),) if options.regex else steps, options.normalize)
 
     @staticmethod
     def from_version_1(pattern: str | None) -> "Recipe":

@@ -16,6 +16,7 @@ from ray_bpe.settings import specs
 from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, Spec
+from ray_bpe.settings.vocabulary import TOKEN_LISTS, check_is_one_token
 
 S = TypeVar("S", bound=Spec)
 _LONE_SIZE = re.compile(r"(?:(?<=^vocab_size)|(?<=^add))\[0\]")
@@ -115,6 +116,8 @@ def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
             value = _parse_vocab_sizes(value)
         elif key == "add" and isinstance(value, str):
             value = _parse_additions(value)
+        elif key in TOKEN_LISTS and isinstance(value, str):
+            check_is_one_token(key, value)
         elif key == "special_token_ids" and isinstance(value, Mapping):
             value = [f"{token}={i}" for token, i in value.items()]
         setting = known[key]

@@ -53,6 +53,9 @@ class ReadOptions(Group):
     where: Filters = setting((), "Only records like 'language: en' or 'score: {min: 3}'.", "YAML")
     encoding: Name = setting("utf-8", "Of text, JSON Lines and CSV.", "NAME")
     on_invalid: OnInvalid = setting("error", "For bad text and records.")
+    separator: Name | None = setting(
+        None, "What divides a text file's documents, or none.  [default: <|endoftext|>]", "TEXT"
+    )
 
     def check(self) -> None:
         _check_reading(self)
@@ -87,6 +90,7 @@ class ReadOptions(Group):
             where=(where,) if where else (),
             encoding=codecs.lookup(source.encoding or self.encoding).name,
             on_invalid=self.on_invalid,
+            separator=self.separator,
         )
 
     def stored_settings(self) -> dict[str, Any]:
@@ -94,6 +98,8 @@ class ReadOptions(Group):
         fields = self.text_fields
         settings = vars(self) | {"where": canonical(self.where)}
         settings["text_field"] = list(fields) if len(fields) > 1 else fields[0]
+        if self.separator in (None, "none"):
+            del settings["separator"]
         return {key: value for key, value in settings.items() if key != "where" or value}
 
 

@@ -4,6 +4,7 @@ One config file serves all jobs. Each passes over the keys of the others, but fo
 `cannot_obey`, which a user could expect to change its result.
 """
 
+import re
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -29,7 +30,8 @@ class TokenizeOptions(Group):
     )
     id_bits: int | None = setting(None, "The width of an id.  [default: by layout]", "16|32")
     no_eos: bool = setting(False, "Put no token after a document.")
-    match_specials: bool = setting(False, "Encode a special token's text in a record as its id.")
+    match_specials: bool = setting(False, "Encode a special token's text as its id.")
+    no_mix: bool = setting(False, "Write each document once, whatever its source's weight.")
     keep: tuple[Name, ...] = setting((), "A field to carry into Parquet, beside the ids.", "FIELD")
 
     def check(self) -> None:
@@ -61,6 +63,13 @@ class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
 
     required: ClassVar[tuple[str, ...]] = ()
     cannot_obey: ClassVar[tuple[str, ...]] = ()
+
+    def check(self) -> None:
+        if re.search(r"\\[nrt]", self.separator or ""):
+            raise ValueError(
+                f"the separator {self.separator} has a plain backslash: for a line end, write "
+                """$'\\n' in a shell, or "\\n" in YAML"""
+            )
 
     def require(self, *keys: str) -> None:
         for key in keys:
@@ -105,6 +114,17 @@ class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
     eos_token: Name | None = setting(
         None, "The token after each document.  [default: the tokenizer's]", "TOKEN"
     )
+    # Training's, which the tokenizer must have.
+    added_tokens: tuple[Name, ...] = ()
+    bos_token: Name | None = None
+
+    def check(self) -> None:
+        is_mixed = any(source.share or source.weight not in (None, 1) for source in self.sources)
+        if (is_mixed or self.temperature not in (None, 1)) and not self.no_mix:
+            raise ValueError(
+                "tokenize cannot follow weights, shares or a temperature: pass --no-mix to write "
+                "each document of every source once"
+            )
 
 
 class EvalSpec(ReportOptions, Spec):

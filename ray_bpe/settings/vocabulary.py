@@ -1,5 +1,6 @@
 """The settings that say how text is pretokenized, and what is learned."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
@@ -25,6 +26,7 @@ _Count = Annotated[int, Meta(ge=1, le=MAX_VOCAB_SIZE)]
 # The settings of SuperBPE's paper. The text that this pattern skips, whole sentences, is kept too.
 SUPERWORDS_REGEX = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 MAX_WORDS = 4
+TOKEN_LISTS = ("special_tokens", "special_token_ids", "added_tokens")
 _WINDOW_STEPS = 100  # as in the paper on parity
 
 
@@ -90,6 +92,15 @@ def _check_lengths(specials: Iterable[str]) -> None:
                 f"the special token {special!r} is a single byte, which has an id already: use a "
                 "longer one"
             )
+
+
+def check_is_one_token(key: str, text: str) -> None:
+    """Refuse what looks like several tokens. An item of a list is taken as it is."""
+    if re.search(r"""[>\]](?:=\d+)?['"]?[,;\s]+['"]?[<\[]""", text):
+        raise ConfigError(
+            f"{key}: {text!r} would be one token: give each with its own flag, or as an item of a "
+            "list in a config file, which may also hold this one token"
+        )
 
 
 def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:

@@ -7,26 +7,31 @@ text that continues an earlier document, and reads past its own end to finish it
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ray_bpe import limits
+from ray_bpe.corpus.files import File
 from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
 from ray_bpe.kernels.arrow import int64_array
 from ray_bpe.kernels.intrinsics import copy_bytes
+from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.runtime.host import stop_if_cancelled
-from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.inputs import OnInvalid, ReadOptions
 from ray_bpe.storage.streams import check_unchanged
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
-from ray_bpe.tokenizer.words import SYMBOL_BYTES
+from ray_bpe.tokenizer.words import SYMBOL_BYTES, Words
 
 Batches = Callable[..., Iterator[Batch]]  # `Reader.batches`, with the options given
+Encode = Callable[[Pieces], Words]
 
 
 class Run(NamedTuple):
@@ -42,8 +47,54 @@ class Rules(NamedTuple):
 
     model: Model
     eos_id: int | None
-    match_specials: bool  # in records; in plain text, special tokens always divide documents
+    match_specials: bool  # without it they are text, or divide plain text that has no separator
     keep: tuple[str, ...]
+
+
+class _CheckedEncoder:
+    """A byte that has no token is bad text, and follows `on_invalid`.
+
+    Such a byte first gets an id past the vocabulary, which marks it whatever the cache remembers.
+    """
+
+    def __init__(self, model: Model, match_specials: bool, cache_bytes: int) -> None:
+        self._unknown_id, self._mark = model.unknown_id, len(model.tokens)
+        self._lacks_bytes = bool(model.missing_bytes())
+        self._with_unknown_id = functools.cache(
+            lambda i: Encoder(
+                replace(model, unknown_id=i),
+                match_specials,
+                warns=False,
+                cache_bytes=cache_bytes if i == self._mark else cache_bytes // 8,
+            )
+        )
+        self.marking = self._with_unknown_id(self._mark)
+
+    def encode(self, file: File, on_invalid: OnInvalid, totals: Totals, pieces: Pieces) -> Words:
+        ids, offsets = words = self.marking.encode_pieces(pieces)
+        if not self._lacks_bytes or not (lost := int((is_lost := ids == self._mark).sum())):
+            return words
+        byte = next(b for b in self.marking.lost_bytes() if b in pieces.strings.joined())
+        problem = f"{file.location} has the byte {byte:#04x}, for which the tokenizer has no token"
+        if on_invalid == "error":
+            raise InputError(
+                f"{problem}: pass --on-invalid skip or replace, or extend it with train --from"
+            )
+        totals.first_problem = totals.first_problem or problem
+        if on_invalid == "skip":  # as Hugging Face does, which merges across the gap
+            totals.skipped_bytes += lost
+            return self._with_unknown_id(None).encode_pieces(pieces)
+        totals.replaced_bytes += lost
+        lengths = np.where(is_lost, len(self._replacement), 1)
+        ids = np.repeat(ids, lengths)
+        ids[ids == self._mark] = np.tile(self._replacement, lost)
+        return Words(ids, offsets_of(lengths)[offsets])
+
+    @functools.cached_property
+    def _replacement(self) -> Int32s:
+        if self._unknown_id is None:
+            return self._with_unknown_id(None).encode(Strings.of_text("\ufffd"))
+        return np.array([self._unknown_id], np.int32)
 
 
 class DocumentEncoder:
@@ -51,28 +102,31 @@ class DocumentEncoder:
         self._rules = rules
         self._eos = np.array([] if rules.eos_id is None else [rules.eos_id], np.int32)
         self._record_limit = record_limit
+        model = rules.model
+        if rules.match_specials:  # which then end no document
+            model = replace(model, specials={}, added=model.named)
         # A corpus of one kind needs only one of the two.
-        self._encoder = functools.cache(
-            lambda match_specials: Encoder(rules.model, match_specials, cache_bytes=cache_bytes)
-        )
+        self._encoder = functools.cache(lambda match: _CheckedEncoder(model, match, cache_bytes))
 
     def runs(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Run]:
         """Yield the ids of all documents that are not empty. The last run leaves none open."""
         is_plain = segment.file.format == "text"
-        encoder = self._encoder(is_plain or self._rules.match_specials)
+        checked = self._encoder(self._rules.match_specials or (is_plain and not reading.separator))
+        encoder = checked.marking
+        encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
         reader = Reader(encoder.pretokenizer, self._record_limit)
         batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
         read = self._plain_runs if is_plain else self._record_runs
-        for run in read(encoder, batches, segment, totals):
+        for run in read(encoder, encode, batches, segment, totals):
             totals.documents += len(run.ends)
             yield run
 
     def _record_runs(
-        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
+        self, encoder: Encoder, encode: Encode, batches: Batches, segment: Segment, totals: Totals
     ) -> Iterator[Run]:
         for batch in batches(segment, totals=totals):
             pieces = _separated(encoder, batch, segment)
-            ids, offsets = encoder.encode_pieces(pieces)
+            ids, offsets = encode(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
             filled = np.flatnonzero(batch.documents.lengths())
             totals.bytes += pieces.strings.total_bytes
@@ -80,7 +134,7 @@ class DocumentEncoder:
             yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
 
     def _plain_runs(
-        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
+        self, encoder: Encoder, encode: Encode, batches: Batches, segment: Segment, totals: Totals
     ) -> Iterator[Run]:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
@@ -91,21 +145,21 @@ class DocumentEncoder:
             if len(texts.firsts):
                 if is_open and not texts.continues:
                     yield self._ending()
-                yield self._open_run(encoder, texts, totals)
+                yield self._open_run(encode, texts, totals)
                 is_open = True
         if not is_open:
             return
         if segment.end < segment.file.size:
             for texts in _rest_of_document(encoder, batches, segment):
-                yield self._open_run(encoder, texts, totals)
+                yield self._open_run(encode, texts, totals)
         yield self._ending()
 
-    def _open_run(self, encoder: Encoder, texts: "_Texts", totals: Totals) -> Run:
+    def _open_run(self, encode: Encode, texts: "_Texts", totals: Totals) -> Run:
         (strings, kinds, tokens, documents), firsts, ends, _ = texts
         totals.bytes += int((strings.offsets[ends] - strings.offsets[firsts]).sum())
         first, end = firsts[0], ends[-1]
         wanted = Pieces(strings.between(first, end), kinds[first:end], tokens[first:end], documents)
-        ids, offsets = encoder.encode_pieces(wanted)
+        ids, offsets = encode(wanted)
         return self._run(ids, offsets[firsts - first], offsets[ends - first], len(firsts) - 1)
 
     def _ending(self) -> Run:

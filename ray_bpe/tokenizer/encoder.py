@@ -156,6 +156,10 @@ class Encoder:
             self._warn_of_lost_bytes()
         return words
 
+    def lost_bytes(self) -> list[int]:
+        """List the bytes that were met so far, and that have no token."""
+        return np.flatnonzero(self._merger.lost).tolist()
+
     def _encode_each(self, state: ThreadState, documents: Strings) -> Words:
         pieces = self.pretokenizer.separator.separate(documents)
         ids, offsets = self._encode_pieces(state, pieces)

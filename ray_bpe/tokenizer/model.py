@@ -13,11 +13,11 @@ import msgspec
 
 from ray_bpe.errors import FormatError
 from ray_bpe.limits import MAX_RECORD_BYTES, MAX_VOCAB_SIZE
+from ray_bpe.pretokenize.pieces import END_OF_TEXT as END_OF_TEXT
 from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import InitialAlphabet, Unit
 
-END_OF_TEXT = "<|endoftext|>"
 VISIBLE_BYTES = (*range(33, 127), *range(161, 173), *range(174, 256))
 _TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF5))  # UTF-8 never holds the others
 

@@ -178,10 +178,10 @@ def test_unknown_tokens_are_counted_and_told(folder, tmp_path, caplog, kind):
 
 
 @pytest.mark.parametrize("kind", ["unigram", "sentencepiece"])
-def test_a_missing_library_names_the_extra(folder, monkeypatch, kind):
+def test_a_missing_library_is_named_with_its_command(folder, monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with pytest.raises(ConfigError, match=r"\[compare\] extra"):
+    with pytest.raises(ConfigError, match=r"pip install '(tokenizers|sentencepiece)<1'$"):
         evaluation([folder / kind], folder / "text.txt").run()
 
 

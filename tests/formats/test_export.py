@@ -14,7 +14,7 @@ from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.own_files import TOKENIZER
-from ray_bpe.tokenizer.model import END_OF_TEXT, Model, byte_tokens
+from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, byte_tokens
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 from format_cases import (
@@ -289,6 +289,20 @@ def test_unusual_models_are_exact_or_refused(model, refused, reason, tmp_path):
     assert read(tmp_path) == model
 
 
-def test_a_special_that_hugging_face_decodes_wrongly_is_reported(caplog):
-    assert render_folder(handmade([]).with_specials(["<é>"]))[1] == {}
-    assert "'<é>'" in caplog.text
+def test_hugging_face_decodes_a_token_that_looks_like_its_spelling_of_bytes(tmp_path):
+    names = ["<é>", "[Ġ.*]", "café"]
+    model = handmade([("[", " "), ("[ ", "."), ("[ .", "*")]).with_specials(names)
+    assert save(model, tmp_path) == {}
+    texts = [*names, "a<é>[ .*]é café"]
+    assert huggingface_ids(tmp_path, texts) == our_ids(model, texts)
+    assert read(tmp_path / "tokenizer.json") == model
+    assert tokenizers_1_ids([tmp_path], texts)[0][0] == our_ids(model, texts)
+
+
+def test_a_second_name_that_a_role_needs_keeps_hugging_faces_files_out(tmp_path, caplog):
+    model = handmade([]).with_specials(["<a>"])
+    model = replace(model, specials={"<a>": 256, "<b>": 256})
+    assert "tokenizer.json" not in save(model, tmp_path)
+    assert "only as '<a>'" in caplog.text
+    model = replace(model, conventions=Conventions({"eos_token": "<b>"}))
+    assert "uses its other name '<b>'" in save(model, tmp_path)["tokenizer.json"]

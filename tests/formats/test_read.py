@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from ray_bpe.errors import ConfigError, FormatError, MissingFileError
+from ray_bpe.errors import ConfigError, FormatError, MissingFileError, StorageError
 from ray_bpe.formats.export import render_folder
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.pretokenize.patterns import PRESETS
@@ -40,6 +40,7 @@ ENDS = {"type": "RobertaProcessing", "cls": [END_OF_TEXT, 900], "sep": ["<|end|>
 ENDS |= {"trim_offsets": True, "add_prefix_space": False}
 LACKS_Z = {"vocab": {**DIGITS, END_OF_TEXT: 900, "<|end|>": 901}, "merges": ["2 3"]}
 del LACKS_Z["vocab"]["z"], LACKS_Z["vocab"]["A"]
+LACKS_A = {"vocab": {name: i for name, i in DIGITS.items() if name != "A"}, "merges": ["3 4"]}
 
 
 def split(regex, behavior="Isolated", invert=False):
@@ -156,11 +157,16 @@ def test_renamed_files(tmp_path):
     )
 
 
-def test_patterns_are_never_assumed_or_replaced_silently(tmp_path, caplog):
+def test_patterns_are_never_assumed_or_replaced(tmp_path):
     save(trained("o200k"), tmp_path)
-    assert "'o200k', not 'gpt2'" in refusal(tmp_path, ConfigError, pattern=GPT2)
-    assert read(tmp_path / "vocab.json").pattern == GPT2
-    assert "gpt2 is assumed" in caplog.text
+    for path in tmp_path, tmp_path / "vocab.json":
+        assert read(path).recipe.preset == "o200k"
+        assert "'o200k', not 'gpt2'" in refusal(path, ConfigError, pattern=GPT2)
+    for name in "model.json", "tokenizer.json":
+        (tmp_path / name).unlink()
+    assert "--pattern or --regex" in refusal(tmp_path, ConfigError)
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert "--pattern or --regex" in refusal(tmp_path, ConfigError)
 
 
 @pytest.mark.parametrize("name", READABLE)
@@ -228,6 +234,7 @@ def test_a_tokenizer_that_hugging_face_trained(tmp_path):
         {"added_tokens": [*STATED, added("Жж", 902, single_word=True)]},
         {"added_tokens": [*STATED, added("a", 97), added("\n", 902)]},
         {"added_tokens": [*STATED, added("a", 97, single_word=True)]},
+        {"added_tokens": [*STATED, added("Ġ", 32), added("é", 0xE9)]},
         {"added_tokens": [*STATED, added("\tb", 950), added("b\t", 940), added("\tb", 950)]},
         {"added_tokens": [*STATED, added("b ", 902), added("ab ", 903, normalized=True)]},
         {"normalizer": {"type": "NFKC"}, "added_tokens": [*STATED, added("22", 902)]},
@@ -303,13 +310,37 @@ def test_the_files_beside_a_vocabulary(vocabulary, tmp_path):
         assert "tokenizer_config.json is damaged" in refusal(tmp_path / vocabulary)
 
 
-def test_settings_that_cannot_be_read_are_reported(tmp_path, caplog):
-    """Stores answer so for an absent file too, if the user may not list its folder."""
+def test_settings_that_are_there_and_cannot_be_read_are_not_left_out(tmp_path):
     save(trained(), tmp_path)
     (tmp_path / "tokenizer_config.json").unlink()
     (tmp_path / "tokenizer_config.json").mkdir()
-    assert our_ids(read(tmp_path / "tokenizer.json")) == our_ids(trained())
-    assert caplog.text.count("Any roles or chat template in it are left out") == 1
+    with pytest.raises(StorageError, match=r"cannot read .*tokenizer_config\.json"):
+        read(tmp_path / "tokenizer.json")
+
+
+def test_an_empty_token_keeps_its_id_from_others(tmp_path):
+    """Whisper's ranks end in one, and its special tokens follow."""
+    save(trained(), tmp_path)
+    ranks, copy = tmp_path / "tokenizer.tiktoken", tmp_path / "copy"
+    ranks.write_bytes(ranks.read_bytes() + b"= 900\n")
+    model = read(ranks, pattern=GPT2, specials=SPECIALS)
+    assert model.specials == {END_OF_TEXT: 901, "<|end|>": 902}
+    save(model, copy)
+    assert our_ids(model) == tiktoken_ids(copy, model) == huggingface_ids(copy)
+    for file in copy / "tokenizer.json", copy / "vocab.json":
+        assert read(file) == model
+        file.write_text(file.read_text("utf-8").replace("<|unused 900|>", ""), "utf-8")
+        assert read(file) == model
+
+
+def test_openais_end_of_text_is_not_given_the_free_id_before_it(tmp_path):
+    words = (n.to_bytes(3, "big") for n in range(100_000))
+    lines = (
+        b"%b %d\n" % (base64.b64encode(t), i) for i, t in enumerate([*byte_tokens("raw"), *words])
+    )
+    (ranks := tmp_path / "cl100k_base.tiktoken").write_bytes(b"".join(lines))
+    message = refusal(ranks, ConfigError, pattern=GPT2, specials=[END_OF_TEXT])
+    assert f"--special-id '{END_OF_TEXT}=100257'" in message
 
 
 def test_special_ids_must_be_free(tmp_path):
@@ -344,7 +375,7 @@ def test_a_sentencepiece_file_is_named_as_one(tmp_path):
         ({"model": {"type": "Unigram", "vocab": [["a", 0.0]]}}, "Unigram"),
         ({"model": {"vocab": {"a": 10**12}, "merges": []}, "added_tokens": []}, "not between"),
         ({"model": {"merges": ["q q"]}}, "'qq'"),
-        ({"added_tokens": [added("Ġ", 32)]}, "cannot have the id 32"),
+        ({"added_tokens": [added("<x>", 257)], "model": LACKS_A}, "cannot have the id"),
         ({"model": {**LACKS_Z, "unk_token": "<|end|>", "fuse_unk": True}}, "fuse_unk"),
     ],
 )
@@ -358,15 +389,13 @@ def test_an_old_file_of_another_kind_is_not_called_damaged(tmp_path):
     assert "WordPiece or Unigram model" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("key", ["add_prefix_space", "add_bos_token", "add_eos_token"])
-def test_a_setting_that_may_change_the_ids_in_transformers_is_named(key, tmp_path, caplog):
+def test_a_prefix_space_in_the_settings_is_refused(tmp_path):
     save(trained(), tmp_path)
-    for value in (False, True):
-        config = {key: value, "split_special_tokens": True}
-        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-        model = read(tmp_path / "tokenizer.json")
-        assert (f"sets {key}" in caplog.text) == value
-        assert model.conventions.settings == {"split_special_tokens": True}
+    config = {"add_prefix_space": False, "split_special_tokens": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert read(tmp_path).conventions.settings == {"split_special_tokens": True}
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    assert "sets add_prefix_space" in refusal(tmp_path, ConfigError)
 
 
 def test_tiktoken_file_gives_back_the_trained_merges(tmp_path):

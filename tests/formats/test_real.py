@@ -312,3 +312,30 @@ def test_tokenizers_1_gives_the_extensions_ids(case):
     texts = exported_texts(new)
     (ids,) = tokenizers_1_ids([output], texts)
     assert ids == [new.encode_batch(texts, add_special_tokens=adds) for adds in (False, True)]
+
+
+def test_whispers_empty_token():
+    real = from_hub("openai/whisper-tiny")
+    texts = [*SAMPLES, "<|startoftranscript|><|en|> a<|endoftext|>"]
+    assert ray_bpe.load(real.file).encode_batch(texts) == list(map(real.encode, texts))
+
+
+def test_a_list_of_tokens_from_transformers_5_loads_in_both_versions(tmp_path):
+    from transformers import AutoTokenizer
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    ray_bpe.train(texts=SAMPLES, vocab_size=300, output=old)
+    AutoTokenizer.from_pretrained(old, extra_special_tokens=["<x>"]).save_pretrained(old)
+    assert json.loads((old / "tokenizer_config.json").read_text())["extra_special_tokens"] == [
+        "<x>"
+    ]
+    ray_bpe.train(texts=SAMPLES, from_tokenizer=old, add=5, output=new)
+    assert AutoTokenizer.from_pretrained(new).all_special_ids == [299, 300]
+    wheels = map(
+        from_wheel, ("transformers==4.57.6", "huggingface-hub==0.36.0", "tokenizers==0.22.1")
+    )
+    script = "from transformers import PreTrainedTokenizerFast as T\n"
+    script += "print(T.from_pretrained('new').all_special_ids)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, wheels))}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path)
+    assert json.loads(printed) == [299, 300]

@@ -52,7 +52,10 @@ def test_unicode_unit_through_unitoken(tmp_path):
     model = trained(unit="unicode")
     save(model, tmp_path / "source")
     run(tmp_path / "source", tmp_path / "there", "--format", "unitoken")
-    assert read(tmp_path / "there" / "merges.tokenizer[unicode].txt", specials=SPECIALS) == model
+    merges = tmp_path / "there" / "merges.tokenizer[unicode].txt"
+    assert read(merges, pattern=model.pattern, specials=SPECIALS) == model
+    with pytest.raises(ConfigError, match="stores no pattern"):
+        read(merges, specials=SPECIALS)
 
 
 @pytest.mark.parametrize(

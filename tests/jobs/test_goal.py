@@ -105,9 +105,40 @@ def test_ranks_take_a_recipe_wherever_they_are_opened():
         ray_bpe.load("hf", normalize="nfc")
 
 
-def test_of_two_regexes_the_last_counts_with_a_warning(caplog):
-    assert train("--regex", r"\d+|\D+", "--regex", r"\s+|\S+").pattern == r"\s+|\S+"
-    assert re.search("--regex is given 2 times.*--step", caplog.text)
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--regex a+ --regex b+", "--regex is given 2 times.*--step"),
+        ("--pattern gpt2 --pattern o200k", "--pattern is given 2 times.*--step"),
+        ("--vocab-size 500", "--vocab-size is given 2 times.*commas"),
+        ("--config a.yaml --config b.yaml", "--config is given 2 times"),
+        ("--step lama3", r"write \(\?:lama3\).*did you mean 'llama3'"),
+        ("--step cl100k_base", "did you mean 'cl100k'"),
+        ("--regex kimi", "give it with --pattern"),
+        ("--superwords-after 300 --superwords-regex GPT-2", "did you mean 'gpt2'"),
+        ("--special <s>,</s>", "would be one token: give each with its own flag"),
+        ("--added ['<a>','<b>']", "would be one token"),
+        ("--special-id <s>=500,</s>=501", "would be one token"),
+        (r"--separator \n\n", "plain backslash"),
+    ],
+)
+def test_flags_that_hardly_mean_what_they_say_stop(flags, message, folder):
+    with pytest.raises(RayBpeError, match=message):
+        train(*flags.split())
+    assert not list(folder.glob("out*"))
+
+
+def test_there_is_a_way_to_mean_them(folder):
+    (folder / "a.yaml").write_text("special_tokens: <s> </s>")
+    with pytest.raises(RayBpeError, match="would be one token"):
+        train("--config", "a.yaml")
+    (folder / "a.yaml").write_text("special_tokens: ['<s>,</s>']")
+    ours = train("--config", "a.yaml", "--step", "(?:lama3)", "--added", "<a,b>", "--added", "][")
+    assert ({*ours.special_tokens}, ours.pattern) == ({"<s>,</s>"}, "(?:lama3)")
+
+
+def test_a_given_special_token_that_was_only_added_becomes_special(old):
+    assert "<think>" in ray_bpe.load("old", special_tokens=["<think>"]).special_tokens
 
 
 @pytest.mark.parametrize(
@@ -242,15 +273,16 @@ def test_several_additions_make_several_sizes(old):
     assert [ray_bpe.load(f"out/{size}").vocab_size for size in sizes] == sizes
 
 
-def test_extending_ranks_warns_of_the_special_ids_and_can_keep_them_free(caplog):
+def test_extending_ranks_needs_to_know_the_free_ids(folder):
     train(output="old")
-    ranks = "old/tokenizer.tiktoken"
-    extend("--add", 10, "--pattern", "gpt2", old=ranks)
-    assert re.search("take the ids from 399.*BOS and EOS.*--first-new-id", caplog.text)
-    caplog.clear()
-    new = extend("--add", 10, "--pattern", "gpt2", "--first-new-id", 655, old=ranks)
+    ranks, flags = "old/tokenizer.tiktoken", ["--add", 10, "--pattern", "gpt2"]
+    for more in [], ["--pad-token", "<pad>"]:
+        with pytest.raises(RayBpeError, match=r"--special-id, or pass --first-new-id.*399"):
+            extend(*flags, *more, old=ranks)
+    assert not list(folder.glob("out*"))
+    new = extend(*flags, "--first-new-id", 655, "--pad-token", "<pad>", old=ranks)
     assert sorted(new.vocab.values()) == [*range(399), *range(655, 665)]
-    assert "BOS" not in caplog.text
+    assert extend(*flags, "--special", "<s>", old=ranks).special_tokens == {"<s>": 399}
 
 
 def test_like_takes_all_but_the_vocabulary(old):
@@ -305,16 +337,6 @@ def test_the_manuals_loading_code_follows_a_retraining():
         ids, loaded = train(size=size).encode(text), {}
         exec(code, loaded)
         assert loaded["encoding"].encode(text) == loaded["auto"].encode(text) == ids
-
-
-def test_the_manuals_remedy_for_a_folder_beside_a_qwen_config(folder):
-    ours = train("--pattern", "o200k")
-    (folder / "out/config.json").write_text('{"model_type": "qwen2"}')
-    manual = (ROOT / "docs/formats.md").read_text("utf-8")
-    assert re.search("`qwen2`.*PreTrainedTokenizerFast.from_pretrained", manual, re.S)
-    assert PreTrainedTokenizerFast.from_pretrained("out")(TEXTS).input_ids == ours.encode_batch(
-        TEXTS
-    )
 
 
 def test_an_extensions_template_adds_the_new_bos_token(corpus, tmp_path):

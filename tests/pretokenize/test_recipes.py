@@ -168,7 +168,7 @@ def test_a_pattern_of_version_1_divides_and_is_stored_as_it_was(pattern, rng):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "pieces", "warns"),
+    ("pattern", "pieces", "is_refused"),
     [
         ("[a||b]+", ["ab|", "~,-1"], False),
         ("[a~~b]+", ["ab", "|", "~", ",-1"], False),
@@ -179,17 +179,12 @@ def test_a_pattern_of_version_1_divides_and_is_stored_as_it_was(pattern, rng):
         (r"[\w&&\D]+", ["ab", "|~,-1"], False),
     ],
 )
-def test_only_nested_sets_and_intersections_switch_the_syntax(pattern, pieces, warns, caplog):
+def test_only_nested_sets_and_intersections_switch_the_syntax(pattern, pieces, is_refused):
     assert under((pattern,), "ab|~,-1") == pieces
-    assert ("two plain dashes" in caplog.text) == warns
-
-
-@pytest.mark.parametrize(
-    ("step", "meant"), [("lama3", "llama3"), ("GPT-2", "gpt2"), ("kimi", "kimi"), ("...", None)]
-)
-def test_a_regex_that_looks_like_a_presets_name_brings_a_warning(step, meant, caplog):
-    Pretokenizer(Recipe((step,)), [])
-    assert f"give {meant} to" in caplog.text if meant else not caplog.text
+    if is_refused:
+        with pytest.raises(ConfigError, match=r"two plain dashes.*begin with \(\?V0\)"):
+            steps_of(pattern)
+    assert under(steps_of("(?V0)" * is_refused + pattern), "ab|~,-1") == pieces
 
 
 def test_stored_settings_tell_all_recipes_apart():

@@ -14,7 +14,7 @@ from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import CountSpec, EvalSpec, PruneSpec, TokenizeSpec, TrainSpec
 from ray_bpe.settings.vocabulary import Preset
 
-OF_SHARDS = "tokenizer layout shard_size id_bits no_eos match_specials keep"
+OF_SHARDS = "tokenizer layout shard_size id_bits no_eos match_specials no_mix keep"
 OF_REPORTS = "parallel rare_documents min_documents html"
 OF_CHECKPOINTS = "checkpoint no_checkpoint"
 OF_TOKENS = "added_tokens bos_token eos_token pad_token from_tokenizer like checkpoint_interval"
@@ -43,6 +43,22 @@ def test_each_key_is_taken_refused_or_known_to_change_nothing(kind):
 def test_a_key_that_would_be_lost_stops_the_job():
     with pytest.raises(ConfigError, match="add_bos does not apply to tokenize"):
         make_spec(TokenizeSpec, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [{"weight": 2}, {"weight": 0}, {"share": 0.5}, {"temperature": 2}],
+    ids=lambda mix: str(*mix.items()),
+)
+def test_tokenize_passes_over_a_mix_only_if_told_to(mix):
+    source = {"name": "a", "paths": "a"} | (mix if "temperature" not in mix else {})
+    settings = {"sources": [source, {"name": "b", "paths": "b", "weight": 1}]}
+    settings["temperature"] = mix.get("temperature")
+    with pytest.raises(ConfigError, match="pass --no-mix"):
+        make_spec(TokenizeSpec, **settings)
+    for kind in TokenizeSpec, TrainSpec:
+        make_spec(kind, no_mix=True, **settings)
+    make_spec(TokenizeSpec, sources=settings["sources"][1:], temperature=1)
 
 
 def test_the_setting_names_every_preset():

@@ -1,11 +1,13 @@
 """What counts as a document, and how documents fill shards. Hugging Face gives the right ids."""
 
 import gzip
+import json
 import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 
 import ray_bpe
 from ray_bpe.corpus import blocks
@@ -118,11 +120,13 @@ def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
     ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
     (tmp_path / "a.txt").write_text("one<end>two words")
     flags = ["--pattern", "gpt2", "--special-id", "<end>=70000", "--layout", "datatrove"]
+    flags += ["--eos-token", "<end>"]
     run_cli("tokenize", ranks, tmp_path / "a.txt", "-o", tmp_path / "o", *flags)
     texts = ray_bpe.load(ranks, pattern="gpt2").encode_batch(["one", "two words"])
     assert read_documents(tmp_path / "o") == [[*ids, 70000] for ids in texts]
     assert run_cli("status", tmp_path / "o").stdout.startswith("done")
     settings = {"pattern": "gpt2", "special_token_ids": {"<end>": 70000}, "layout": "datatrove"}
+    settings["eos_token"] = "<end>"
     ray_bpe.tokenize(ranks, tmp_path / "a.txt", output=tmp_path / "python", **settings)
     assert shard_files(tmp_path / "python") == shard_files(tmp_path / "o")
 
@@ -135,6 +139,8 @@ def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
         ({"id_bits": 8}, "use 16 or 32"),
         ({"eos_token": "<|endoftxt|>"}, "did you mean '<|endoftext|>'"),
         ({"eos_token": "<s>", "no_eos": True}, "keep one"),
+        ({"added_tokens": ["<think>", "<tool>"]}, "lacks '<tool>'"),
+        ({"bos_token": "<b>"}, "lacks '<b>'"),
         ({"keep": "url"}, "holds only ids"),
         ({"keep": "url", "layout": "parquet"}, "plain text"),
         ({"inputs": None}, "there is no input"),
@@ -149,10 +155,84 @@ def test_a_wrong_setting_is_named_before_anything_is_written(
     assert not (tmp_path / "o").exists()
 
 
-def test_an_eos_that_is_not_clear_must_be_named(small, corpus, tmp_path):
-    ranks = ROOT / "tests/fixtures/release-facc091/output/tokenizer.tiktoken"
-    with pytest.raises(RayBpeError, match=r"2 special tokens.*--eos-token"):
-        tokenize(ranks, corpus, tmp_path, pattern="gpt2", special_tokens=["<a>", "<b>"])
+@pytest.mark.parametrize(
+    ("settings", "eos"),
+    [
+        ({}, END),
+        ({"pad_token": END}, END),
+        ({"eos_token": "</s>"}, "</s>"),
+        ({"special_tokens": ["<|im_end|>"], "eos_token": "<|im_end|>"}, "<|im_end|>"),
+        ({"special_tokens": ["<pad>"]}, None),
+        ({"special_tokens": ["<pad>"], "pad_token": "<pad>"}, None),
+        ({"special_tokens": ["</s>"]}, None),
+        ({"special_tokens": ["<a>", "<b>"]}, None),
+        ({"eos_token": "<|im_end|>"}, None),
+        ({"eos_token": "</s>", "chat_template": "chat.jinja"}, None),
+        ({"special_tokens": ["<|end_of_text|>"], "eos_token": "<|eot_id|>"}, None),
+    ],
+)
+def test_documents_end_in_the_folders_eos_unless_that_is_in_doubt(
+    settings, eos, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "ray_bpe")
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content + eos_token }}")
+    (tmp_path / "a.txt").write_text("low lower")
+    ids = ray_bpe.train("a.txt", vocab_size=260, output="t", **settings).special_tokens
+    if eos:
+        assert json.loads((tmp_path / "t/tokenizer_config.json").read_text())["eos_token"] == eos
+    else:
+        with pytest.raises(RayBpeError, match="ends a document with --eos-token"):
+            tokenize("t", "a.txt", "o")
+        assert not (tmp_path / "o").exists()
+    token = eos or min(ids)
+    tokenize("t", "a.txt", "o", eos_token=None if eos else token)
+    assert read_documents(tmp_path / "o")[0][-1] == ids[token]
+    assert f"Each document ends with {token!r}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("match", "separator"),
+    [(True, None), (True, "<s>"), (False, "\n\n"), (False, END), (False, "none")],
+)
+def test_only_the_separator_divides_if_it_is_given_or_specials_are_matched(
+    match, separator, small, expected, rng, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(job, "_SMALLEST_SPLIT", 1)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    parts = ["a", " word", " none", "<s>", END, "\n", "\n\n", "<think>", "é"]
+    text = "a<s>b" + "".join(rng.choices(parts, k=600))
+    (path := tmp_path / "a.txt").write_text(text, "utf-8")
+    tokenize(small, path, tmp_path / "o", match_specials=match, separator=separator, shard_size=150)
+    texts = [text] if separator == "none" else text.split(separator or END)
+    assert read_documents(tmp_path / "o") == expected(texts, match_specials=match)
+    with pytest.raises(RayBpeError, match="other inputs or settings"):
+        tokenize(small, path, tmp_path / "o", match_specials=match, separator="<", shard_size=150)
+
+
+@pytest.mark.parametrize("unknown", [None, "<s>"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_byte_without_a_token_follows_on_invalid(name, unknown, small, tmp_path):
+    document = json.loads((small / "tokenizer.json").read_bytes())
+    vocabulary = document["model"]["vocab"]
+    vocabulary["unreachable"] = vocabulary.pop("Ą")  # the byte 4
+    (file := tmp_path / "tokenizer.json").write_text(json.dumps(document))
+    dropping = tokenizers.Tokenizer.from_file(str(file))
+    document["model"]["unk_token"] = unknown
+    file.write_text(json.dumps(document))
+    texts, path = ["fine", "a \x04 b\x04", " \x04", "-\x04-"], tmp_path / name
+    write_jsonl(path, texts) if name == "a.jsonl" else path.write_text(END.join(texts))
+    with pytest.raises(RayBpeError, match=f"{name} has the byte 0x04.*--on-invalid"):
+        tokenize(file, path, tmp_path / "o")
+    assert not (tmp_path / "o/manifest.json").exists()
+
+    totals = tokenize(file, path, tmp_path / "skip", on_invalid="skip").sources["default"].text
+    assert read_documents(tmp_path / "skip") == [dropping.encode(t + END).ids for t in texts]
+    assert (totals.skipped_bytes, totals.replaced_bytes) == (4, 0)
+    totals = tokenize(file, path, tmp_path / "new", on_invalid="replace").sources["default"].text
+    decoded = dropping.decode_batch(read_documents(tmp_path / "new"), skip_special_tokens=False)
+    assert decoded == [text.replace("\x04", unknown or "\ufffd") + END for text in texts]
+    assert (totals.skipped_bytes, totals.replaced_bytes) == (0, 4)
 
 
 def test_a_corpus_without_text_is_refused(small, tmp_path):
