@@ -49,7 +49,8 @@ def read(found: Found, given: Given) -> Model:
     config = read_config(found.file)
     stated = numbered(config.entries(), vocabulary, found)
     specials.update(entry.content for entry in stated)
-    pairs = [line.split() for line in merges.splitlines() if line and not line.startswith(_HEADER)]
+    lines = (line for line in merges.splitlines() if not line.startswith(_HEADER))
+    pairs = list(filter(None, map(str.split, lines)))
     rules = spelled_merges(vocabulary, pairs)
     built = {*(spell(bytes([byte])) for byte in range(256)), *map("".join, pairs)}
     spare = {name: i for name, i in vocabulary.items() if not (name in built or is_unused(name))}

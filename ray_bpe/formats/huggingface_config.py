@@ -150,7 +150,7 @@ def _chat_templates(file: Location, config: _Typed) -> dict[str, str]:
     """Templates in files of their own replace those in the settings."""
     folder = beside(file, "additional_chat_templates")
     texts = {"default": _text(beside(file, "chat_template.jinja"))}
-    if _is_listed(folder):
+    if is_listed(folder) and folder.is_folder():
         others = (other for other in folder.children() if other.name.endswith(".jinja"))
         texts |= {other.name.removesuffix(".jinja"): _text(other) for other in others}
     if in_files := {name: text for name, text in texts.items() if text is not None}:
@@ -163,8 +163,9 @@ def _chat_templates(file: Location, config: _Typed) -> dict[str, str]:
 
 
 def json_in(file: Location, kind: type[T]) -> T:
+    text = _text(file)
     with errors_naming(file):
-        return msgspec.json.decode(_text(file) or "{}", type=kind)
+        return msgspec.json.decode("{}" if text is None else text, type=kind)
 
 
 def _text(file: Location) -> str | None:
@@ -175,14 +176,15 @@ def _text(file: Location) -> str | None:
     except StorageError as error:
         if isinstance(error, MissingFileError):
             return None
-        if _is_listed(file):
+        if is_listed(file):
             raise
         # A store that may not be listed answers so for an absent file.
         log.warning("%s. It is taken to be absent.", error)
         return None
 
 
-def _is_listed(file: Location) -> bool:
+def is_listed(file: Location) -> bool:
+    """Say whether the file is known to be there. A store may refuse to tell."""
     try:
         return file.exists()
     except PassingStorageError:

@@ -18,7 +18,7 @@ from ray_bpe.formats.export import Export
 from ray_bpe.formats.folder import RUN_FILE, digest, read_run
 from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
 from ray_bpe.formats.huggingface import CONFIG_NAME, TOKENIZER_NAME
-from ray_bpe.formats.huggingface_config import json_in, read_config
+from ray_bpe.formats.huggingface_config import is_listed, json_in, read_config
 from ray_bpe.formats.huggingface_stages import Stage, read_conventions
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
@@ -77,7 +77,7 @@ def _agree(folder: Location, has_config: bool) -> bool:
 
 def recipe_beside(vocabulary: Location) -> Recipe | None:
     """Return the recipe that `AutoTokenizer` would give a `vocab.json`, if we know it."""
-    if (file := beside(vocabulary, TOKENIZER_NAME)).exists():
+    if is_listed(file := beside(vocabulary, TOKENIZER_NAME)):
         with suppress(FormatError, msgspec.DecodeError):
             return huggingface.recipe_in(file)
         return None

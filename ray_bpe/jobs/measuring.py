@@ -36,7 +36,8 @@ class Measuring(Job[S, Usages, R]):
         self.vocabularies = [tokenizer.vocabulary() for tokenizer in tokenizers]
         # All share these, or one would be charged for text that another never sees.
         specials = (special for vocabulary in self.vocabularies for special in vocabulary.specials)
-        self.separators = sorted({*specials, *(self.spec.special_tokens or ())})
+        given = *(self.spec.special_tokens or ()), *self.spec.ids_of_specials
+        self.separators = sorted({*specials, *given})
         for model in filter(None, (vocabulary.model for vocabulary in self.vocabularies)):
             Pretokenizer(model.recipe, ())  # so that its tables and kernels are made once, here
 

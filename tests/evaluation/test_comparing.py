@@ -195,7 +195,8 @@ def test_a_truncated_file_is_named(folder, tmp_path, name):
 def test_a_document_too_long_for_another_library_is_refused(folder, monkeypatch):
     monkeypatch.setattr(worker, "MAX_WHOLE_DOCUMENT_BYTES", 1000)
     with pytest.raises(InputError, match="--special"):
-        evaluation([folder / "sentencepiece"], folder / "text.txt", split_size=100).run()
+        settings = {"split_size": 100, "separator": "none"}
+        evaluation([folder / "sentencepiece"], folder / "text.txt", **settings).run()
 
 
 def test_each_tokenizer_without_a_pattern_gets_its_own(folder):

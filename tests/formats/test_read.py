@@ -174,7 +174,7 @@ def test_files_as_editors_save_them(name, tmp_path):
     save(trained(), tmp_path)
     file = tmp_path / name
     clean, data = read(file, pattern=GPT2), file.read_bytes()
-    file.write_bytes(codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") + b"\r\n")
+    file.write_bytes(codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") + b" \r\n")
     assert read(file, pattern=GPT2) == clean
     file.write_bytes(data.decode().encode("utf-16"))
     assert "UTF-8" in refusal(file, pattern=GPT2)
@@ -305,7 +305,7 @@ def test_the_files_beside_a_vocabulary(vocabulary, tmp_path):
     assert read(tmp_path / "copy/tokenizer.json") == model
     (tmp_path / "chat_template.jinja").write_text("C")
     assert read(tmp_path / vocabulary).conventions.chat_templates == {"default": "C"}
-    for damaged in ("{", '{"bos_token": {"content": 1}}', '{"chat_template": 1}'):
+    for damaged in ("", "{", '{"bos_token": {"content": 1}}', '{"chat_template": 1}'):
         (tmp_path / "tokenizer_config.json").write_text(damaged)
         assert "tokenizer_config.json is damaged" in refusal(tmp_path / vocabulary)
 

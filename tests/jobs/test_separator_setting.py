@@ -53,6 +53,8 @@ def test_it_divides_for_a_tokenizer_that_lacks_it(texts, tmp_path):
     rows = old.encode_batch(texts)
     total = ray_bpe.evaluate("old", "a.txt")["tokenizers"][0]["total"]
     assert (total["documents"], total["tokens"]) == (len(rows), sum(map(len, rows)))
+    report = ray_bpe.evaluate("old", "a.txt", separator="none", special_token_ids={END: 999})
+    assert report["tokenizers"][0]["total"] == total
     tokenize("old", "a.txt", "shards")
     eos = old.special_tokens["</s>"]
     assert read_documents(tmp_path / "shards") == [[*row, eos] for row in rows]
