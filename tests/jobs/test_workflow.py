@@ -211,6 +211,7 @@ def test_an_extension_of_a_foreign_file_loads_in_its_library(file, corpus, two, 
         vocab_size=560,
         from_tokenizer=tmp_path / "base" / file,
         pattern="gpt2",
+        first_new_id=499 if file.endswith("tiktoken") else None,
         output=output,
     )
     assert found.vocab_size == len(found.vocab) == 560
