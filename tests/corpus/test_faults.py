@@ -30,7 +30,8 @@ def batches(path, totals=None, record_limit=None, **options):
     (file,) = list_files([str(path)], {})
     segment, options = Segment(file, 0, file.size), ReadOptions(**options)
     reader = Reader(Pretokenizer(Recipe(), []), record_limit)
-    reader._cuts[False] = jsonl._LINES
+    cuts, lines = reader._cuts(None, at_specials_only=False), jsonl._LINES
+    cuts.find, cuts.margin, cuts.remedy = lines.find, lines.margin, lines.remedy
     return reader.batches(segment, options, totals or Totals())
 
 
