@@ -155,10 +155,11 @@ def test_a_slow_download_beats_and_a_hung_one_does_not(store):
 
     asked, released = threading.Event(), threading.Event()
     store.fault = lambda _: asked.set() or (released.wait() and None)
-    before = own.beats
     with Stream(file.location, file.size, stamp=file.stamp) as stream:
         stream.expect([range(file.size)])
-        assert asked.wait(60) and not released.wait(0.3) and own.beats == before
+        assert asked.wait(60)
+        before = own.beats  # the start of a request is a beat
+        assert not released.wait(0.3) and own.beats == before
         released.set()
         assert stream.read() == bytes(20_000)
 
