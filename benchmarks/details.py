@@ -20,7 +20,7 @@ import regex
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
 
 from ray_bpe.bpe.shard_server import ShardServer
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.counts.worker import Target
 from ray_bpe.pretokenize.patterns import PRESETS

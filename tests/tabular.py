@@ -1,7 +1,10 @@
 """Helpers that save the same records in every format, and read them back as documents."""
 
 import csv
+import io
 import json
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -45,8 +48,37 @@ def save(path, records, rows=3):
     return path
 
 
+def write_all(folder, files):
+    """`files` has text or bytes by path."""
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def lines(*texts, **fields):
+    return "".join(json.dumps({"text": text, **fields}) + "\n" for text in texts).encode()
+
+
+def packed(kind, files):
+    """Return a zip or tar archive. `files` are pairs, or a dict, of a name and text or bytes."""
+    pairs = files.items() if isinstance(files, dict) else files
+    pairs = [(name, data.encode() if isinstance(data, str) else data) for name, data in pairs]
+    if kind == "zip":
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in pairs:
+                archive.writestr(name, data)
+        return buffer.getvalue()
+    mode = {"tar": "w", "tgz": "w:gz"}.get(kind) or kind.replace("tar.", "w:")
+    with tarfile.open(mode=mode, fileobj=(buffer := io.BytesIO())) as archive:
+        for name, data in pairs:
+            (header := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return buffer.getvalue()
+
+
 def batches(path, totals, size=10**9, keep=(), **settings):
-    spec = make_spec(EvalSpec, inputs=path, **{"text_field": "text", **settings})
+    spec = make_spec(EvalSpec, inputs=path, **settings)
     ((_, files, reading),) = list_sources(spec, spec.all_sources(), None)
     for segment in segments_of(files, reading, size):
         yield from _READER.batches(segment, reading, totals, keep)

@@ -66,7 +66,7 @@ def _flag_of(key: str, setting: Setting) -> Flag:
     names = f"{setting.flag or '--' + key.replace('_', '-')} {key}"
     if setting.default == {}:
         return storage_flag(names, setting.help)
-    repeats = setting.is_list and setting.repeats
+    repeats = (setting.is_list and setting.repeats) or key == "text_field"
     help = setting.help.replace("{choices}", ", ".join(choices))
     if repeats:
         text, bracket, default = help.partition("  [")

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import functools
 import gzip
 import io
@@ -15,11 +16,11 @@ import numpy as np
 
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
-from ray_bpe.errors import InputError
+from ray_bpe.corpus.sniffing import HEAD_BYTES, check_head
+from ray_bpe.errors import InputError, RayBpeError
 from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.logs import size_text
 from ray_bpe.pretokenize.cuts import last_cut
-from ray_bpe.storage.streams import Stream
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,7 +33,8 @@ _ZSTD = functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
 # A decompressor loses what it decoded in the call that meets the damage, so calls are short.
 _READ_BYTES = 1 << 16
 # Each read of the file itself goes through the retries, which cost more than a short read does.
-_BUFFER_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 20
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
     None: lambda stream: _reads(stream.read),
     "gzip": lambda stream: _reads(gzip.GzipFile(fileobj=stream).read1),
@@ -47,20 +49,49 @@ PADDING = 128  # bytes, so that a kernel can read whole strides up to a block's 
 _FIRST_SEARCH_BYTES = 256
 
 
-def decoded(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+def unpacked(stream: Any, compression: str | None) -> Iterator[bytes]:
+    return _DECOMPRESSORS[compression](stream)
+
+
+def unpacked_start(stream: Any, compression: str) -> bytes:
+    """Return enough to sniff. Damage is for the file's reader to report."""
+    start = b""
+    try:
+        for run in unpacked(stream, compression):
+            if len(start := start + run) >= HEAD_BYTES:
+                break
+    except DAMAGE as error:
+        if isinstance(error, RayBpeError):
+            raise
+    return start[:HEAD_BYTES]
+
+
+@contextlib.contextmanager
+def whole(context: SegmentContext) -> Iterator[Any]:
+    """Open a file, or a member of an archive, to read it from start to end."""
+    if context.member:
+        yield context.member
+        return
+    with context.open() as stream:
+        stream.expect([range(context.file.size)])
+        buffered = io.BufferedReader(stream, BUFFER_BYTES)
+        yield buffered
+
+
+def _decoded(stream: BinaryIO, context: SegmentContext) -> Iterator[bytes]:
     runs, options = _decompressed(stream, context), context.options
     return runs if options.is_utf8 else _as_utf8(runs, context.file, options.encoding)
 
 
-def _decompressed(stream: Stream, context: SegmentContext) -> Iterator[bytes]:
+def _decompressed(stream: BinaryIO, context: SegmentContext) -> Iterator[bytes]:
     file, done = context.file, 0
     try:
         if file.size == 0:
             raise EOFError("it has no bytes")
-        for run in _DECOMPRESSORS[file.compression](io.BufferedReader(stream, _BUFFER_BYTES)):
+        for run in unpacked(stream, file.compression):
             done += len(run)
             yield run
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except DAMAGE as error:
         state = f"truncated or damaged after {size_text(done)} of text"
         context.tolerate_damage(error, state, f"byte {done}; ")
         context.totals.damaged_files += 1
@@ -125,13 +156,16 @@ class Block(NamedTuple):
         return self.padded[:-PADDING]
 
 
-def read_blocks(context: SegmentContext, cuts: Cuts) -> Iterator[Block]:
-    """A block is valid until the next one is asked for."""
+def read_blocks(
+    context: SegmentContext, cuts: Cuts, rewrite: Callable[[MutBytes], None] | None = None
+) -> Iterator[Block]:
+    """A block is valid until the next one is asked for. `rewrite` may change each run in place."""
     segment, file = context.segment, context.file
-    if file.compression or not context.options.is_utf8:
-        with context.open() as stream:
-            stream.expect([range(file.size)])
-            yield from _cut_into_blocks(_filler(decoded(stream, context)), 0, context, cuts)
+    if file.compression or context.member or not context.options.is_utf8:
+        with whole(context) as stream:
+            yield from _cut_into_blocks(
+                _filler(_decoded(stream, context)), 0, context, cuts, rewrite
+            )
         return
     with context.open() as stream:
         start = _first_cut(stream, context, segment.start, segment.end, cuts)
@@ -141,7 +175,7 @@ def read_blocks(context: SegmentContext, cuts: Cuts) -> Iterator[Block]:
     with context.open(end) as stream:
         stream.expect([range(start, end)])
         stream.seek(start)
-        yield from _cut_into_blocks(stream.readinto, start, context, cuts)
+        yield from _cut_into_blocks(stream.readinto, start, context, cuts, rewrite)
 
 
 def _first_cut(
@@ -161,7 +195,11 @@ def _first_cut(
 
 
 def _cut_into_blocks(
-    fill: Callable[[Any], int], offset: int, context: SegmentContext, cuts: Cuts
+    fill: Callable[[Any], int],
+    offset: int,
+    context: SegmentContext,
+    cuts: Cuts,
+    rewrite: Callable[[MutBytes], None] | None,
 ) -> Iterator[Block]:
     buffer, held = np.empty(BLOCK_BYTES + PADDING, np.uint8), 0
     while True:
@@ -174,6 +212,10 @@ def _cut_into_blocks(
         searched = max(0, held - cuts.margin)
         room = buffer[held:-PADDING][:BLOCK_BYTES]
         count = fill(room.data)
+        if offset == held == 0 and not context.file.is_sniffed:
+            check_head(context.file, room[: min(count, HEAD_BYTES)].tobytes(), context.options)
+        if rewrite:
+            rewrite(room[:count])
         held += count
         at_end = count < len(room)
         cut = held if at_end else last_cut(buffer[:held], searched, cuts.find, cuts.margin)
@@ -190,6 +232,34 @@ def _cut_into_blocks(
 def _check_length(length: int, context: SegmentContext, offset: int, cuts: Cuts) -> None:
     if length > context.limit:
         context.refuse(f" cannot be cut from byte {offset} on, for more than", cuts.remedy)
+
+
+class Unpacked(io.RawIOBase):
+    """A stream's unpacked bytes, for a library that wants a file. It seeks forward only."""
+
+    def __init__(self, stream: BinaryIO, compression: str | None) -> None:
+        self._fill = _filler(unpacked(stream, compression)) if compression else stream.readinto  # type: ignore[attr-defined]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Reads are short, so that little is lost with one that meets damage."""
+        count: int = self._fill(memoryview(buffer)[:_READ_BYTES])
+        self._position += count
+        return count
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        target = offset + (self._position if whence == io.SEEK_CUR else 0)
+        if target < self._position or whence == io.SEEK_END:
+            raise io.UnsupportedOperation("it points backwards")
+        while self._position < target and self.read(min(target - self._position, _READ_BYTES)):
+            pass
+        return self._position
 
 
 def _filler(runs: Iterator[bytes]) -> Callable[[Any], int]:

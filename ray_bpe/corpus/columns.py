@@ -53,6 +53,9 @@ class Schema:
         self._name, numbers = name, count()
         self._columns = [c for f in schema for c in _within(f.name, (f.name,), f.type, numbers)]
 
+    def has(self, field: str) -> bool:
+        return any(column.name == field for column in self._columns)
+
     def find(self, field: str, setting: str) -> Column:
         """A name with dots in it wins over the nested path that it spells."""
         named = [column for column in self._columns if column.name == field]
@@ -112,14 +115,18 @@ def _leaf_count(kind: Any) -> int:
 class Columns:
     """The columns that the settings name. Making one checks them against the schema."""
 
-    def __init__(self, arrow_schema: Any, context: ReadContext) -> None:
-        schema, options = Schema(arrow_schema, context.name), context.options
+    def __init__(self, schema: Any, context: ReadContext) -> None:
+        """`schema` is Arrow's, or a `Schema` of it."""
+        schema = schema if isinstance(schema, Schema) else Schema(schema, context.name)
+        options = context.options
         self._context, self._optional_fields = context, options.optional_fields
         self._texts = [_text_column(schema, field, context) for field in options.text_fields]
-        self._kept = [schema.find(field, "--keep") for field in context.keep]
+        self._partition = {k: v for k, v in context.partition.items() if not schema.has(k)}
+        self._kept = [schema.find(f, "--keep") for f in context.keep if f not in self._partition]
         self.filters = [
             ColumnFilter(condition, schema.find(condition.field, "`where`"), context.name)
             for condition in conditions_of(options.where)
+            if condition.field not in self._partition
         ]
         needed = [*self._texts, *self._kept, *(test.column for test in self.filters)]
         self.are_all_dictionaries = all(pa.types.is_dictionary(c.kind) for c in needed)
@@ -194,10 +201,12 @@ class Columns:
         return Strings.of_texts(value.decode(errors="replace") for value in values), owners
 
     def _kept_of(self, rows: Any, owners: Int64s) -> Any:
-        if not self._kept:
+        if not (keep := self._context.keep):
             return None
-        columns = [c.values(rows)[0].cast(plain_type(c.kind)) for c in self._kept]
-        return pa.record_batch(columns, [c.name for c in self._kept]).take(int64_array(owners))
+        columns = {c.name: c.values(rows)[0].cast(plain_type(c.kind)) for c in self._kept}
+        for field, value in self._partition.items():
+            columns[field] = pa.repeat(pa.scalar(value, pa.string()), len(rows))
+        return pa.record_batch({field: columns[field] for field in keep}).take(int64_array(owners))
 
 
 class ColumnFilter:

@@ -1,10 +1,13 @@
 """What a format's reader is given: where its records come from, and how to read them."""
 
-from dataclasses import dataclass
-from typing import NoReturn
+import io
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from ray_bpe import limits
 from ray_bpe.corpus.files import File
+from ray_bpe.corpus.partitions import partition_of
+from ray_bpe.corpus.sniffing import POINTER_SIZES, refuse_pointer
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError, RayBpeError
@@ -28,6 +31,11 @@ class ReadContext:
         """The bytes of the longest record, or stretch of text with no cut, that may be held."""
         return min(self.record_limit or limits.MAX_RECORD_BYTES, limits.MAX_RECORD_BYTES)
 
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """The fields that a record has from its folders. They have met the filter already."""
+        return {}
+
     def tolerate(self, problem: str, remedy: str) -> None:
         """Raise, unless the user chose to go on."""
         if self.options.on_invalid == "error":
@@ -49,18 +57,26 @@ class SegmentContext(ReadContext):
 
     segment: Segment
     text_cuts: TextCuts  # for plain text
+    cache: dict[File, Any] = field(default_factory=dict)  # for the reader's next segment
+    member: io.BufferedIOBase | None = None  # the content, if the file is in an archive
+    copy: File | None = None  # of such a member, on disk, for a reader that must seek
 
     @property
     def file(self) -> File:
         return self.segment.file
 
+    @property
+    def partition(self) -> dict[str, str | None]:
+        return partition_of(self.file.location)
+
     def open(self, end: int | None = None) -> Stream:
         """Open the listed version of the file. Use it in a `with` block, whose end checks that."""
-        return Stream(self.file.location, self.file.size, end, self.file.stamp)
+        file = self.copy or self.file
+        return Stream(file.location, file.size, end, file.stamp)
 
     def tolerate(self, problem: str, remedy: str) -> None:
         """If the file was rewritten meanwhile, that is the error, and not its bytes."""
-        if self.options.on_invalid == "error":
+        if self.options.on_invalid == "error" and not self.member:
             check_unchanged(self.file.location, self.file.size, self.file.stamp)
         super().tolerate(problem, remedy)
 
@@ -68,10 +84,13 @@ class SegmentContext(ReadContext):
         """Do so for a library's error. Ours are `OSError`s too, but are no sign of damage."""
         if isinstance(error, RayBpeError | MemoryError):
             raise error
+        if self.file.size in POINTER_SIZES and not self.member:
+            with self.open() as stream:
+                refuse_pointer(self.name, stream.read())
         remedy = "fetch it again, or pass --on-invalid skip to use what can be read"
         self.tolerate(f"{self.name} is {state} ({place}{str(error).strip()})", remedy)
 
     def place(self, offset: int) -> str:
         """Name an offset in the file's text."""
-        as_stored = self.options.is_utf8 and not self.file.compression
+        as_stored = self.options.is_utf8 and not (self.file.compression or self.member)
         return f"byte {offset}{'' if as_stored else ' of its decoded text'}"

@@ -17,12 +17,10 @@ from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
-from ray_bpe.settings.filters import KINDS, Condition, conditions_of
+from ray_bpe.settings.filters import Condition, conditions_of
 
 SEPARATORS = ",;\t|"
 _EXCEL_NOTE = re.compile(r'"?sep=.?"?')
-_NUMBER = re.compile(r"[-+]?(\d{1,100})|[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.I)
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def rows_of(lines: Iterable[str], separator: str, is_quoted: bool, is_padded: bool = False) -> Any:
@@ -49,9 +47,11 @@ def read_delimited(context: SegmentContext) -> Iterator[Batch]:
     except csv.Error as error:
         raise InputError(f"{context.name} has no sound header ({error}): mend it") from None
     lines.end_row()
-    size = 0
+    size, may_be_unquoted = 0, separator == "\t" and not context.options.format
     try:
         for row in rows:
+            if may_be_unquoted and lines.in_row > 1:
+                _refuse_joined_rows(row, lines)
             records.add(row, lines.place)
             if (size := size + lines.end_row()) >= BLOCK_BYTES:
                 yield records.take_batch()
@@ -64,6 +64,18 @@ def read_delimited(context: SegmentContext) -> Iterator[Batch]:
         )
         context.totals.damaged_files += 1
     yield records.take_batch()
+
+
+def _refuse_joined_rows(row: list[str], lines: "_Lines") -> None:
+    """TSV often has no quoting. Then quotes in two texts may seem to enclose one."""
+    joined = "\t".join(row)
+    tabs = [line.count("\t") for line in joined.split("\n") if line.strip()]
+    is_quoted = '"' in joined  # which only a doubled quote gives
+    if len(tabs) > 1 and set(tabs) == {len(row) - 1} and not is_quoted:
+        raise InputError(
+            f"{lines.place()} has a quote that joins {len(tabs)} lines, each like a whole row: "
+            "pass --format unquoted-tsv if quotes are mere text, or else --format tsv"
+        )
 
 
 class _Lines:
@@ -84,6 +96,10 @@ class _Lines:
                     self._context.refuse(f", line {self._row_start}, is over", "check its quotes")
                 yield line
 
+    @property
+    def in_row(self) -> int:
+        return self._count + 1 - self._row_start
+
     def place(self) -> str:
         return f"{self._context.name}, line {self._row_start},"
 
@@ -99,10 +115,12 @@ class _Rows(Records):
         self._header, self._marked_header = header, [f"\ufeff{header[0]}", *header[1:]]
         tested = [condition.field for condition in conditions_of(context.options.where)]
         wanted = {"--text-field": context.options.text_fields, "`where`": tested}
+        names = [name.strip() for name in header]
         self._columns = {
-            field: _find_column(field, [name.strip() for name in header], setting, context)
+            field: _find_column(field, names, setting, context)
             for setting, fields in (wanted | {"--keep": context.keep}).items()
             for field in fields
+            if field in names or field not in context.partition
         }
 
     def parse(self, raw: list[str], errors: str = "surrogateescape") -> Record | None:
@@ -123,13 +141,7 @@ class _Rows(Records):
         return {field: raw[index] for field, index in self._columns.items()}
 
     def comparable(self, value: str, condition: Condition) -> Any:
-        """A cell has no type, so it takes the filter's if it can. An empty cell is null."""
-        cell = value.strip()
-        if condition.kind == KINDS[int] and (number := _NUMBER.fullmatch(cell)):
-            return int(cell) if number[1] else float(cell)
-        if condition.kind == KINDS[bool] and cell.lower() in _TRUTHS:
-            return _TRUTHS[cell.lower()]
-        return cell if cell or "" in condition.values else None
+        return condition.typed(value)
 
 
 def _precedes_header(line: str) -> bool:
@@ -160,6 +172,6 @@ def _find_column(field: str, names: list[str], setting: str, context: SegmentCon
         )
     raise InputError(
         f"{context.name} has no column {field!r} (its columns: "
-        f"{', '.join(f'{name!r:.40}' for name in names[:20])}): check {setting}, and that the "
-        "first row is the header"
+        f"{', '.join(f'{name!r:.40}' for name in names[:20])}): check {setting} and that the "
+        "first row is the header, or pass --format text to read whole files as plain text"
     )

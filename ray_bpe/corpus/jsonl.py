@@ -4,7 +4,7 @@ A kernel parses the usual lines. Python parses those that it refuses, and words 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,23 +15,28 @@ from numpy.typing import NDArray
 from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
-from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
+from ray_bpe.corpus.records import MEND_OR_SKIP, SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
-from ray_bpe.jit import Int64s
+from ray_bpe.jit import Int64s, MutBytes
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.settings.filters import conditions_of
 
 _LINES = LineCuts("JSON Lines holds one record a line")
-_ONE_A_LINE = "JSON Lines holds one object a line, so save it so, or pass --on-invalid skip"
+_ONE_A_LINE = (
+    "JSON Lines holds one object a line, so pass --format json for an array or indented objects, "
+    "or --on-invalid skip to drop a few bad lines"
+)
 _MOST_DIGITS = 600  # Python may be set to refuse a longer integer
 
 Flags = NDArray[np.bool_]
 
 
-def read_jsonl(context: SegmentContext) -> Iterator[Batch]:
+def read_jsonl(
+    context: SegmentContext, rewrite: Callable[[MutBytes], None] | None = None
+) -> Iterator[Batch]:
     blocks = _Blocks(context)
-    for block in read_blocks(context, _LINES):
+    for block in read_blocks(context, _LINES, rewrite):
         yield blocks.batch_of(block)
 
 
@@ -42,6 +47,7 @@ class _Blocks:
         self._context, self._totals, options = context, context.totals, context.options
         self._conditions = conditions_of(options.where)
         self._optional_fields = options.optional_fields
+        self._partition = context.partition
         self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
         self._shape = NO_RECORD if context.keep else self._paths.shape
         self._scanner, self._records, self._lines_before = Scanner(), _Lines(context), 0
@@ -79,7 +85,9 @@ class _Blocks:
                 return None
             if not all(map(condition.can_compare, values)):
                 return None
-            holds = np.full(len(passes), condition.holds(None))
+            holds = np.full(
+                len(passes), condition.field in self._partition or condition.holds(None)
+            )
             holds[found["line"]] = list(map(condition.holds, values))
             passes &= holds
         return passes
@@ -100,6 +108,7 @@ class _Blocks:
         totals.filtered_records += read - int(passes.sum())
         for field in self._optional_fields if read else ():
             having = int(np.count_nonzero(np.bincount(self._values_of(field, scan)["line"])))
+            having = read if field in self._partition else having
             totals.records_with_field[field] = totals.records_with_field.get(field, 0) + having
 
     def _add_refused_lines(self, scan: Scan, block: Block) -> list[int]:
@@ -136,24 +145,29 @@ def _select(texts: Strings, indices: Int64s) -> Strings:
 def _name_line(context: SegmentContext, number: int, offset: int) -> str:
     """Only the first segment of a file knows its line numbers."""
     place = context.place(offset)
-    line = f"line {number} ({place})" if context.segment.start == 0 else f"the line at {place}"
+    unit = "record" if context.file.format == "json" else "line"
+    line = f"{unit} {number} ({place})" if context.segment.start == 0 else f"the line at {place}"
     return f"{context.name}, {line},"
 
 
 class _Lines(Records):
+    def __init__(self, context: SegmentContext) -> None:
+        super().__init__(context)
+        self._remedy = _ONE_A_LINE if context.file.format == "jsonl" else MEND_OR_SKIP
+
     def parse(self, raw: memoryview, errors: str = "surrogateescape") -> Record | None:
         try:
             record = msgspec.json.decode(raw)
         except (ValueError, RecursionError):
             if not (line := str(raw, "utf-8-sig", errors)).strip():
                 return None
-            record = _unusual_record(line, self._context.options.encoding)
+            record = _unusual_record(line, self._context.options.encoding, self._remedy)
         if not isinstance(record, dict):
-            raise BadRecordError("is not a JSON object", _ONE_A_LINE)
+            raise BadRecordError("is not a JSON object", self._remedy)
         return record
 
 
-def _unusual_record(line: str, encoding: str) -> Any:
+def _unusual_record(line: str, encoding: str, remedy: str) -> Any:
     """Python's parser also reads NaN, huge numbers and lone surrogates, which real corpora hold."""
     try:
         return json.loads(line, parse_int=_number, strict=False)
@@ -161,7 +175,7 @@ def _unusual_record(line: str, encoding: str) -> Any:
         if SURROGATE.search(line) or "\0" in line:
             raise BadRecordError(f"is not valid {encoding.upper()}", BAD_TEXT_REMEDY) from None
         cause = getattr(error, "msg", "nested too deeply")
-        raise BadRecordError(f"is not one whole JSON object ({cause})", _ONE_A_LINE) from None
+        raise BadRecordError(f"is not one whole JSON object ({cause})", remedy) from None
 
 
 def _number(digits: str) -> float:

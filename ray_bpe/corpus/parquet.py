@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
-from ray_bpe.corpus.columns import Columns, check_held_size
+from ray_bpe.corpus.columns import Columns, Schema, check_held_size
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import compression_in_name
 from ray_bpe.corpus.splits import Segment
@@ -39,17 +39,10 @@ def read_parquet(context: SegmentContext) -> Iterator[Batch]:
     segment, totals = context.segment, context.totals
     with context.open() as stream:
         _refuse_archive(stream, context)
-        pages = PageWatcher(stream, partial(_check_page, context))
         try:
             with delaying_exit():
-                # With a buffer, pages are streamed; without, a whole column chunk is read at once.
-                table = pq.ParquetFile(
-                    pages,
-                    buffer_size=8 * BLOCK_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-                groups, schema = _row_groups(table.metadata, segment), table.schema_arrow
+                pages, table, schema = _opened(stream, context)
+                groups = _row_groups(table.metadata, segment)
         except _DAMAGE as error:
             context.tolerate_damage(error, _DAMAGED)
             totals.damaged_files += segment.start == 0
@@ -68,6 +61,23 @@ def read_parquet(context: SegmentContext) -> Iterator[Batch]:
             except _DAMAGE as error:
                 context.tolerate_damage(error, _DAMAGED)
             totals.skipped_records += end - row
+
+
+def _opened(stream: Stream, context: SegmentContext) -> tuple["PageWatcher", Any, Schema]:
+    """A wide table's footer takes longer than its text, so it serves the next segment too."""
+    opened: tuple[PageWatcher, Any, Schema] | None = context.cache.pop(context.file, None)
+    if opened:
+        opened[0].stream = stream
+    else:
+        pages = PageWatcher(stream, partial(_check_page, context))
+        # With a buffer, pages are streamed; without, a whole column chunk is read at once.
+        table = pq.ParquetFile(
+            pages, buffer_size=8 * BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        opened = pages, table, Schema(table.schema_arrow, context.name)
+    if context.segment.end - context.segment.start < context.file.size:
+        context.cache[context.file] = opened
+    return opened
 
 
 def _refuse_archive(stream: Stream, context: SegmentContext) -> None:
@@ -91,7 +101,7 @@ def _row_groups(metadata: Any, segment: Segment) -> list[tuple[int, int, int]]:
     """
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     rows = list(accumulate((group.num_rows for group in groups), initial=0))
-    if rows != sorted(rows) or rows[-1] != metadata.num_rows:
+    if rows != sorted(rows) or metadata.num_rows not in (0, rows[-1]):  # some writers leave it 0
         raise pa.ArrowInvalid("its row groups do not add up to its rows")
     places = list(accumulate((max(group.total_byte_size, 1) for group in groups), initial=0))
     return [
@@ -152,7 +162,7 @@ class PageWatcher(io.RawIOBase):
     """Passes reads on to a stream, and tells `on_page` the unpacked size of each page in them."""
 
     def __init__(self, stream: BinaryIO, on_page: Callable[[int], None]) -> None:
-        self._stream, self._on_page = stream, on_page
+        self.stream, self._on_page = stream, on_page
         # By where a column's next read will start: the bytes left of its page, and a begun header.
         self._columns: dict[int, tuple[int, bytes]] | None = None
 
@@ -164,10 +174,10 @@ class PageWatcher(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._stream.seek(offset, whence)
+        return self.stream.seek(offset, whence)
 
     def read(self, size: int = -1) -> bytes:
-        start, data = self._stream.tell(), self._stream.read(size)
+        start, data = self.stream.tell(), self.stream.read(size)
         if self._columns is not None:
             position, begun = self._columns.pop(start, (0, b""))
             self._columns[start + len(data)] = self._scan(begun + data, position)

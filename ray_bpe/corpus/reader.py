@@ -11,6 +11,7 @@ a reader of Arrow data on `columns.py`.
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,9 @@ from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
 from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.corpus.files import no_fields_error
+from ray_bpe.corpus.files import File, Kind, no_fields_error
 from ray_bpe.corpus.splits import Segment, Split
-from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, Totals
+from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, TextBatch, Totals
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.jit import Int64s, kernel
 from ray_bpe.kernels.strings import Strings
@@ -30,13 +31,17 @@ from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.stages import NO_SPACE, room_for_offsets
 from ray_bpe.settings.filters import EACH
-from ray_bpe.settings.inputs import Format, ReadOptions
+from ray_bpe.settings.inputs import ReadOptions
 
 FormatReader = Callable[[SegmentContext], Iterator[Batch]]
 
-_READERS: dict[Format, str] = {
+_READERS: dict[Kind, str] = {
     "text": "reader:read_text",
     "jsonl": "jsonl:read_jsonl",
+    "json": "json_array:read_json",
+    "wet": "wet:read_wet",
+    "tar": "archives:read_archive",
+    "zip": "archives:read_archive",
     "parquet": "parquet:read_parquet",
     "arrow": "arrow:read_arrow",
     "csv": "delimited:read_delimited",
@@ -59,6 +64,7 @@ class Reader:
         self._separator = pretokenizer.separator
         self._cuts = {only: TextCuts(pretokenizer, at_specials_only=only) for only in (False, True)}
         self._space = NO_SPACE  # for a batch's offsets
+        self._cache: dict[File, Any] = {}
 
     def batches(
         self, segment: Segment, options: ReadOptions, totals: Totals, keep: Sequence[str] = ()
@@ -78,7 +84,9 @@ class Reader:
             raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
         name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
         cuts = self._cuts[segment.cut_at_specials]
-        context = SegmentContext(name, options, totals, self._record_limit, fields, segment, cuts)
+        self._cache = self._cache if segment.file in self._cache else {}
+        limit, cache = self._record_limit, self._cache
+        context = SegmentContext(name, options, totals, limit, fields, segment, cuts, cache)
         return reader_of(segment.file.format)(context)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
@@ -124,7 +132,7 @@ class Reader:
         return self._separator.separate(Strings(data, offsets.clip(max=end))).strings.total_bytes
 
 
-def reader_of(format: Format) -> FormatReader:
+def reader_of(format: Kind) -> FormatReader:
     """Import a format's reader, so that a run loads only the kernels and libraries of its files."""
     reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
     return reader
@@ -138,7 +146,7 @@ def read_text(context: SegmentContext) -> Iterator[Batch]:
         documents = Strings(block.data, np.array([0, len(block.data)]))
         if not is_utf8(documents):
             documents = _mended(block, context)
-        yield Batch(documents, continues=not block.is_first)
+        yield TextBatch(documents, continues=not block.is_first)
 
 
 def _mended(block: Block, context: SegmentContext) -> Strings:

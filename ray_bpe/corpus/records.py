@@ -12,6 +12,7 @@ from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
 
+MEND_OR_SKIP = "mend it, or pass --on-invalid skip"
 MISSING = object()
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -19,7 +20,7 @@ Record = Mapping[str, Any]
 
 
 class BadRecordError(Exception):
-    def __init__(self, problem: str, remedy: str = "mend it, or pass --on-invalid skip") -> None:
+    def __init__(self, problem: str, remedy: str = MEND_OR_SKIP) -> None:
         self.problem, self.remedy = problem, remedy
 
 
@@ -33,6 +34,7 @@ class Records:
         self._conditions = conditions_of(context.options.where)
         self._kept: list[list[str | None]] = []  # a row for each document
         self._optional_fields = context.options.optional_fields
+        self._partition = context.partition
 
     def add(self, raw: Any, place: Callable[[], str]) -> None:
         """Add a record's documents. `place` names the record, in case there is a problem."""
@@ -69,9 +71,11 @@ class Records:
     def _passes(self, record: Record) -> bool:
         found = self._totals.records_with_field
         for field in self._optional_fields:
-            found[field] = found.get(field, 0) + _is_in(record, field)
+            found[field] = found.get(field, 0) + (field in self._partition or _is_in(record, field))
         for condition in self._conditions:
             value = value_at(record, condition.field)
+            if value is MISSING and condition.field in self._partition:
+                continue
             value = None if value is MISSING else self.comparable(value, condition)
             if not condition.can_compare(value):
                 remedy = f"{MISMATCH_REMEDY}, or pass --on-invalid skip"
@@ -96,7 +100,7 @@ class Records:
         """A field that is absent counts as null, if the record has text at another place."""
         values = [(field, value) for field in self._fields for value in _values_at(record, field)]
         if values and all(value is MISSING for _, value in values):
-            remedy = "set --text-field, or pass --on-invalid skip"
+            remedy = "set --text-field, or pass --format text to read whole files as plain text"
             raise BadRecordError(_lacking(record, self._fields[0]), remedy)
         for field, value in values:
             if not (isinstance(value, str) or value is None or value is MISSING):
@@ -119,6 +123,7 @@ class Records:
     def _kept_value(self, record: Record, field: str, place: Callable[[], str]) -> str | None:
         """A bad value never costs its record, so that `keep` does not change the documents."""
         value = value_at(record, field)
+        value = self._partition.get(field, MISSING) if value is MISSING else value
         if value is None:
             return None
         if value is MISSING:

@@ -1,12 +1,16 @@
 """Finding a job's sources: each one's files, and how to read them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ray_bpe.corpus.files import File, list_files, no_fields_error
+from ray_bpe.corpus.files import File, no_fields_error
+from ray_bpe.corpus.folders import repeat_error, repeats, same_files
+from ray_bpe.corpus.listing import list_files
+from ray_bpe.corpus.partitions import partition_of
 from ray_bpe.corpus.reader import reader_of
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.logs import log, plural, size_text
+from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.settings.specs import Spec
 
@@ -19,7 +23,8 @@ class Listed(NamedTuple):
 
 def list_sources(spec: Spec, sources: Sequence[Source], own_urls: str | None) -> list[Listed]:
     """`own_urls` is a regular expression for what the job will write, which is never an input."""
-    listed = [_listed(spec, source, own_urls) for source in sources]
+    listed = [list_source(spec, source, own_urls) for source in sources]
+    _refuse_shared_files(listed)
     # A text field for files that are all plain text shows that their format was misjudged.
     plain = [each for each in listed if all(file.format == "text" for file in each.files)]
     for source, files, _ in plain:
@@ -49,11 +54,37 @@ def list_whole_sources(spec: Spec, sources: Sequence[Source], own_urls: str | No
     return list_sources(spec, sources, own_urls)
 
 
-def _listed(spec: Spec, source: Source, own_urls: str | None) -> Listed:
+def list_source(spec: Spec, source: Source, own_urls: str | None) -> Listed:
     reading, options = spec.for_source(source), spec.input_storage_options
-    files = list_files(source.paths, options, reading.format, own_urls, reading.names_fields)
+    files = list_files(source.paths, options, reading, own_urls)
     if not any(file.size for file in files):
         raise InputError(f"the corpus is empty: {files[0].location} has no text; check the inputs")
-    if reading.where and (plain := [file for file in files if file.format == "text"]):
-        raise no_fields_error("`where`", plain[0])
+    tested = (canonical(reading.where) or {}).keys()
+    for file in files if tested else ():
+        if file.format == "text" and tested - partition_of(file.location).keys():
+            raise no_fields_error("`where`", file)
+    for first, second in repeats(files):
+        raise repeat_error(first, second)
     return Listed(source, files, reading)
+
+
+def take_same_text(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Compare stored settings. Sources may share a file if they ask for different parts of it."""
+    fields = [one.get("text_field") for one in (first, second)]
+    one, other = (set(names) if isinstance(names, list) else {names} for names in fields)
+    chosen_alike = all(first.get(key) == second.get(key) for key in ("where", "dataset_split"))
+    return chosen_alike and bool(one & other)
+
+
+def _refuse_shared_files(listed: Sequence[Listed]) -> None:
+    owners = [each for each in listed for _ in each.files] if len(listed) > 1 else []
+    files = [file for each in listed for file in each.files] if owners else []
+    settings = {each.source.name: each.reading.stored_settings() for each in listed}
+    for first, second in same_files(files):
+        one, other = owners[first], owners[second]
+        if take_same_text(settings[one.source.name], settings[other.source.name]):
+            raise InputError(
+                f"{files[second].location} is in both {one.source.name!r} and "
+                f"{other.source.name!r}: leave it in one; to count text more than once, give its "
+                "source a weight"
+            )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ray_bpe.corpus.files import COLUMNAR, File
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, File
 from ray_bpe.settings.inputs import ReadOptions
 
 _LARGEST_DEFAULT_SPLIT = 64_000_000
@@ -67,7 +67,8 @@ def default_split_size(files: Sequence[File]) -> int:
 
 def whole_files(files: Iterable[File]) -> list[Segment]:
     """An archive or a table of no bytes is a failed copy, which its reader must report."""
-    return [Segment(f, 0, f.size) for f in files if f.size or f.compression or f.format in COLUMNAR]
+    framed = (*ARCHIVES, *COLUMNAR)
+    return [Segment(f, 0, f.size) for f in files if f.size or f.compression or f.format in framed]
 
 
 def divided(segments: Iterable[Segment], reading: ReadOptions, size: int) -> Iterator[Segment]:

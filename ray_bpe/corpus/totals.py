@@ -19,6 +19,10 @@ class Batch(NamedTuple):
     kept: Any = None  # the fields of `--keep`: a `pyarrow.RecordBatch` with a row a document
 
 
+class TextBatch(Batch):
+    """A batch of plain text, where special tokens always divide documents."""
+
+
 class Totals(msgspec.Struct, omit_defaults=True):
     """A stored part is named by a digest that includes this, so its spelling must never change.
 

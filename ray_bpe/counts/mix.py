@@ -18,9 +18,16 @@ _SHARE_TOLERANCE = Fraction(1, 1000)  # relative, for each source
 _SUM_TOLERANCE = Fraction(15, 1000)  # so that three shares of 0.33 are thirds
 
 
-def check_shares(sources: Sequence[Source], names: Sequence[str]) -> None:
+def check_shares(
+    sources: Sequence[Source], names: Sequence[str], temperature: float | None = None
+) -> None:
     """`names` are the sources in use. Those with no share divide what the shares leave."""
     shares = _shares(sources)
+    if temperature not in (None, 1) and len(set(names) - set(shares)) < 2:
+        raise ConfigError(
+            "the temperature needs two sources without a share, and plain inputs are one: list "
+            "sources in a config file, or drop it"
+        )
     total = sum(shares.values(), Fraction())
     if set(names) - set(shares):
         if total >= 1:
@@ -40,13 +47,6 @@ class Mix:
     ) -> None:
         if empty := [name for name, source in totals.items() if source.bytes == 0]:
             raise InputError(f"the counts of {empty[0]!r} hold no words: check --counts")
-        if temperature and len(totals.keys() - _shares(sources).keys()) < 2:
-            log.warning("The temperature changes nothing: it needs two sources without a share.")
-        elif temperature and temperature < 1:
-            log.warning(
-                "A temperature below 1 favours large sources. For the exponent %g, give %.3g.",
-                *(temperature, 1 / temperature),
-            )
         self.totals, sizes = totals, {name: total.bytes for name, total in totals.items()}
         self.multipliers = found = multipliers(sources, sizes, temperature)
         weighted = sum(found[name] * size for name, size in sizes.items())

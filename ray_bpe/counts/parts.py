@@ -28,7 +28,7 @@ FileVersion = tuple[str, int, str]  # URL, size and stamp
 
 
 def version_of(file: File) -> FileVersion:
-    return str(file.location), file.size, file.stamp
+    return file.version
 
 
 class Covered(NamedTuple):

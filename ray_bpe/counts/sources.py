@@ -1,18 +1,20 @@
 """Which of a run's sources are to be counted, and which have counts that are stored already."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ray_bpe.corpus.files import is_named_as_table
-from ray_bpe.corpus.sources import Listed, list_sources
+from ray_bpe.corpus.files import File
+from ray_bpe.corpus.listing import NoFilesError, reads_tables
+from ray_bpe.corpus.sources import Listed, list_source, list_sources, take_same_text
 from ray_bpe.corpus.splits import default_split_size, whole_files
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts import older
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.files import CountFile
-from ray_bpe.counts.parts import version_of
+from ray_bpe.counts.parts import FileVersion, version_of
 from ray_bpe.counts.store import (
     CountedSource,
     SourceRecord,
@@ -25,7 +27,7 @@ from ray_bpe.counts.store import (
 from ray_bpe.counts.worker import added_spellings
 from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
-from ray_bpe.logs import log, plural
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.filters import canonical
@@ -38,6 +40,7 @@ from ray_bpe.storage.location import Location
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
 _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables")
 _STORED_ROWS_A_WORKER = 100_000
+_ONCE = "leave one out; to count text more than once, give its source a weight"
 
 
 def find_sources(
@@ -51,8 +54,6 @@ def find_sources(
     if not (spec.all_sources() or counts):
         raise ConfigError("there is no input: name some files, or set inputs in the config file")
     found = [stored for at in counts for stored in _stored_at(at, spec, pretokenizer)]
-    if len({source.counted.fingerprint for source in found}) < len(found):
-        log.warning("Some counts are given more than once, and count each time.")
     names, unread = {source.counted.name for source in found}, []
     for source in spec.all_sources():
         # Plain inputs are more data beside the counts, unless they are what was counted.
@@ -60,6 +61,8 @@ def find_sources(
             spec.sources or _paths(source, spec) in (s.counted.paths for s in found)
         ):
             _check_same_source(source, spec, pretokenizer, found)
+            if source.paths and source.weight != 0:
+                _refuse_stale(source, spec, found, own_urls)
             log.info("Using the stored counts of %r.", source.name)
         elif not source.paths:
             hint = f"; {did_you_mean(source.name, sorted(names))}" if names else ": add paths"
@@ -68,14 +71,16 @@ def find_sources(
             unread.append(source)
     unused = {source.name for source in spec.sources if source.weight == 0}
     found = [source for source in found if source.counted.name not in unused]
+    if len({source.counted.fingerprint for source in found}) < len(found):
+        raise ConfigError(f"the same counts are given twice: {_ONCE}")
     if not (unread or found):
         raise ConfigError("every source has weight 0: give one a weight")
-    if spec.where and not spec.all_sources():
-        wanted = {"where": canonical(spec.where)}
-        for counted, _, _ in found:
-            _refuse_other(counted, wanted, ["where"], f"the stored counts of {counted.name!r}")
+    wanted = {"where": canonical(spec.where), "dataset_split": spec.one_split}
+    for counted, _, _ in () if spec.all_sources() else found:
+        keys = [key for key, value in wanted.items() if value]
+        _refuse_other(counted, wanted, keys, f"the stored counts of {counted.name!r}")
     corpora = [_corpus(s, spec, pretokenizer, store) for s in list_sources(spec, unread, own_urls)]
-    _warn_of_overlap(corpora, found)
+    _refuse_overlap(corpora, found)
     return corpora, found
 
 
@@ -87,17 +92,20 @@ def useful_workers(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> 
 
 def _corpus(listed: Listed, spec: Spec, pretokenizer: Pretokenizer, store: Store | None) -> Corpus:
     source, files, _ = listed
-    settings = stored_settings(source, spec, pretokenizer)
-    # The same settings once read such a file as plain text, and those counts must not serve.
-    if not settings["format"] and any(f.format != "text" and is_named_as_table(f) for f in files):
-        settings["csv_as_table"] = True
-    record = SourceRecord(source.name, settings, list(map(version_of, files)))
+    record = _record(source.name, stored_settings(source, spec, pretokenizer), files)
     earlier = store.records(source.name) if store else {}
     record = older.as_begun(record, earlier.values(), pretokenizer)
     if store:
         store.tell_of_changes(record, earlier)
     size = spec.split_size or default_split_size(files)
     return Corpus(*listed, record, _paths(source, spec), size, earlier)
+
+
+def _record(name: str, settings: dict[str, Any], files: list[File]) -> SourceRecord:
+    # The same settings once read such a file as plain text, and those counts must not serve.
+    if not settings["format"] and reads_tables(files):
+        settings = settings | {"csv_as_table": True}
+    return SourceRecord(name, settings, list(map(version_of, files)))
 
 
 def _paths(source: Source, spec: Spec) -> list[str]:
@@ -159,15 +167,46 @@ def _bytes_of(words: list[bytes], counts: Counts) -> int:
     return sum(len(word) * count for word, count in rows if word in words)
 
 
-def _warn_of_overlap(corpora: Sequence[Corpus], found: Sequence[Stored]) -> None:
-    listed = {str(file.location) for corpus in corpora for file in corpus.files}
+def _refuse_overlap(corpora: Sequence[Corpus], found: Sequence[Stored]) -> None:
+    """Two sets of counts may cover one name in two versions, as a folder for downloads gives."""
+    if not found or len(found) + len(corpora) < 2:
+        return
+    inputs: dict[str, list[Corpus]] = {}
+    for corpus in corpora:
+        for file in corpus.files:
+            inputs.setdefault(file.location.real_url, []).append(corpus)
+    covered: dict[FileVersion, list[CountedSource]] = {}
     for counted, folder, table in found:
-        record = read_source(folder) if listed and folder and not table else None
-        if record and (both := listed & record.urls):
-            log.warning(
-                "The stored counts of %r cover inputs too, which so count twice: %s, such as %s.",
-                *(counted.name, plural(len(both), "file"), min(both)),
-            )
+        record = read_source(folder) if folder and not table else None
+        for version in set(record.files if record else ()):
+            url = os.path.realpath(version[0]) if inputs and version[0][0] == "/" else version[0]
+            others = [*(c.record for c in inputs.get(url, ())), *covered.get(version, ())]
+            for other in others:
+                if take_same_text(counted.settings, other.settings):
+                    raise ConfigError(
+                        f"{version[0]} is in the stored counts of {counted.name!r}, and again in "
+                        f"{other.name!r}: {_ONCE}"
+                    )
+            covered.setdefault(version, []).append(counted)
+
+
+def _refuse_stale(source: Source, spec: Spec, found: list[Stored], own_urls: str | None) -> None:
+    """Counts stand in for files that are gone altogether, but not for files that have changed."""
+    try:
+        files = list_source(spec, source, own_urls).files
+    except NoFilesError:
+        return
+    for counted, folder, _ in found:
+        if counted.name == source.name:
+            settings = {k: v for k, v in counted.settings.items() if k != "csv_as_table"}
+            now = _record(source.name, settings, files)
+            if now.fingerprint != counted.fingerprint:
+                old = read_source(folder) if folder else None
+                change = f" ({now.changes_from(old)[0]})" if old else ""
+                raise ConfigError(
+                    f"the stored counts of {source.name!r} no longer match its files{change}: run "
+                    "`ray-bpe count` again, or leave out the paths to use the counts as they are"
+                )
 
 
 def _check_same_source(
@@ -177,6 +216,8 @@ def _check_same_source(
     keys = [k for k in ("max_bytes", "text_field", "format", "encoding") if getattr(source, k)]
     if source.where is not None or spec.where:
         keys.append("where")
+    if source.dataset_split or spec.dataset_split:
+        keys.append("dataset_split")
     wanted = stored_settings(source, spec, pretokenizer) | {"paths": _paths(source, spec)}
     if source.max_bytes:
         keys.append("seed")

@@ -39,7 +39,7 @@ class Prune(Measuring[PruneSpec, Model]):
         if spec.sources and not used:
             raise ConfigError("every source has weight 0: give one a weight")
         self.plan_sources(own_files.TOKENIZER.below(output), used)
-        mix.check_shares(used, list(self.sources))
+        mix.check_shares(used, list(self.sources), spec.temperature)
         inputs = [
             (source.name, reading.stored_settings(), list(map(version_of, files)))
             for source, files, reading in self.sources.values()

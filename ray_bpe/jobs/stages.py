@@ -46,7 +46,7 @@ class Stage:
         inputs = [(corpus.record.name, corpus.record.fingerprint) for corpus in self.corpora]
         inputs += [(source.counted.name, source.counted.fingerprint) for source in self.stored]
         self.names = [name for name, _ in inputs]  # of the sources in the mix
-        mix.check_shares(spec.sources, self.names)
+        mix.check_shares(spec.sources, self.names, spec.temperature)
         weighting = mix.weighting(spec.sources, spec.temperature)
         self.fingerprint = fingerprint(goal.fingerprint, sorted(inputs), weighting)
 

@@ -6,7 +6,10 @@ So no shard waits for the text before it, and none depends on which worker makes
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+
+from msgspec import UNSET
 
 from ray_bpe.corpus.files import no_fields_error
 from ray_bpe.corpus.sources import Listed, list_whole_sources
@@ -128,10 +131,12 @@ def _tasks(sources: Sequence[Listed], size: int, settings: str) -> list[Task]:
 
 def _fingerprint(settings: str, source: str, split: Split) -> str:
     segments = [
-        (str(file.location), file.size, file.stamp, file.format, file.compression, start, end)
+        (*file.version, file.format, file.compression, start, end)
         for file, start, end, *_ in split.segments
     ]
-    return versioned.fingerprint(settings, source, split.reading, segments)
+    # Left out unless it chooses, as in the shards of earlier releases.
+    reading = replace(split.reading, dataset_split=split.reading.one_split or UNSET)  # type: ignore[arg-type]
+    return versioned.fingerprint(settings, source, reading, segments)
 
 
 class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):

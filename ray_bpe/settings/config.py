@@ -14,6 +14,7 @@ import msgspec
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.settings import specs
 from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
+from ray_bpe.settings.filters import keep_as_typed
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, Spec
 
@@ -72,6 +73,9 @@ def read_yaml(file: str | os.PathLike[str]) -> dict[str, Any]:
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
             check_distinct(f"in {location}, the key", keys)
+            for key, value in node.value:
+                if key.value == "where":
+                    keep_as_typed(value)
             return super().construct_mapping(node, deep)
 
     # No setting is a date, but a folder may be named like one.

@@ -33,6 +33,9 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _TESTS = ("in", "not", *_COMPARISONS)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_NUMBER = re.compile(r"[-+]?(\d{1,100})|[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.I)
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+_OTHER_BASE = re.compile(r"[-+]?0[\dxb_]|.*:")  # YAML takes 010 for 8, and 1:30 for 90
 _EXPONENT_FORM = re.compile(r"[-+]?\d+\.?\d*e[-+]?\d+", re.IGNORECASE)  # YAML takes 1e-3 for text
 
 
@@ -42,12 +45,23 @@ class Condition(NamedTuple):
     values: frozenset[Any]  # those of "in" or "not", or else the one bound
     kind: str | None  # that of the values, from KINDS. With only null, any kind will do.
 
+    def typed(self, cell: str) -> Any:
+        """A CSV cell or a folder's name has no type, so it takes this one's if it can."""
+        cell = cell.strip()
+        if self.kind == KINDS[int] and (number := _NUMBER.fullmatch(cell)):
+            return int(cell) if number[1] else float(cell)
+        if self.kind == KINDS[bool] and cell.lower() in _TRUTHS:
+            return _TRUTHS[cell.lower()]
+        return cell if cell or "" in self.values else None
+
     def can_compare(self, value: Any) -> bool:
-        """Dates in text are in order only if they are all written year first."""
+        """In text, dates are in order only year first, and numbers only if they are as long."""
         if value is None or self.kind is None:
             return True
         if not (isinstance(value, str) and self.kind == KINDS[str]):
             return KINDS.get(type(value)) == self.kind
+        if self.test in _COMPARISONS and value.isdecimal() and min(self.values).isdecimal():
+            return len(value) == len(*self.values)
         is_about_dates = self.test in _COMPARISONS and _DATE.match(*self.values)
         if is_about_dates and {value[10:11], min(self.values)[10:11]} == {" ", "T"}:
             return False  # the separator before the time would decide the order
@@ -95,6 +109,19 @@ def canonical(where: Filters | None) -> dict[str, Any] | None:
     return spelled or None
 
 
+def keep_as_typed(filter: Any) -> None:
+    """Make text of the YAML nodes that would become another number than a person reads."""
+    waiting, seen = [filter], set()
+    while waiting:
+        if id(node := waiting.pop()) in seen:  # an alias may lead in a circle
+            continue
+        seen.add(id(node))
+        if node.id != "scalar":
+            waiting += node.value if node.id == "sequence" else sum(node.value, ())
+        elif node.tag.endswith((":int", ":float")) and _OTHER_BASE.match(node.value):
+            node.tag = "tag:yaml.org,2002:str"
+
+
 def _items_of(given: Mapping[str, Any] | str) -> list[tuple[str, Any]]:
     if not isinstance(given, str):
         return list(given.items())
@@ -103,8 +130,9 @@ def _items_of(given: Mapping[str, Any] | str) -> list[tuple[str, Any]]:
     # Going by nodes keeps a field that is given twice, of which a dict would drop one.
     with contextlib.suppress(yaml.YAMLError):
         if isinstance(node := yaml.compose(given, yaml.SafeLoader), yaml.MappingNode):
+            keep_as_typed(node)
             value_of = yaml.SafeLoader("").construct_document
-            return [(str(value_of(key)), value_of(value)) for key, value in node.value]
+            return [(str(key.value), value_of(value)) for key, value in node.value]
     raise ValueError(f"where: {given!r} is no YAML mapping: write it like 'score: {{min: 0.5}}'")
 
 

@@ -9,7 +9,8 @@ from msgspec import Meta
 from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.filters import Filters, canonical, conditions_of
 
-Format = Literal["text", "jsonl", "parquet", "arrow", "csv", "tsv", "unquoted-tsv"]
+Format = Literal["text", "jsonl", "json", "parquet", "arrow", "csv", "tsv", "unquoted-tsv", "wet"]
+DatasetSplit = Literal["train", "validation", "test", "all"]
 OnInvalid = Literal["error", "replace", "skip"]
 Fields = Name | Annotated[list[Name], Meta(min_length=1)]
 
@@ -28,6 +29,7 @@ class Source(Group):
     format: Format | None = None
     text_field: Fields | None = None
     where: Filters | None = None
+    dataset_split: DatasetSplit | None = None
     encoding: Name | None = None
     weight: Annotated[float, Meta(ge=0, le=2**62)] | None = None
     share: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -44,13 +46,14 @@ class Source(Group):
 class ReadOptions(Group):
     """How to get text out of files."""
 
-    format: Format | None = setting(None, "[default: by file name]")
+    format: Format | None = setting(None, "[default: by name and first bytes]")
     text_field: Fields = setting(
         _Default.TEXT_FIELD,
         "The field or column with the text; a.b if nested, a[].b in a list.",
         "NAME",
     )
     where: Filters = setting((), "Only records like 'language: en' or 'score: {min: 3}'.", "YAML")
+    dataset_split: DatasetSplit | None = setting(None, "Of a dataset that has several.")
     encoding: Name = setting("utf-8", "Of text, JSON Lines and CSV.", "NAME")
     on_invalid: OnInvalid = setting("error", "For bad text and records.")
 
@@ -72,8 +75,12 @@ class ReadOptions(Group):
 
     @property
     def names_fields(self) -> bool:
-        """Only then is a CSV file a table. Otherwise it is plain text."""
+        """Then no JSON or CSV file is taken for plain text, even among code."""
         return self.text_field is not _Default.TEXT_FIELD or bool(self.where)
+
+    @property
+    def one_split(self) -> str | None:
+        return None if self.dataset_split == "all" else self.dataset_split
 
     @property
     def is_utf8(self) -> bool:
@@ -85,16 +92,18 @@ class ReadOptions(Group):
             format=source.format or self.format,
             text_field=source.text_field or self.text_field,
             where=(where,) if where else (),
+            dataset_split=source.dataset_split or self.dataset_split,
             encoding=codecs.lookup(source.encoding or self.encoding).name,
             on_invalid=self.on_invalid,
         )
 
     def stored_settings(self) -> dict[str, Any]:
-        """One field is a bare name and no filter is no key, as stored counts have it."""
+        """One field is a bare name and no filter or split is no key, as stored counts have it."""
         fields = self.text_fields
-        settings = vars(self) | {"where": canonical(self.where)}
+        optional = {"where": canonical(self.where), "dataset_split": self.one_split}
+        settings = vars(self) | optional
         settings["text_field"] = list(fields) if len(fields) > 1 else fields[0]
-        return {key: value for key, value in settings.items() if key != "where" or value}
+        return {key: value for key, value in settings.items() if key not in optional or value}
 
 
 class InputOptions(Group):
@@ -122,6 +131,13 @@ class MixOptions(Group):
     temperature: Annotated[float, Meta(ge=0.01, le=1e9)] | None = setting(
         None, "Give each source a share in proportion to its size to the power 1/T.", "T"
     )
+
+    def check(self) -> None:
+        if self.temperature and self.temperature < 1:
+            raise ValueError(
+                f"a temperature below 1 would favour the large sources: for the exponent "
+                f"{self.temperature:g} give {1 / self.temperature:.3g}, or else give shares"
+            )
 
 
 def _listed(fields: str | list[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ never taken for an empty one.
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from ray_bpe.errors import ConfigError, InputError, MissingFileError
@@ -36,27 +36,32 @@ class _Found(NamedTuple):
         self.folders.update(item for item in other.folders.items() if is_wanted(_name(item[0])))
 
 
-def expand(root: Location, passed_over: re.Pattern[str]) -> dict[str, Info]:
-    """Return what the store says of each file, by path.
+def expand(root: Location, passed_over: re.Pattern[str]) -> tuple[dict[str, Info], Iterator[str]]:
+    """Return what the store says of each file, by path, and every path that was met on the way.
 
     A path that exists means itself, even if it looks like a glob. A folder means all that is below
     it. Neither folders nor wildcards take in a name that `passed_over` matches.
     """
     lister, info = _Lister(root, passed_over), root.info()
+    folder = _Found({}, {root.path.rstrip("/"): False})
     if info is None:
-        return lister.files_of(lister.match())
-    folder = root.path.rstrip("/")
-    if info["type"] == "directory":
-        return lister.files_of(_Found({}, {folder: False}))
-    if root.driver.is_flat and not info["size"]:  # an empty object may mark a folder
-        return lister.files_of(_Found({}, {folder: False})) or {root.path: info}
-    return {root.path: info}
+        files = lister.files_of(lister.match())
+    elif info["type"] == "directory":
+        files = lister.files_of(folder)
+    elif root.driver.is_flat and not info["size"]:  # an empty object may mark a folder
+        files = lister.files_of(folder) or {root.path: info}
+    else:
+        files = {root.path: info}
+    return files, lister.seen()
 
 
 class _Lister:
     def __init__(self, root: Location, passed_over: re.Pattern[str]) -> None:
         self._root, self._passed_over = root, passed_over
         self._listed: dict[str, _Found] = {}
+
+    def seen(self) -> Iterator[str]:
+        return (path for found in self._listed.values() for paths in found for path in paths)
 
     def match(self) -> _Found:
         """Follow the glob one name at a time, from the folder before its first wildcard."""
@@ -76,7 +81,7 @@ class _Lister:
         """Return the files that were found, and those below the folders."""
         files: dict[str, Info] = {}
         while found.files or found.folders:
-            files |= found.files | self._below(found.folders, follows_links=True).files
+            files |= found.files | self._below(found.folders).files
             # A web server's index gives no sizes, and may show a folder as a file.
             vague = [path for path, info in files.items() if info.get("size") is None]
             found = _Found({}, {})
@@ -90,10 +95,9 @@ class _Lister:
         return {path: info for path, info in files.items() if not self._is_marker(path, info)}
 
     def _follow(self, found: _Found, names: list[str]) -> _Found:
-        for number, name in enumerate(names, 1):
+        for name in names:
             if name == "**":
-                # As in a shell, it leads into no link. A last one only says "all that is below".
-                found = self._below(found.folders, follows_links=number == len(names))
+                found = self._below(found.folders)
             elif "**" in name:
                 raise ConfigError(f"{self._root} has '**' within a name: write it as in **/*.txt")
             elif self._has_wildcard(name):
@@ -102,18 +106,14 @@ class _Lister:
                 found = self._named(found.folders, name)
         return found
 
-    def _below(self, folders: dict[str, bool], follows_links: bool) -> _Found:
+    def _below(self, folders: dict[str, bool]) -> _Found:
         """Return the folders themselves, and all that they hold at any depth."""
         found, level = _Found({}, dict(folders)), list(folders)
         if self._root.driver.is_flat:
             self._list_trees(level)
         while level:
             children = self._children(level, lambda _: True)
-            level = [
-                path
-                for path, is_link in children.folders.items()
-                if path not in found.folders and (follows_links or not is_link)
-            ]
+            level = [path for path in children.folders if path not in found.folders]
             self._refuse_circles(path for path in level if children.folders[path])
             found.files.update(children.files)
             found.folders.update(dict.fromkeys(level, False))

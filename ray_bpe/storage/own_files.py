@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from ray_bpe.errors import PassingStorageError, StorageError
@@ -10,6 +10,17 @@ from ray_bpe.storage.location import Location
 
 STATUS_FILE = "_status.json"
 _OPENING = b'{\n "format": "ray_bpe.'  # of each of our JSON files
+# How the files start that may have any name: those, a `tokenizer.json`, and the page of `eval`.
+OWN_OPENING = (
+    re.escape(_OPENING) + rb'|\{\s*"version": ?"1\.0",\s*"truncation":'
+    rb"|\s*<!doctype html>.{0,400}<title>Tokenizer evaluation</title>"
+)
+# `convert` leaves no record, so a file that `formats/table.py` names shows its folder.
+_CONVERTED = re.compile(
+    r"tokenizer(?:_config)?\.json|.*\.(?:tiktoken|gob)"
+    r"|(?:vocab|merges)\..*\[(?:byte|unicode)\]\.(?:json|txt)"
+)
+_WITH_A_VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt")
 
 
 class Kind(NamedTuple):
@@ -53,12 +64,22 @@ _ENDINGS = {
 }
 
 
-def own_file_test(urls: str | None) -> Callable[[Location], bool]:
-    """Make a test for the files of any run's folder, and for `urls`, which this run will write."""
+def own_file_test(urls: str | None) -> Callable[[Location, Container[str]], bool]:
+    """Make a test for the files of any run's folder, and for `urls`, which this run will write.
+
+    The test takes a file, and the paths that were listed with it.
+    """
     is_planned, is_record = re.compile(urls or "(?!)").fullmatch, functools.cache(_is_record)
 
-    def is_own(file: Location) -> bool:
-        return bool(is_planned(str(file))) or any(
+    def is_own(file: Location, listed: Container[str]) -> bool:
+        if is_planned(str(file)) or is_converted(file):
+            return True
+        if ending := _ENDINGS[TOKENIZER].search(file.path):
+            folder = file.path[: ending.start()]
+            is_fast, *pair = (f"{folder}/{name}" in listed for name in _WITH_A_VOCABULARY)
+            if is_fast or all(pair):
+                return True
+        return any(
             is_record(file.at(file.path[: ending.start()]) / record)
             for kind, pattern in _ENDINGS.items()
             if (ending := pattern.search(file.path))
@@ -66,6 +87,10 @@ def own_file_test(urls: str | None) -> Callable[[Location], bool]:
         )
 
     return is_own
+
+
+def is_converted(file: Location) -> bool:
+    return bool(_CONVERTED.fullmatch(file.name))
 
 
 def is_shard_to_read(file: Location, urls: str | None) -> bool:

@@ -6,15 +6,17 @@ text that continues an earlier document, and reads past its own end to finish it
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ray_bpe import limits
+from ray_bpe.corpus.files import ARCHIVES
 from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment
-from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
 from ray_bpe.kernels.arrow import int64_array
 from ray_bpe.kernels.intrinsics import copy_bytes
@@ -58,19 +60,22 @@ class DocumentEncoder:
 
     def runs(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Run]:
         """Yield the ids of all documents that are not empty. The last run leaves none open."""
-        is_plain = segment.file.format == "text"
-        encoder = self._encoder(is_plain or self._rules.match_specials)
+        may_be_plain = segment.file.format in ("text", *ARCHIVES)
+        encoder = self._encoder(may_be_plain or self._rules.match_specials)
         reader = Reader(encoder.pretokenizer, self._record_limit)
         batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
-        read = self._plain_runs if is_plain else self._record_runs
-        for run in read(encoder, batches, segment, totals):
-            totals.documents += len(run.ends)
-            yield run
+        for kind, own in itertools.groupby(batches(segment, totals=totals), type):
+            if kind is TextBatch:
+                runs = self._plain_runs(encoder, own, batches, segment, totals)
+            else:
+                runs = self._record_runs(own, segment, totals)
+            for run in runs:
+                totals.documents += len(run.ends)
+                yield run
 
-    def _record_runs(
-        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
-    ) -> Iterator[Run]:
-        for batch in batches(segment, totals=totals):
+    def _record_runs(self, own: Iterator[Batch], segment: Segment, totals: Totals) -> Iterator[Run]:
+        encoder = self._encoder(self._rules.match_specials)
+        for batch in own:
             pieces = _separated(encoder, batch, segment)
             ids, offsets = encoder.encode_pieces(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
@@ -80,11 +85,16 @@ class DocumentEncoder:
             yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
 
     def _plain_runs(
-        self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
+        self,
+        encoder: Encoder,
+        own: Iterator[Batch],
+        batches: Batches,
+        segment: Segment,
+        totals: Totals,
     ) -> Iterator[Run]:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
-        for batch in batches(segment, totals=totals):
+        for batch in own:
             texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
             if texts.continues and not is_open:
                 texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)

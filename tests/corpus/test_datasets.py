@@ -3,10 +3,12 @@
 import gzip
 import logging
 import struct
+from unittest import mock
 
 import msgspec
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 
 import ray_bpe
@@ -43,26 +45,28 @@ def test_a_folder_of_parquet_is_read_without_its_card_and_licence(write, tmp_pat
     assert len(read([tmp_path / "set/README.md", data])[0]) == 2
 
 
-def test_a_readme_among_plain_text_is_text(write, tmp_path, caplog):
+def test_a_readme_among_plain_text_is_text(write, tmp_path):
     for name in ("README.md", "LICENSE", "guide.md"):
         write(name, name * 9)
     save(tmp_path / "small.jsonl", [{"text": "a"}])
     assert len(read(tmp_path)[0]) == 4
     save(tmp_path / "license_plates.jsonl", [{"text": "a" * 999}])
-    assert len(read(tmp_path)[0]) == 3
-    assert "among the data files are read as plain text: 1 file" in caplog.text
+    with pytest.raises(RayBpeError, match=r"plain text among its data files, such as .*guide\.md"):
+        read(tmp_path)
+    (tmp_path / "guide.md").unlink()
+    assert len(read(tmp_path)[0]) == 2
 
 
-def test_a_csv_is_a_table_only_if_a_field_is_named(write, tmp_path, caplog):
+def test_a_csv_is_a_table_unless_the_format_is_text(write, tmp_path):
     path = save(tmp_path / "news.csv", [{"url": "xyxyxy", "text": "ab ab"}])
     settings = {"vocab_size": 258, "output": tmp_path / "out"}
-    assert spelled(ray_bpe.train(path, **settings)) == [(b"x", b"y", 3)]
-    assert "Without --text-field, CSV and TSV are read as plain text" in caplog.text
-    with pytest.raises(RayBpeError, match="overwrite"):
-        ray_bpe.train(path, text_field="text", **settings)
-    tokenizer = ray_bpe.train(path, text_field="text", overwrite=True, **settings)
-    assert spelled(tokenizer) == [(b"a", b"b", 2)]
+    assert spelled(ray_bpe.train(path, format="text", **settings)) == [(b"x", b"y", 3)]
+    assert spelled(ray_bpe.train(path, overwrite=True, **settings)) == [(b"a", b"b", 2)]
     assert run_record(tmp_path / "out")["bytes"] == 5
+    with pytest.raises(RayBpeError, match=r"no column 'text'.*--text-field.*--format text"):
+        ray_bpe.train(write("other.csv", "id,body
+1,a
+"), vocab_size=258)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])
@@ -117,6 +121,32 @@ def test_tsv_whose_quotes_are_text(write):
     assert read(path, format="unquoted-tsv")[0] == ['"Go," he said.', '"No"']
 
 
+def test_quotes_that_may_join_rows_of_tsv(write):
+    path = write("a.tsv", 'id\ttext\n1\t"Hello\n2\tsecond\n3\tsize 5"\n')
+    for on_invalid in ("error", "skip"):
+        with pytest.raises(RayBpeError, match=r"line 2, .*joins 3 lines.*--format unquoted-tsv"):
+            read(path, on_invalid=on_invalid)
+    assert read(path, format="unquoted-tsv")[0] == ['"Hello', "second", 'size 5"']
+    assert read(path, format="tsv")[0] == ["Hello\n2\tsecond\n3\tsize 5"]
+    assert read(write("b.tsv", 'id\ttext\n1\t"a\nb"\n'))[0] == ["a\nb"]
+
+
+def test_a_parquet_footer_that_says_no_rows(tmp_path):
+    path = save(tmp_path / "a.parquet", [{"text": letter} for letter in "abcdefg"])
+    assert (data := path.read_bytes()).count(b"\x16\x0e\x19") == 1  # 7 rows, and then the groups
+    path.write_bytes(data.replace(b"\x16\x0e\x19", b"\x16\x00\x19"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert read(path, 100)[0] == pq.read_table(path)["text"].to_pylist() == list("abcdefg")
+
+
+def test_a_wide_footer_is_parsed_once_for_all_segments(tmp_path, monkeypatch):
+    columns = {"text": list("abcdefghi")} | {f"c{i}": range(9) for i in range(300)}
+    path, opened = save(tmp_path / "a.parquet", pa.table(columns)), mock.Mock(wraps=pq.ParquetFile)
+    monkeypatch.setattr(pq, "ParquetFile", opened)
+    assert read(path, path.stat().st_size // 20)[0] == columns["text"]
+    assert opened.call_count == 1
+
+
 def test_what_the_datasets_library_saves(tmp_path, real_documents):
     import datasets
 
@@ -145,7 +175,7 @@ def test_compressed_feather_and_dictionaries_that_change(tmp_path):
 def test_damaged_arrow_is_reported_and_costs_the_same_at_any_split_size(suffix, tmp_path, rng):
     path = save(tmp_path / f"a.{suffix}", [{"text": letter * 9} for letter in "abcdefgh"], rows=2)
     data = path.read_bytes()
-    (tmp_path / "b.txt").write_text("z")
+    save(tmp_path / "b.jsonl", [{"text": "z"}])
     cuts = [data[: rng.randrange(len(data))] for _ in range(8)]
     for damaged in (b"", data[:-8], data + data[:9], *cuts):
         path.write_bytes(damaged)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_bpe.corpus import blocks, jsonl, parquet
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.reader import Reader, reader_of
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
@@ -164,7 +164,7 @@ def test_python_exits_cleanly_while_threads_are_reading_parquet(tmp_path):
     path = save(tmp_path / "a.parquet", ["a"] * 20, row_group_size=1)
     script = f"""
 import sys, threading, time
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.reader import ReadOptions, Pretokenizer, Reader, Segment, Totals
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.streams import Stream

@@ -153,9 +153,25 @@ def test_a_malformed_filter_is_refused(where, message):
         make_config(sources=[{"name": "a", "paths": "a", "where": where}])
 
 
+@pytest.mark.parametrize("typed", ["010", "0x10", "1:30", "08"])
+def test_a_value_is_compared_as_it_was_typed(typed, tmp_path):
+    cells = ["8", "16", "90", "10", "010", "0x10", "1:30", "08"]
+    path = save(tmp_path / "a.csv", [{"text": cell, "n": cell} for cell in cells])
+    (config := tmp_path / "a.yaml").write_text(f"where: {{n: [{typed}]}}")
+    for where in (f"n: {typed}", make_config(config).where):
+        assert read(path, where=where)[0] == [typed]
+
+
+def test_digits_are_in_order_as_text_only_if_they_are_as_many(tmp_path):
+    path = save(tmp_path / "a.csv", [{"text": n, "n": n} for n in ("009", "011", "9")])
+    with pytest.raises(RayBpeError, match="has '9' in 'n', which `where` compares with '010'"):
+        read(path, where="n: {min: 010}")
+    assert read(path, where="n: {min: 010}", on_invalid="skip")[0] == ["011"]
+
+
 def test_plain_text_cannot_be_filtered(tmp_path):
     save(tmp_path / "a.jsonl", [{"text": "a", "n": 1}])
-    (tmp_path / "b.txt").write_text("b")
+    (tmp_path / "b.txt").write_text("b" * 99)
     with pytest.raises(ConfigError, match=r"`where` is set, but .*b\.txt is read as plain text"):
         read(tmp_path, where={"n": 1})
 

@@ -13,7 +13,7 @@ import pytest
 import ray_bpe
 from ray_bpe import RayBpeError, limits
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import make_splits, plan_splits, segments_of, whole_files
 from ray_bpe.corpus.totals import Totals
@@ -35,13 +35,13 @@ COMPRESSORS = {
 }
 
 
-def read(path, size=10**9, pattern=GPT2, specials=(END,), format=None, **reading):
+def read(path, size=10**9, pattern=GPT2, specials=(END,), **reading):
     pretokenizer, reading = (
         Pretokenizer(Recipe.of_pattern(pattern), specials),
         ReadOptions(**reading),
     )
     reader, words, totals = Reader(pretokenizer), Counter(), Totals()
-    segments = segments_of(list_files([str(path)], {}, format), reading, size)
+    segments = segments_of(list_files([str(path)], {}, reading), reading, size)
     for split in make_splits(segments, reading, size):
         for pretokens in reader.pretokens(split, totals):
             words.update(w for w in pretokens.to_list() if w not in pretokenizer.specials)
@@ -240,8 +240,8 @@ def test_a_missing_field_lists_the_fields_there_are(on_invalid, save):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b'[\n {"text": "a"}\n]', "one object a line"),
-        (b'[{"text": "a"}]', "is not a JSON object"),
+        (b'{"text": "a"} {"text": "b"}', "one object a line"),
+        (b"[1]", "is not a JSON object"),
         (b'{"text": 5}', "has no string"),
         (b'{"text": "a', "Unterminated string"),
         (b"[" * 100_000, "nested too deeply"),
@@ -303,7 +303,7 @@ def test_markers_are_ignored_and_the_rest_is_read(save, tmp_path):
         save(f"data/{marker}", b"marker")
     save("data/DATA.JSONL", jsonl("one"))
     save("data/sub/c4-train.json.gz", gzip.compress(jsonl("two")))
-    save("data/__init__.py", b"three")
+    save("data/__init__.py", b"three" + END.encode() * 9)
     (tmp_path / "data/link.txt").symlink_to(save("elsewhere/file.txt", b"four"))
     (tmp_path / "data/linked").symlink_to(save("other/file.txt", b"five").parent)
     odd = save("data/c[1].txt", b"six")
@@ -314,8 +314,8 @@ def test_markers_are_ignored_and_the_rest_is_read(save, tmp_path):
 
 def test_the_format_can_be_given(save):
     assert read(save("a.data", jsonl("hi")), format="jsonl")[0] == count("hi")
-    with pytest.raises(RayBpeError, match=r"is a \.tar file"):
-        read(save("a.tar.gz", gzip.compress(b"hi")))
+    with pytest.raises(RayBpeError, match=r"is a \.7z file"):
+        read(save("a.7z", b"hi"))
 
 
 def test_no_input_is_an_error_before_any_worker_starts(save, tmp_path, monkeypatch):
@@ -401,7 +401,7 @@ def test_two_columns_of_one_name_are_refused(tmp_path):
 
 def test_a_text_field_for_plain_text_is_a_mistake(save):
     with pytest.raises(RayBpeError, match="--format"):
-        ray_bpe.train(save("part-00000", b'{"body": "a"}'), vocab_size=300, text_field="body")
+        ray_bpe.train(save("part-00000", b"body: a"), vocab_size=300, text_field="body")
 
 
 def test_a_file_name_that_is_not_utf8(save):

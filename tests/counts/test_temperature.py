@@ -29,7 +29,7 @@ def test_a_share_stays_and_a_weight_counts_as_more_data():
     assert shares(sources, sizes, 2) == pytest.approx([0.4, 0.2, 0.4], rel=0.002)
 
 
-def test_a_run_uses_it_and_knows_when_it_changes(tmp_path, caplog):
+def test_a_run_uses_it_and_knows_when_it_changes(tmp_path):
     (tmp_path / "a.txt").write_text("ab\n" * 400 + "ef\n" * 500)
     (tmp_path / "b.txt").write_text("cd\n" * 100)
     sources = [{"name": name, "paths": tmp_path / f"{name}.txt"} for name in "ab"]
@@ -40,5 +40,7 @@ def test_a_run_uses_it_and_knows_when_it_changes(tmp_path, caplog):
     with pytest.raises(ray_bpe.RayBpeError, match="overwrite"):
         ray_bpe.train(temperature=100, **settings)
     assert b"cd" in ray_bpe.train(temperature=100, overwrite=True, **settings).vocab
-    ray_bpe.train(tmp_path / "a.txt", temperature=2, vocab_size=258)
-    assert "The temperature changes nothing" in caplog.text
+    with pytest.raises(RayBpeError, match="needs two sources without a share"):
+        ray_bpe.train([tmp_path / "a.txt", tmp_path / "b.txt"], temperature=2, vocab_size=258)
+    with pytest.raises(RayBpeError, match=r"for the exponent 0\.3 give 3\.33"):
+        ray_bpe.train(temperature=0.3, **settings)

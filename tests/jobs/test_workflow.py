@@ -1,5 +1,6 @@
 """Count once, mix, several sizes, extend."""
 
+import shutil
 from collections import Counter
 
 import pyarrow as pa
@@ -99,10 +100,11 @@ def test_a_bad_table_names_its_cause(content, cause, tmp_path):
         ray_bpe.train(counts=tmp_path / "t.csv", vocab_size=300)
 
 
-def test_weight_two_equals_listing_the_data_twice(two, tmp_path):
+def test_weight_two_equals_two_copies_of_the_data(two, tmp_path):
     a, b = two[0]
     ray_bpe.train(sources=[a, b | {"weight": 2}], vocab_size=330, output=tmp_path / "x")
-    ray_bpe.train(a["paths"] + b["paths"] * 2, vocab_size=330, output=tmp_path / "y")
+    copy = shutil.copy(*b["paths"], tmp_path / "copy.txt")
+    ray_bpe.train([*a["paths"], *b["paths"], copy], vocab_size=330, output=tmp_path / "y")
     assert tokenizer_files(tmp_path / "x") == tokenizer_files(tmp_path / "y")
 
 
@@ -277,15 +279,6 @@ def test_a_special_token_in_a_table_takes_no_share(tmp_path):
     tables = [tmp_path / "p.csv", tmp_path / "q.csv"]
     tokenizer = ray_bpe.train(counts=tables, sources=sources, vocab_size=259)
     assert spelled(tokenizer) == [(b"a", b"b", 90), (b"c", b"d", 10)]
-
-
-def test_inputs_that_stored_counts_cover_are_named(two, tmp_path, caplog):
-    a, b = tmp_path / "a.txt", tmp_path / "b.txt"
-    count(inputs=a, output=tmp_path / "counts")
-    ray_bpe.train(b, counts=tmp_path / "counts", vocab_size=300)
-    assert "twice" not in caplog.text
-    ray_bpe.train([a, b], counts=tmp_path / "counts", vocab_size=300)
-    assert f"count twice: 1 file, such as {a}" in caplog.text
 
 
 def test_a_folder_of_sizes_is_not_one_tokenizer(corpus, tmp_path, caplog):

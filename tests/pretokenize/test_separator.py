@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment, Split, segments_of
 from ray_bpe.corpus.totals import Totals

@@ -11,7 +11,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from ray_bpe import heartbeat
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.errors import ConfigError, InputError, PassingStorageError, StorageError
 from ray_bpe.storage import location, requests
 from ray_bpe.storage.drivers.base import Driver
@@ -61,8 +61,8 @@ def test_an_unreadable_folder_is_an_error(path, tmp_path, monkeypatch):
 def test_links(tmp_path):
     touch(tmp_path / "d/v2/a.txt")
     (tmp_path / "d/latest").symlink_to("v2")
-    assert paths(tmp_path / "d/**/*.txt") == [f"{tmp_path}/d/v2/a.txt"]
-    assert len(paths(tmp_path / "d/*/*.txt")) == len(paths(tmp_path / "d")) == 2
+    both = [f"{tmp_path}/d/{folder}/a.txt" for folder in ("latest", "v2")]
+    assert [paths(tmp_path / path) for path in ("d", "d/*/*.txt", "d/**/*.txt")] == [both] * 3
     (tmp_path / "d/broken.txt").symlink_to("absent")
     with pytest.raises(InputError, match=r"broken\.txt is not a regular file"):
         paths(tmp_path / "d")

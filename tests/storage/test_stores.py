@@ -11,7 +11,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe import heartbeat
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.counts.tables import read_table
 from ray_bpe.errors import ChangedFileError, InputError, PassingStorageError, StorageError
 from ray_bpe.storage import streams
@@ -235,11 +235,12 @@ def test_a_pickled_file_is_small(store):
     assert content(pickle.loads(task)) == content(file)
 
 
-def test_a_web_server_that_gives_no_stamp_is_warned_of(caplog):
+def test_a_web_server_that_gives_no_stamp_leaves_nothing_to_resume(caplog):
     with stores.Web(validator=None) as store:
         store.put("a.txt", b"text")
-        assert content(listed(store, "a.txt")[0]) == b"text"
-    assert "gives no ETag or time: 1 file" in caplog.text
+        assert content(file := listed(store, "a.txt")[0]) == b"text"
+        assert file.version != listed(store, "a.txt")[0].version
+    assert "no ETag or time, so no later run can resume from 1 file" in caplog.text
 
 
 @only("http")
