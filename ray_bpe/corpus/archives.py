@@ -135,32 +135,34 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
         rest = (_sniffed(entry, reading) for entry in entries)
     folder = Folder(context.name, files, reading)
     _check(folder, [file for file in map(folder.admitted, files) if file], context)
-    start, split = len(context.file.location.path), None if folder.is_tree else reading.one_split
+    wanted = None if folder.is_tree or context.file.is_one_split else reading.one_split
+    start, splits = len(context.file.location.path), set()
     for count, (file, content) in enumerate(chain(first, rest)):
         if not (admitted := folder.admitted(file)):
             continue
-        key = count if count < _MOST_NAMES else (split_in(file.location.path[start:]), file.format)
-        before = seen.get(key)
+        split = split_in(file.location.path[start:])
+        before = seen.get(key := count if count < _MOST_NAMES else (split, file.format))
         seen[key] = before._replace(size=before.size + file.size) if before else admitted
-        if split is None or split == _split_of(file, context):
+        splits.add(split or "train")
+        if wanted in (None, split or "train"):
             yield _Entry(admitted, content)
-    _check(folder, list(seen.values()), context)
+    if not _check(folder, list(seen.values()), context) and wanted and len(splits) > 1:
+        raise InputError(
+            f"only some names in {context.name} are like those of splits: set dataset_split to "
+            "all for its source, or unpack it"
+        )
 
 
-def _split_of(file: File, context: SegmentContext) -> str:
-    archive = context.file.location
-    return split_in(file.location.path[len(archive.path) :]) or split_in(archive.name) or "train"
-
-
-def _check(folder: Folder, files: list[File], context: SegmentContext) -> None:
+def _check(folder: Folder, files: list[File], context: SegmentContext) -> bool:
+    """Raise for what a folder may not hold, and say whether the files have several splits."""
     folder.check_alike(files)
-    folder.splits_of(files, len(common_folder(files)))
     # tar can append a newer version of a member, and keeps the old one.
     versions = Counter(file.location.path for file in files)
     for path in (path for path, count in versions.items() if count > 1):
         raise InputError(f"{context.file.location.at(path)} is stored twice: unpack the archive")
     for first, second in () if folder.is_tree else repeats(files, by_name_only=True):
         raise repeat_error(first, second)
+    return bool(folder.splits_of(files, len(common_folder(files))))
 
 
 def _key_and_ending(file: File) -> tuple[str, str]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.sniffing import HEAD_BYTES, check_head
+from ray_bpe.corpus.sniffing import HEAD_BYTES, is_to_be_read
 from ray_bpe.errors import InputError, RayBpeError
 from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.logs import size_text
@@ -168,6 +168,10 @@ def read_blocks(
             )
         return
     with context.open() as stream:
+        # Every segment of a file must come to the same answer.
+        is_in_doubt = file.is_optional and segment.end - segment.start < file.size
+        if is_in_doubt and not is_to_be_read(file, stream.read(HEAD_BYTES), context.options):
+            return
         start = _first_cut(stream, context, segment.start, segment.end, cuts)
         if start == segment.end:
             return
@@ -213,7 +217,9 @@ def _cut_into_blocks(
         room = buffer[held:-PADDING][:BLOCK_BYTES]
         count = fill(room.data)
         if offset == held == 0 and not context.file.is_sniffed:
-            check_head(context.file, room[: min(count, HEAD_BYTES)].tobytes(), context.options)
+            head = room[: min(count, HEAD_BYTES)].tobytes()
+            if not is_to_be_read(context.file, head, context.options):
+                return
         if rewrite:
             rewrite(room[:count])
         held += count

@@ -82,8 +82,9 @@ class SegmentContext(ReadContext):
 
     def tolerate_damage(self, error: Exception, state: str, place: str = "") -> None:
         """Do so for a library's error. Ours are `OSError`s too, but are no sign of damage."""
-        if isinstance(error, RayBpeError | MemoryError):
-            raise error
+        for cause in (error, error.__context__):  # zipfile takes any `OSError` for damage
+            if isinstance(cause, RayBpeError | MemoryError):
+                raise cause
         if self.file.size in POINTER_SIZES and not self.member:
             with self.open() as stream:
                 refuse_pointer(self.name, stream.read())

@@ -56,6 +56,8 @@ class File(NamedTuple):
     suffix: str = ""  # in lower case, and before that of any compression
     is_sniffed: bool = False  # whether its first bytes were seen to fit its format
     has_field: bool = False  # whether they showed the text field
+    is_optional: bool = False  # whether a worker passes over it if it turns out to be no text
+    is_one_split: bool = False  # whether `dataset_split` chose all of it, by its path
     revision: str = ""  # it sets apart the work of runs that read the same bytes in another way
 
     @property
@@ -85,8 +87,8 @@ def named(location: Location, size: int, stamp: str, reading: ReadOptions) -> Fi
     return File(location, size, stamp, kind, compression, suffix)
 
 
-def is_foreign_by_name(file: File) -> bool:
-    return _KINDS.get(file.suffix) in ("media", "foreign")
+def kind_by_suffix(file: File) -> Kind:
+    return _KINDS.get(file.suffix, "text")
 
 
 def no_fields_error(setting: str, file: File) -> ConfigError:

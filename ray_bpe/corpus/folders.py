@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from ray_bpe.corpus.files import ARCHIVES, File
+from ray_bpe.corpus.files import ARCHIVES, File, kind_by_suffix
 from ray_bpe.corpus.sniffing import SMALL_BYTES, unreadable_error
 from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
@@ -55,7 +55,9 @@ class Folder:
         if file.format == "foreign":
             raise unreadable_error(file)
         if self.is_tree:
-            return file._replace(format="text") if self._is_incidental(file) else file
+            file = file._replace(format="text") if self._is_incidental(file) else file
+            is_known = file.is_sniffed or _is_code(file) or file.suffix == "txt"
+            return file if is_known or file.format != "text" else file._replace(is_optional=True)
         is_beside_data = self._is_dataset or file.format != "text"
         return None if is_beside_data and is_companion(file) else file
 
@@ -73,7 +75,7 @@ class Folder:
                 "read all as plain text"
             )
 
-    def splits_of(self, files: Sequence[File], start: int) -> list[str] | None:
+    def splits_of(self, files: Sequence[File], start: int) -> list[str | None] | None:
         """Return each file's split if this is a dataset with several. Paths count from `start`."""
         splits = [split_in(file.location.path[start:]) for file in files]
         marked = [f for f, split in zip(files, splits, strict=True) if split and not _is_code(f)]
@@ -84,7 +86,7 @@ class Folder:
                 f"{self._name} has the splits {', '.join(sorted(map(str, found)))}: pass "
                 "--dataset-split train to read one, or --dataset-split all"
             )
-        return [split or "train" for split in splits] if has_splits else None
+        return splits if has_splits else None
 
     def without_repeats(self, files: list[File]) -> list[File]:
         """A source tree may link to a few of its own files, or hold a packed copy."""
@@ -159,7 +161,7 @@ def repeat_error(first: File, second: File) -> InputError:
 def _stem(file: File) -> str:
     """`a.jsonl.gz` and `a.parquet` share one. Plain text keeps its suffix, for `a.c` and `a.h`."""
     path = file.unpacked_path
-    if file.format == "text" or not file.suffix.isalpha():
+    if "text" in (file.format, kind_by_suffix(file)):
         return path
     return re.sub(r"(\.(jsonl?|csv|tsv))?\.[a-z]+$", "", path, count=1, flags=re.IGNORECASE)
 

@@ -181,23 +181,26 @@ def _corpus_of(root: Location, files: list[File], reading: ReadOptions) -> list[
 
 
 def _of_split(
-    files: list[File], splits: list[str] | None, name: str, reading: ReadOptions
+    files: list[File], splits: list[str | None] | None, name: str, reading: ReadOptions
 ) -> list[File]:
     """Without several `splits`, all is for training, unless a name says otherwise."""
     if not (wanted := reading.one_split):
         return files
     if splits is None:
-        splits = [split_in(name) or split_in(file.location.name) or "train" for file in files]
-        splits = splits if wanted != "train" or "train" not in splits else ["train"] * len(files)
+        splits = [split_in(name) or split_in(file.location.name) for file in files]
+        splits = [None] * len(files) if wanted == "train" and None in splits else splits
+    return [
+        file._replace(is_one_split=bool(split))
+        for file, split in zip(files, splits, strict=True)
         # An archive's members may have splits of their own.
-        splits = [wanted if f.format in ARCHIVES else s for f, s in zip(files, splits, strict=True)]
-    return [file for file, split in zip(files, splits, strict=True) if split == wanted]
+        if (split or (wanted if file.format in ARCHIVES else "train")) == wanted
+    ]
 
 
 def _revised(files: list[File], reading: ReadOptions) -> list[File]:
     """Mark the files whose stored work must not serve, though their stamps are the same.
 
-    Earlier releases went by names alone, and knew neither archives, WET nor partitions.
+    Earlier releases went by names alone, and knew neither archives, WET, binaries nor partitions.
     """
     as_tables, tested = reads_tables(files), canonical(reading.where) or {}
     revised, nonce = [], f" at {os.urandom(8).hex()}"
@@ -207,7 +210,9 @@ def _revised(files: list[File], reading: ReadOptions) -> list[File]:
         is_text = then.format in DELIMITED and not (as_tables or reading.format)
         revision = file.revision + ("" if file.stamp else nonce)
         if is_new or file.format != ("text" if is_text else then.format):
-            revision += f" as {file.format}"
+            revision += f" as {file.format}" + " of one split" * file.is_one_split
+        if file.is_optional and reading.on_invalid != "error":
+            revision += " unless it is binary"
         if tested and file.format not in COLUMNAR and tested.keys() & partition_of(file.location):
             revision += " in a partition"
         revised.append(file._replace(revision=revision) if revision else file)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import shutil
 import stat
 import tarfile
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.columns import check_held_size
 from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.errors import InputError
+from ray_bpe.errors import InputError, StorageError
 
 DAMAGE = (*blocks.DAMAGE, tarfile.TarError, zipfile.BadZipFile, UnicodeDecodeError)
 SMALL_MEMBER_BYTES = 2 << 20
@@ -48,8 +47,12 @@ def opened_archive(context: SegmentContext) -> Iterator[Iterator[Member]]:
 def copied(stream: Any, compression: str | None) -> Iterator[str]:
     """Unpack to a temporary file, for a reader that must seek, and give its path."""
     with tempfile.NamedTemporaryFile(prefix="ray_bpe-") as copy:
-        shutil.copyfileobj(blocks.Unpacked(stream, compression), copy)
-        copy.flush()
+        for run in blocks.unpacked(stream, compression):
+            try:
+                copy.write(run)
+                copy.flush()
+            except OSError as error:  # which must not pass for damage
+                raise StorageError(f"cannot write {copy.name} ({error}): set TMPDIR") from None
         yield copy.name
 
 

@@ -1,14 +1,14 @@
 """What a file's first bytes say of it, so that no container or binary is taken for text.
 
-The driver looks at a few files, and may correct their formats. Workers look at the rest, and can
-only stop: how a file is read must be known when a run's fingerprint is made.
+The driver looks at a few files, and may correct their formats. Workers look at the rest, and never
+choose another format: how a file is read must be known when a run's fingerprint is made.
 """
 
 import codecs
 import json
 import re
 
-from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, File, Kind, is_foreign_by_name
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, File, Kind, kind_by_suffix
 from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.own_files import OWN_OPENING
@@ -74,12 +74,14 @@ def sniffed(file: File, head: bytes, reading: ReadOptions, encoding: str) -> Fil
     return file._replace(format=format, is_sniffed=True, has_field=has_field)
 
 
-def check_head(file: File, head: bytes, reading: ReadOptions) -> None:
+def is_to_be_read(file: File, head: bytes, reading: ReadOptions) -> bool:
     """Raise if a file, whose text starts so in UTF-8, is not what the driver took it for."""
     found = sniffed(file, head, reading, "utf-8")
     if found.format == file.format or file.format == "json" == found.format[:4]:
-        return
+        return True
     if found.format in ("foreign", "ours"):
+        if file.is_optional:
+            return False
         raise unreadable_error(found)
     is_data = found.has_field or reading.names_fields or file.size > SMALL_BYTES
     may_be_text = file.format == "text" and (file.is_everyday or not is_data)
@@ -89,12 +91,14 @@ def check_head(file: File, head: bytes, reading: ReadOptions) -> None:
             f"{file.location} holds {found.format}, unlike its name and the files beside it: "
             f"{remedy}, or give it a source of its own"
         )
+    return True
 
 
 def unreadable_error(file: File) -> InputError:
     if file.format == "ours":
         return InputError(f"{file.location} is a tokenizer or a report: move it out of the corpus")
-    what = f"a .{file.suffix} file" if is_foreign_by_name(file) else "binary, not text"
+    is_named_so = kind_by_suffix(file) in ("media", "foreign")
+    what = f"a .{file.suffix} file" if is_named_so else "binary, not text"
     return InputError(
         f"{file.location} is {what}: unpack or convert it to text, JSON Lines or Parquet, or name "
         "the other files with a glob"
@@ -117,13 +121,13 @@ def _kind_of_text(
         raise InputError(f"{file.location} looks like UTF-16: pass --encoding utf-16-{order}")
     elif file.format == "text" and _is_binary(head[: _BINARY_BYTES.stop]):
         return "foreign", False
-    if file.format not in DELIMITED and _JSON.match(head):
+    if file.format not in DELIMITED and file.suffix not in ("ipynb", "map") and _JSON.match(head):
         return _kind_of_json(file, head.decode("utf-8-sig", "replace").lstrip(), reading)
     if file.format in DELIMITED or (file.format == "text" and not file.suffix.isalpha()):
         header = head[:4096].decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
         names = [name.strip().casefold() for name in _CELLS.split(header)]
         has_field = reading.text_fields[0].casefold() in names
-        if file.format == "text" and has_field and len(names) > 1 and " " not in "".join(names):
+        if file.format == "text" and has_field and len(names) > 1 and " " not in header:
             return "tsv" if "\t" in header else "csv", True
         return None, has_field and file.format in DELIMITED
     return None, False

@@ -1,6 +1,7 @@
 """Containers are read or named, and are never taken for text."""
 
 import gzip
+import itertools
 import json
 import tracemalloc
 from collections import Counter
@@ -11,9 +12,11 @@ import ray_bpe
 from ray_bpe import RayBpeError, limits
 from ray_bpe.corpus import archives, blocks, listing, members
 from ray_bpe.corpus.totals import Totals
+from ray_bpe.errors import StorageError
+from ray_bpe.storage import streams
 
 from helpers import END, tokenizer_files
-from shard_readers import read_documents
+from shard_readers import read_documents, tokenize
 from tabular import batches, lines, packed, read, save, write_all
 from texts import hard_text
 
@@ -202,6 +205,33 @@ def test_the_rules_for_a_folder_hold_in_an_archive(write, monkeypatch):
     assert read(write("a.tar", packed("tar", splits)), dataset_split="train")[0] == ["train"] * 3
 
 
+def test_archives_that_are_splits_and_one_that_has_none(write, tmp_path):
+    for split in ("train", "test"):
+        write(f"set/{split}/0.tar", packed("tar", {"a.txt": split, "blood-test.txt": "b"}))
+    for split in ("train", "test"):
+        assert read(tmp_path / "set", dataset_split=split)[0] == [split, "b"]
+    with pytest.raises(RayBpeError, match="only some names"):
+        read(tmp_path / "set/train/0.tar", dataset_split="train")
+
+
+@pytest.mark.parametrize("name", ["a.wet", "a.tar", "a.zip"])
+def test_a_failing_store_is_no_damage(name, write, monkeypatch, rng):
+    text = rng.randbytes(2 << 20).hex()
+    path = write(name, wet(text) if name == "a.wet" else packed(name[2:], {"a.txt": text}))
+    read_into, reads = streams._Handle.read_into, itertools.count()
+
+    def failing(*args):
+        if next(reads) >= first_failure:
+            raise StorageError("refused")
+        return read_into(*args)
+
+    monkeypatch.setattr(streams._Handle, "read_into", failing)
+    for first_failure in (0, 1, 2):  # noqa: B007
+        reads = itertools.count()
+        with pytest.raises(StorageError, match="refused"):
+            read(path, on_invalid="skip")
+
+
 def test_an_encrypted_zip(write):
     data = bytearray(packed("zip", {"a.txt": "a"}))
     data[data.index(b"PK\1\2") + 8] |= 1
@@ -266,9 +296,11 @@ def test_every_job_takes_an_archive_as_it_takes_the_folder(tmp_path, real_docume
         path, out = tmp_path / name, tmp_path / f"out-{name}"
         ray_bpe.count(path, output=out / "counts")
         tokenizer = ray_bpe.train(counts=out / "counts", vocab_size=300, output=out / "tokenizer")
-        ray_bpe.tokenize(out / "tokenizer", path, layout="megatron", output=out / "shards")
+        tokenize(out / "tokenizer", path, out / "shards")
         texts = Counter(map(tokenizer.decode, read_documents(out / "shards")))
         report = ray_bpe.evaluate(tokenizer, inputs=path)
-        results.append((tokenizer_files(out / "tokenizer"), texts, report.tokenizers[0].total))
+        results.append(
+            (tokenizer_files(out / "tokenizer"), texts, report["tokenizers"][0]["total"])
+        )
     assert results[0] == results[1]
     assert texts == Counter(text + END for text in ["x", "y", one, two, f"p{END}q", three])

@@ -64,9 +64,7 @@ def test_a_csv_is_a_table_unless_the_format_is_text(write, tmp_path):
     assert spelled(ray_bpe.train(path, overwrite=True, **settings)) == [(b"a", b"b", 2)]
     assert run_record(tmp_path / "out")["bytes"] == 5
     with pytest.raises(RayBpeError, match=r"no column 'text'.*--text-field.*--format text"):
-        ray_bpe.train(write("other.csv", "id,body
-1,a
-"), vocab_size=258)
+        ray_bpe.train(write("other.csv", "id,body\n1,a\n"), vocab_size=258)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])
@@ -133,7 +131,8 @@ def test_quotes_that_may_join_rows_of_tsv(write):
 
 def test_a_parquet_footer_that_says_no_rows(tmp_path):
     path = save(tmp_path / "a.parquet", [{"text": letter} for letter in "abcdefg"])
-    assert (data := path.read_bytes()).count(b"\x16\x0e\x19") == 1  # 7 rows, and then the groups
+    data = path.read_bytes()
+    assert data.count(b"\x16\x0e\x19") == 1  # 7 rows, and then the groups
     path.write_bytes(data.replace(b"\x16\x0e\x19", b"\x16\x00\x19"))
     assert pq.read_metadata(path).num_rows == 0
     assert read(path, 100)[0] == pq.read_table(path)["text"].to_pylist() == list("abcdefg")

@@ -1,7 +1,5 @@
 """Lists, several fields and kept fields give the same in every format, at any split size."""
 
-import json
-
 import pyarrow as pa
 import pytest
 
@@ -143,6 +141,6 @@ def test_a_kept_field_that_some_json_lacks_can_be_null(tmp_path):
 
 
 def test_plain_text_has_nothing_to_keep(tmp_path):
-    (tmp_path / "a.txt").write_text(json.dumps({"id": 1}))
+    (tmp_path / "a.txt").write_text("id: 1")
     with pytest.raises(RayBpeError, match=r"--keep is set, but .*a\.txt is read as plain text"):
         read(tmp_path / "a.txt", keep=["id"])

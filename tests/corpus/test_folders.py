@@ -12,7 +12,7 @@ import pytest
 import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.cli import cli
-from ray_bpe.corpus.listing import list_files
+from ray_bpe.corpus import listing
 from ray_bpe.formats.table import WRITABLE
 
 from helpers import run_record, spelled
@@ -44,6 +44,14 @@ def test_a_source_tree_is_an_ordinary_corpus(kind, tmp_path):
     others = {"logo.png": b"\x89PNG", "paper.pdf": "%PDF", "x.zip": packed("zip", {"z.txt": "z"})}
     files = text | others if kind == "folder" else {f"a.{kind}": packed(kind, text | others)}
     assert Counter(read(write_all(tmp_path, files))[0]) == Counter([*text.values(), "z"])
+
+
+@pytest.mark.parametrize("most_sniffed", [0, 32])
+def test_binaries_among_code_are_passed_over(most_sniffed, tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(listing, "_MOST_SNIFFED", most_sniffed)
+    write_all(tmp_path, {"a.c": "a", "a.o": rng.randbytes(900) + b"strings " * 9, "Makefile": "b"})
+    for size in (50, 10**6):
+        assert read(tmp_path, size)[0] == ["b", "a"]
 
 
 def test_among_code_records_stay_records_and_a_link_is_read_once(tmp_path):
@@ -182,4 +190,7 @@ def test_what_convert_and_eval_wrote_is_no_corpus(tmp_path):
         run("convert", ours, corpus / f"{format}.json", "--format", format)
     run("eval", ours, "--input", corpus, "--html", corpus / "first.html")
     shutil.copy(corpus / "first.html", corpus / "a.gob")
-    assert [file.location.name for file in list_files([str(corpus)], {})] == ["a.txt", "page.html"]
+    assert [file.location.name for file in listing.list_files([str(corpus)], {})] == [
+        "a.txt",
+        "page.html",
+    ]

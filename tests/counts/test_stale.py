@@ -10,6 +10,7 @@ from ray_bpe.corpus.files import File
 from ray_bpe.corpus.listing import list_files
 
 from helpers import spelled
+from shard_readers import tokenize
 from tabular import lines, packed, write_all
 
 
@@ -64,7 +65,7 @@ def test_the_split_of_an_archive_sets_its_counts_and_shards_apart(tmp_path):
     settings = {"inputs": tmp_path / "a.zip", "vocab_size": 258, "checkpoint": tmp_path / "c"}
     ray_bpe.train(dataset_split="train", output=tmp_path / "t", **settings)
     assert spelled(ray_bpe.train(dataset_split="test", **settings)) == [(b"c", b"d", 1)]
-    shards = {"inputs": tmp_path / "a.zip", "layout": "megatron", "output": tmp_path / "s"}
-    ray_bpe.tokenize(tmp_path / "t", dataset_split="train", **shards)
+    places = tmp_path / "t", tmp_path / "a.zip", tmp_path / "shards"
+    tokenize(*places, dataset_split="train")
     with pytest.raises(RayBpeError, match="--overwrite"):
-        ray_bpe.tokenize(tmp_path / "t", dataset_split="test", **shards)
+        tokenize(*places, dataset_split="test")

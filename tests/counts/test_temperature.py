@@ -40,7 +40,7 @@ def test_a_run_uses_it_and_knows_when_it_changes(tmp_path):
     with pytest.raises(ray_bpe.RayBpeError, match="overwrite"):
         ray_bpe.train(temperature=100, **settings)
     assert b"cd" in ray_bpe.train(temperature=100, overwrite=True, **settings).vocab
-    with pytest.raises(RayBpeError, match="needs two sources without a share"):
+    with pytest.raises(ray_bpe.RayBpeError, match="needs two sources without a share"):
         ray_bpe.train([tmp_path / "a.txt", tmp_path / "b.txt"], temperature=2, vocab_size=258)
-    with pytest.raises(RayBpeError, match=r"for the exponent 0\.3 give 3\.33"):
+    with pytest.raises(ray_bpe.RayBpeError, match=r"for the exponent 0\.3 give 3\.33"):
         ray_bpe.train(temperature=0.3, **settings)
