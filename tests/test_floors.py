@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 
 from helpers import ROOT, run_cli, tokenizer_files
 from stores import S3Proxy, s3_server
+from tabular import read
 
 
 def test_every_dependency_and_extra_has_a_floor():
@@ -29,6 +30,12 @@ def test_ray_trains_from_s3_to_s3_as_threads_do_on_disk(corpus, clean_files, tmp
         run_cli("train", "--config", file, "--vocab-size", 500, "--address", "local")
         fsspec.filesystem("s3", **store.options).get(f"{store.root}/out/", f"{tmp_path}/out/", True)
     assert tokenizer_files(tmp_path / "out") == clean_files
+
+
+def test_wet_is_read(tmp_path):
+    record = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 2\r\n\r\nab\r\n\r\n"
+    (tmp_path / "a.wet").write_bytes(record)
+    assert read(tmp_path / "a.wet", where="WARC-Type: conversion")[0] == ["ab"]
 
 
 def test_a_report_is_printed_and_written(corpus, clean_files, tmp_path):

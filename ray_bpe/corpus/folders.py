@@ -30,7 +30,7 @@ _SPLIT = re.compile(
     r"|(?P<validation>val(?:id(?:ation)?)?|dev))(?![a-z])",
     re.IGNORECASE,
 )
-_MINOR = 0.1  # of a source tree's bytes
+_MINOR = 0.1  # of a folder's bytes
 
 
 class Folder:
@@ -66,6 +66,8 @@ class Folder:
         plain = [f for f in files if f.format == "text" and f.size and not is_companion(f)]
         records = _size([file for file in files if file.format not in ("text", *ARCHIVES)])
         strays = plain if records > _size(plain) else []
+        if _size([file for file in strays if file.suffix == "txt"]) > _MINOR * records:
+            strays = [file for file in strays if file.suffix != "txt"]  # so much is no note
         if self._is_dataset and not self.is_tree:  # archives may hold the same kind of text
             strays = strays or list(filter(_is_code, plain))
         if strays:

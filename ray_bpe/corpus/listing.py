@@ -12,7 +12,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from ray_bpe.corpus.blocks import unpacked_start
-from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, named
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, kind_by_suffix, named
 from ray_bpe.corpus.folders import Folder, common_folder, is_companion, split_in
 from ray_bpe.corpus.partitions import partition_filter, partition_of
 from ray_bpe.corpus.sniffing import (
@@ -37,6 +37,7 @@ from ray_bpe.storage.requests import side_by_side
 from ray_bpe.storage.streams import Stream
 
 _MOST_SNIFFED = 32  # of a source's files
+_FEW = {"txt": 3, "jsonl": 3}  # of the files with a suffix that seldom misleads
 _NAMES_SHOWN = 4
 _BY_NAME = ReadOptions()
 _OPEN_QUOTE = re.compile(rb'[\t\n]"[^"\n]*\n')
@@ -61,11 +62,12 @@ def list_files(
     for url in urls:
         root = Location.of(url, options)
         found, seen = expand(root, MARKER)
-        paths = [path for path in found if path == root.path or not is_own(root.at(path), found)]
-        paths = paths or [path for path in found if is_shard_to_read(root.at(path), own_files)]
-        if not paths:
+        places = [Location(root.fs, path) for path in sorted(found)]
+        meant = [at for at in places if at.path == root.path or not is_own(at, found)]
+        meant = meant or [at for at in places if is_shard_to_read(at, own_files)]
+        if not meant:
             raise NoFilesError(f"no file matches {root}: check the path")
-        files = [_describe(root.at(path), found[path], reading) for path in sorted(paths)]
+        files = [_describe(at, found[at.path], reading) for at in meant]
         files = tables.live_files(files, root.at(common_folder(files)), seen)
         listings.append((root, [file for file in files if passes(file.location)]))
     identified = iter(_identified([file for _, files in listings for file in files], reading))
@@ -114,7 +116,7 @@ def _describe(location: Location, info: Info, reading: ReadOptions) -> File:
 
 def _identified(files: list[File], reading: ReadOptions) -> list[File]:
     """Sniff the largest files of each suffix in turn, and correct the formats of all."""
-    groups = defaultdict[object, list[int]](list)
+    groups = defaultdict[tuple[Any, ...], list[int]](list)
     for index in sorted(range(len(files)), key=lambda index: -files[index].size):
         file = files[index]
         may_be_pointer = file.size in POINTER_SIZES
@@ -122,7 +124,8 @@ def _identified(files: list[File], reading: ReadOptions) -> list[File]:
         if file.size and file.format != "media" and not is_plain_to_see:
             suffix = file.suffix if file.suffix.isalpha() else ""
             groups[suffix, file.compression, may_be_pointer, is_companion(file)].append(index)
-    in_turn = (i for i in chain.from_iterable(zip_longest(*groups.values())) if i is not None)
+    largest = (group[: _FEW.get(key[0], _MOST_SNIFFED)] for key, group in groups.items())
+    in_turn = (i for i in chain.from_iterable(zip_longest(*largest)) if i is not None)
     chosen, files = list(islice(in_turn, _MOST_SNIFFED)), files.copy()
     is_remote = any(not files[index].location.is_local for index in chosen)
     found = (side_by_side if is_remote else map)(lambda i: _sniff(files[i], reading), chosen)
@@ -205,11 +208,13 @@ def _revised(files: list[File], reading: ReadOptions) -> list[File]:
     as_tables, tested = reads_tables(files), canonical(reading.where) or {}
     revised, nonce = [], f" at {os.urandom(8).hex()}"
     for file in files:
-        then = named(file.location, 0, "", reading)
-        is_new = then.format in (*ARCHIVES, "wet", "foreign")
-        is_text = then.format in DELIMITED and not (as_tables or reading.format)
+        then = kind_by_suffix(file)
+        if reading.format or then != file.format:
+            then = named(file.location, 0, "", reading).format
+        is_new = then in (*ARCHIVES, "wet", "foreign")
+        is_text = then in DELIMITED and not (as_tables or reading.format)
         revision = file.revision + ("" if file.stamp else nonce)
-        if is_new or file.format != ("text" if is_text else then.format):
+        if is_new or file.format != ("text" if is_text else then):
             revision += f" as {file.format}" + " of one split" * file.is_one_split
         if file.is_optional and reading.on_invalid != "error":
             revision += " unless it is binary"

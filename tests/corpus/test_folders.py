@@ -84,6 +84,13 @@ def test_splits(name, tmp_path):
         assert read(tmp_path, dataset_split=split)[0] == [split]
 
 
+def test_prose_beside_data_is_meant_only_if_there_is_much(tmp_path):
+    write_all(tmp_path, {"a.jsonl": lines("a" * 500), "b.txt": "b" * 200})
+    assert len(read(tmp_path)[0]) == 2
+    with pytest.raises(RayBpeError, match=r"plain text among .*b\.txt"):
+        read(write_all(tmp_path, {"b.txt": "a note"}))
+
+
 def test_without_splits_all_is_for_training(tmp_path):
     folder = write_all(tmp_path / "a", {"blood-test.txt": "a", "contest.txt": "b", "x.txt": "c"})
     assert read(folder)[0] == read(folder, dataset_split="train")[0] == ["a", "b", "c"]
