@@ -4,8 +4,8 @@ An excerpt is measured in the text as it was read, like the `max_bytes` that it 
 measure the text that is counted: after normalising, and without special tokens.
 
 A new format needs a function like `read_text`, a row in `_READERS`, its suffixes in `files.py`,
-any signature in `sniffing.py`, and its name in `settings.inputs.Format`. A reader of lines builds on `blocks.py` and `records.py`, and
-a reader of Arrow data on `columns.py`.
+any signature in `sniffing.py`, and its name in `settings.inputs.Format`. A reader of lines builds
+on `blocks.py` and `records.py`, and a reader of Arrow data on `columns.py`.
 """
 
 import re
