@@ -1,6 +1,7 @@
 """Real servers on loopback for the submission tests: Ray nodes, S3, and a gate before S3."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -112,6 +113,9 @@ class RayCluster:
         return [int(pid) for pid in reply.split()[1:]]
 
 
+_SNIFFED = 3  # the files that the driver looks into before any worker reads
+
+
 class Gate(socketserver.ThreadingTCPServer):
     """Relays to an S3 server. While shut it holds the reads of late-*, and so a run, midway."""
 
@@ -121,13 +125,15 @@ class Gate(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.url, self.target = f"http://127.0.0.1:{self.server_address[1]}", urlsplit(endpoint)
         self.requests, self.held, self.opened = [], set(), threading.Event()
+        self._reads = itertools.count()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def admit(self, data):
         if request := re.match(rb"([A-Z]+) (/\S*) HTTP/", data):
             method, path = request[1].decode(), request[2].decode()
             self.requests.append((method, path))
-            if method == "GET" and "/late-" in path:
+            is_read = method == "GET" and re.search("/(early|late)-", path)
+            if is_read and next(self._reads) >= _SNIFFED and "/late-" in path:
                 self.held.add(path)
                 self.opened.wait()
 

@@ -13,7 +13,7 @@ from ray_bpe.bpe.rounds import Rounds
 from ray_bpe.bpe.supervisor import Layout
 from ray_bpe.counts import mix
 from ray_bpe.counts.sources import find_sources
-from ray_bpe.counts.store import Store, read_source
+from ray_bpe.counts.store import Store
 from ray_bpe.errors import ConfigError
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.limits import usable_cpus
@@ -118,7 +118,6 @@ class SuperwordStage(Stage):
         goal = replace(goal, spec=replace(goal.spec, sources=sources))
         # They lie apart, since they are counts of the same sources under another recipe.
         super().__init__(goal, (), first.store and Store(first.store.root / "superwords"), own_urls)
-        _check_unchanged(first, self)
         settings = first.goal.ordinary_size, goal.max_words
         self.fingerprint = fingerprint(first.fingerprint, self.fingerprint, settings)
         self.layout = Layout(SentenceShard)
@@ -155,14 +154,3 @@ def _check_rereadable(first: Stage) -> None:
                 "counts: give the paths that were counted too, or drop --counts"
             )
         readable.remove(counted.name)
-
-
-def _check_unchanged(first: Stage, second: Stage) -> None:
-    """Both stages must learn from the same version of the corpus."""
-    now = {corpus.record.name: corpus.record.files for corpus in second.corpora}
-    for counted, folder, _ in first.stored:
-        if folder and (old := read_source(folder)) and old.files != now.get(counted.name):
-            raise ConfigError(
-                f"the files of {counted.name!r} have changed since they were counted, and "
-                "superwords_after reads them again: count again, or drop --counts"
-            )

@@ -163,7 +163,8 @@ def test_what_is_not_supported_is_refused_before_any_work(
 
 
 def test_stored_counts_that_are_no_language_are_refused(settings, tmp_path):
-    ray_bpe.count(inputs=tmp_path / "en.txt", output=tmp_path / "counts")
+    (other := tmp_path / "other.txt").write_text("more")
+    ray_bpe.count(inputs=other, output=tmp_path / "counts")
     with pytest.raises(ConfigError, match="stored counts of 'default' are none"):
         ray_bpe.train(**settings, counts=tmp_path / "counts")
 
@@ -197,5 +198,5 @@ def test_superwords_refuse_counts_of_a_corpus_that_has_changed(tmp_path):
     settings = {"counts": tmp_path / "counts", "vocab_size": 300, "superwords_after": 280}
     assert ray_bpe.train(path, **settings).vocab_size == 300
     path.write_text(PARALLEL["en"])
-    with pytest.raises(ConfigError, match="changed since they were counted"):
+    with pytest.raises(ConfigError, match=r"no longer match its files .*corpus\.txt changed"):
         ray_bpe.train(path, **settings)

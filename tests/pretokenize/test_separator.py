@@ -209,7 +209,7 @@ def test_a_lookalike_is_told_from_the_token():
 
 def read(path, pretokenizer, size=10**9, excerpt=None):
     reader, words, totals, reading = Reader(pretokenizer), Counter(), Totals(), ReadOptions()
-    for segment in segments_of(list_files([str(path)], {}, None), reading, size):
+    for segment in segments_of(list_files([str(path)], {}), reading, size):
         for pretokens in reader.pretokens(
             Split((Segment(*segment[:3], excerpt),), reading), totals
         ):
