@@ -158,12 +158,15 @@ def _fingerprint(
 ) -> str:
     """What earlier releases lacked or did otherwise counts only where it can change the ids."""
     segments = [
-        (str(file.location), file.size, file.stamp, file.format, file.compression, start, end)
+        (*file.version, file.format, file.compression, start, end)
         for file, start, end, *_ in split.segments
     ]
     reading, model = dict(vars(split.reading)), rules.model
     separator, newer = reading.pop("separator"), []
-    is_plain = any(segment.file.format == "text" for segment in split.segments)
+    del reading["dataset_split"]
+    if split.reading.one_split:
+        newer.append(split.reading.one_split)
+    is_plain = any(segment.file.may_be_plain for segment in split.segments)
     if is_plain and (separator or rules.match_specials or END_OF_TEXT not in model.specials):
         newer.append(separator)
     if reading["on_invalid"] == ("replace" if model.unknown_id is None else "skip"):

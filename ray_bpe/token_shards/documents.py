@@ -6,6 +6,7 @@ text that continues an earlier document, and reads past its own end to finish it
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from ray_bpe import limits
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.reader import Reader, check_lengths
 from ray_bpe.corpus.splits import Segment
-from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
 from ray_bpe.kernels.arrow import int64_array
@@ -110,21 +111,30 @@ class DocumentEncoder:
 
     def runs(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Run]:
         """Yield the ids of all documents that are not empty. The last run leaves none open."""
-        is_plain = segment.file.format == "text"
-        checked = self._encoder(self._rules.match_specials or (is_plain and not reading.separator))
-        encoder = checked.marking
-        encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
-        reader = Reader(encoder.pretokenizer, self._record_limit)
+        of_records = self._rules.match_specials
+        of_text = of_records or (segment.file.may_be_plain and not reading.separator)
+        reader = Reader(self._encoder(of_text).marking.pretokenizer, self._record_limit)
         batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
-        read = self._plain_runs if is_plain else self._record_runs
-        for run in read(encoder, encode, batches, segment, totals):
-            totals.documents += len(run.ends)
-            yield run
+        for kind, own in itertools.groupby(batches(segment, totals=totals), type):
+            checked = self._encoder(of_text if kind is TextBatch else of_records)
+            encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
+            if kind is TextBatch:
+                runs = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
+            else:
+                runs = self._record_runs(checked.marking, encode, own, segment, totals)
+            for run in runs:
+                totals.documents += len(run.ends)
+                yield run
 
     def _record_runs(
-        self, encoder: Encoder, encode: Encode, batches: Batches, segment: Segment, totals: Totals
+        self,
+        encoder: Encoder,
+        encode: Encode,
+        own: Iterator[Batch],
+        segment: Segment,
+        totals: Totals,
     ) -> Iterator[Run]:
-        for batch in batches(segment, totals=totals):
+        for batch in own:
             pieces = _separated(encoder, batch, segment)
             ids, offsets = encode(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
@@ -134,11 +144,17 @@ class DocumentEncoder:
             yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
 
     def _plain_runs(
-        self, encoder: Encoder, encode: Encode, batches: Batches, segment: Segment, totals: Totals
+        self,
+        encoder: Encoder,
+        encode: Encode,
+        own: Iterator[Batch],
+        batches: Batches,
+        segment: Segment,
+        totals: Totals,
     ) -> Iterator[Run]:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
-        for batch in batches(segment, totals=totals):
+        for batch in own:
             texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
             if texts.continues and not is_open:
                 texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)

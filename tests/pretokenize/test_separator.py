@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment, Split, segments_of
 from ray_bpe.corpus.totals import Totals
@@ -209,7 +209,7 @@ def test_a_lookalike_is_told_from_the_token():
 
 def read(path, pretokenizer, size=10**9, excerpt=None):
     reader, words, totals, reading = Reader(pretokenizer), Counter(), Totals(), ReadOptions()
-    for segment in segments_of(list_files([str(path)], {}, None), reading, size):
+    for segment in segments_of(list_files([str(path)], {}), reading, size):
         for pretokens in reader.pretokens(
             Split((Segment(*segment[:3], excerpt),), reading), totals
         ):
