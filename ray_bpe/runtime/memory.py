@@ -1,12 +1,9 @@
 """How much memory a worker may use, with a limit from the user or without one."""
 
-import os
-from pathlib import Path
 from typing import NamedTuple
 
-from ray_bpe.limits import usable_cpus
+from ray_bpe.limits import usable_cpus, usable_memory
 
-_CGROUPS = Path("/sys/fs/cgroup")
 # The rest is for the coordinator, the driver, Ray's object store and the page cache.
 _FRACTION_FOR_WORKERS = 0.5
 _FRACTION_FOR_THE_COORDINATOR = 0.2
@@ -31,6 +28,10 @@ class Allowance(NamedTuple):
         """Parsing and counting a record take several times its size. A default refuses nothing."""
         return self.memory and max(self.memory // 10, _SMALLEST_RECORD_LIMIT)
 
+    def share(self, divisor: int, least: int, most: int) -> int:
+        """A limit on something that is held whole: a part of a given bound, and else `most`."""
+        return min(max(self.memory // divisor, least), most) if self.memory else most
+
     def cache_bytes(self) -> int:
         """For an encoder's cache."""
         return self.bytes_here() // 2
@@ -41,18 +42,3 @@ class Allowance(NamedTuple):
 
     def _default(self, fraction: float) -> int:
         return min(max(int(usable_memory() * fraction), _SMALLEST_DEFAULT), self.ceiling)
-
-
-def usable_memory() -> int:
-    """The machine's memory, or the least limit of the control groups that hold this process."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, group = line.split(":", 2)
-        if controller in ("", "memory"):  # version 2, or version 1
-            name = "memory.limit_in_bytes" if controller else "memory.max"
-            own = Path(group.lstrip("/"))
-            files = [_CGROUPS / controller / folder / name for folder in (own, *own.parents)]
-            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-            limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
