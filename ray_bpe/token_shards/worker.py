@@ -11,25 +11,26 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from ray_bpe.corpus.splits import SplitTask
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import RayBpeError, StorageError
-from ray_bpe.jit import Int64s
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.specs import LayoutName
 from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
+from ray_bpe.storage.spill_store import SpillStore
 from ray_bpe.storage.streams import Stream
 from ray_bpe.token_shards.documents import DocumentEncoder, Rules, Run
 from ray_bpe.token_shards.folder import Checksum, Receipt, TokenShard, read_receipt, write_receipt
-from ray_bpe.token_shards.layouts import LAYOUTS, Content
+from ray_bpe.token_shards.layouts import LAYOUTS, Content, Index, check_length
 
 _READ_BYTES = 1 << 20
+_INDEX_FRACTION = 1 / 8  # of the worker's memory
 
 
 class Draft:
@@ -91,22 +92,26 @@ class ShardWriter:
     """It stores each shard as soon as that is full. Close it, whatever happens."""
 
     def __init__(
-        self, folder: Leased, packing: Packing, split: str, source: str, scratch: str | None
+        self, folder: Leased, packing: Packing, split: str, source: str, allowance: Allowance
     ) -> None:
         self.shards: list[TokenShard] = []
         self.stored_files = 0  # those that were not there already
-        self._folder, self._packing, self._scratch = folder, packing, scratch
+        self._folder, self._packing, self._scratch = folder, packing, allowance.scratch
+        self._allowance = allowance
         self._split, self._source = split, source
         self._id_type = np.dtype(packing.id_type)
-        self._ids = Draft(folder, scratch)
+        self._ids = Draft(folder, self._scratch)
         self._tokens = 0  # in `_ids`, with those of a document that is still open
-        self._ends: list[Int64s] = []  # none is empty
-        self._kept: list[Any] = []
+        self._spill_store = SpillStore(int(allowance.bytes_here() * _INDEX_FRACTION), self._scratch)
+        self._index = Index(self._spill_store)  # of the documents that have ended
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run, origin: Location) -> None:
+        begun = self._tokens - self._index.tokens
+        longest = np.diff(run.ends, prepend=-begun, append=len(run.ids)).max()
+        check_length(longest, self._packing.layout, self._allowance, origin)
         while True:
-            room = self._packing.most_tokens - self._tokens
-            fitting = max(int(np.searchsorted(run.ends, room, "right")), int(not self._ends))
+            room, is_empty = self._packing.most_tokens - self._tokens, not self._index.documents
+            fitting = max(int(np.searchsorted(run.ends, room, "right")), int(is_empty))
             if fitting >= len(run.ends):
                 self._append(run)
                 return
@@ -118,17 +123,16 @@ class ShardWriter:
 
     def store_shard(self) -> None:
         """Store the documents that have ended, if any. An open one moves on to the next shard."""
-        if not self._ends:
+        if not (index := self._index).documents:
             return
-        offsets = np.concatenate([[0], *self._ends])
-        tokens, name = int(offsets[-1]), f"shard-{self._split}-{len(self.shards):05}"
+        tokens, name = index.tokens, f"shard-{self._split}-{len(self.shards):05}"
         files = {}
         with contextlib.closing(self._ids) as ids:
             self._ids = Draft(self._folder, self._scratch)
             ids.file.seek(size := tokens * self._id_type.itemsize)
             shutil.copyfileobj(ids.file, self._ids.file)
             ids.file.truncate(size)
-            content = Content(ids.file, offsets, self._kept, self._id_type, self._packing.tokenizer)
+            content = Content(ids.file, index, self._id_type, self._packing.tokenizer)
             for suffix, write in LAYOUTS[self._packing.layout].files.items():
                 if write is None:
                     files[name + suffix] = self._store(ids, name + suffix)
@@ -136,8 +140,8 @@ class ShardWriter:
                 with contextlib.closing(Draft(self._folder, self._scratch)) as draft:
                     write(content, draft.file)
                     files[name + suffix] = self._store(draft, name + suffix)
-        self.shards.append(TokenShard(name, self._source, len(offsets) - 1, tokens, files))
-        self._tokens, self._ends, self._kept = self._tokens - tokens, [], []
+        self.shards.append(TokenShard(name, self._source, index.documents, tokens, files))
+        self._tokens, self._index = self._tokens - tokens, Index(self._spill_store)
 
     def close(self) -> None:
         self._ids.close()
@@ -145,9 +149,7 @@ class ShardWriter:
     def _append(self, run: Run) -> None:
         self._ids.file.write(run.ids.astype(self._id_type.newbyteorder("<"), copy=False).data)
         if len(run.ends):
-            self._ends.append(self._tokens + run.ends)
-        if run.kept:
-            self._kept.append(run.kept)
+            self._index.add(self._tokens + run.ends, run.kept)
         self._tokens += len(run.ids)
 
     def _store(self, draft: Draft, name: str) -> Checksum:
@@ -174,7 +176,7 @@ class TokenizingWorker:
     def __init__(
         self, rules: Rules, packing: Packing, folder: Leased, allowance: Allowance
     ) -> None:
-        self._packing, self._folder, self._scratch = packing, folder, allowance.scratch
+        self._packing, self._folder, self._allowance = packing, folder, allowance
         self._encoder = DocumentEncoder(rules, allowance.cache_bytes(), allowance.record_limit)
 
     def make(self, task: Task) -> Outcome:
@@ -188,7 +190,7 @@ class TokenizingWorker:
         except RayBpeError:
             raise
         except OSError as error:
-            where = root if root.is_local else self._scratch or tempfile.gettempdir()
+            where = root if root.is_local else self._allowance.scratch or tempfile.gettempdir()
             raise StorageError(
                 f"cannot write a shard in {where} ({error.strerror or error}): make room there, "
                 "and run again to resume"
@@ -197,11 +199,11 @@ class TokenizingWorker:
         return outcome
 
     def _write(self, task: Task) -> Outcome:
-        writer = ShardWriter(self._folder, self._packing, task.name, task.source, self._scratch)
+        writer = ShardWriter(self._folder, self._packing, task.name, task.source, self._allowance)
         totals = Totals()
         with contextlib.closing(writer):
             for segment in task.split.segments:
                 for run in self._encoder.runs(segment, task.split.reading, totals):
-                    writer.add(run)
+                    writer.add(run, segment.file.location)
             writer.store_shard()
         return Outcome(Receipt(task.fingerprint, writer.shards, totals), writer.stored_files)
