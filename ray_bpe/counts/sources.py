@@ -27,6 +27,7 @@ from ray_bpe.errors import ConfigError, InputError, did_you_mean
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions, Source
@@ -119,7 +120,7 @@ def _stored_at(location: Location, spec: Spec, pretokenizer: Pretokenizer) -> li
     if info is None:
         raise InputError(f"there are no counts at {location}: check --counts")
     if info["type"] != "directory":
-        return [_table(location, stamp_of(info), spec.encoding, added_spellings(pretokenizer))]
+        return [_table(location, stamp_of(info), spec, added_spellings(pretokenizer))]
     index = read_index(location)
     if index is None:
         raise InputError(f"{location} holds no finished counts: run `ray-bpe count` to its end")
@@ -136,19 +137,21 @@ def _stored_at(location: Location, spec: Spec, pretokenizer: Pretokenizer) -> li
     return [Stored(source, location / source.folder) for source in index]
 
 
-def _table(location: Location, stamp: str, encoding: str, specials: list[bytes]) -> Stored:
+def _table(location: Location, stamp: str, spec: Spec, specials: list[bytes]) -> Stored:
     from ray_bpe.counts.tables import read_table
 
-    counts = read_table(location, encoding, stamp)
-    size = counts.weighted_bytes()
+    encoding, rows, text_bytes, size, left_out = spec.encoding, 0, 0, 0, 0
+    for counts in read_table(location, encoding, stamp, Allowance(spec.worker_memory).record_limit):
+        rows, text_bytes = rows + counts.strings.size, text_bytes + counts.strings.total_bytes
+        size, left_out = size + counts.weighted_bytes(), left_out + _bytes_of(specials, counts)
     counted = CountedSource(
         name=location.name.rpartition(".")[0],
         fingerprint=versioned.fingerprint(str(location), stamp, encoding, size),
         paths=[str(location)],
         settings={},
-        totals=Totals(bytes=size - _bytes_of(specials, counts)),
+        totals=Totals(bytes=size - left_out),
         folder="",
-        files=[CountFile(location.name, counts.strings.size, counts.strings.total_bytes)],
+        files=[CountFile(location.name, rows, text_bytes)],
     )
     return Stored(counted, location.parent, UsersTable(encoding, stamp))
 

@@ -283,5 +283,4 @@ def _rows_of(old: StoredFile) -> Iterable[Counts]:
         return read_counts(old.folder, old.file)
     from ray_bpe.counts.tables import read_table
 
-    table, step = read_table(old.folder / old.file.name, *old.table), 1 << 17
-    return (table.between(first, first + step) for first in range(0, table.strings.size, step))
+    return read_table(old.folder / old.file.name, *old.table)
