@@ -1,5 +1,6 @@
 """The commands that run no job: `encode`, `decode`, `convert`, `status` and `warm`."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,9 @@ from ray_bpe.cli.flags import flags, flags_of, recipe_options_of, storage_flag
 from ray_bpe.errors import StorageError
 from ray_bpe.formats.table import FORMATS, WRITABLE
 from ray_bpe.logs import one_line, plural
+from ray_bpe.settings.config import make_config
+from ray_bpe.settings.fields import settings_of
+from ray_bpe.settings.running import RunOptions
 from ray_bpe.settings.vocabulary import RecipeOptions
 
 if TYPE_CHECKING:
@@ -32,11 +36,16 @@ _ARGUMENTS = [
 @flags(*_ARGUMENTS)
 @click.option("--specials-as-text", is_flag=True, help="Treat special tokens as plain text.")
 @click.option("--add-special-tokens", is_flag=True, help="Apply the template, such as a BOS token.")
-def encode(specials_as_text: bool, add_special_tokens: bool, **arguments: Any) -> None:
+@flags(*flags_of(RunOptions, without=settings_of(RunOptions).keys() - {"worker_memory"}))
+def encode(
+    specials_as_text: bool, add_special_tokens: bool, worker_memory: str | None, **arguments: Any
+) -> None:
     """Print the ids of FILE, or of standard input, separated by spaces."""
+    from ray_bpe.runtime.memory import Allowance
     from ray_bpe.tokenizer.streaming import encoded
 
-    _print(encoded(*_open(**arguments), specials_as_text, add_special_tokens))
+    bound = make_config(worker_memory=worker_memory).as_group(RunOptions).worker_memory
+    _print(encoded(*_open(**arguments), specials_as_text, add_special_tokens, Allowance(bound)))
 
 
 @click.command()
@@ -148,7 +157,7 @@ def _file_reads(location: "Location") -> Iterator[bytes]:
             stream.expect([range(info["size"])])
             yield from _reads(stream)
     else:
-        yield location.read()  # what has no known size can be read only whole
+        yield from _reads(io.BytesIO(location.read()))  # with no known size, it comes whole
 
 
 def _reads(file: IO[bytes]) -> Iterator[bytes]:

@@ -9,15 +9,39 @@ from itertools import chain
 
 import numpy as np
 
+from ray_bpe import limits
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Int32s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.runtime.memory import Allowance
+from ray_bpe.storage.spill_store import SpillStore
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _LONGEST_ID = 18  # in digits
+_DECODED_BYTES = 16 << 20  # at a time
+_HELD_ID_BYTES = 16 << 20
+# Merging a pretoken takes about 30 times its size. The least limit is more than an ordinary block.
+_PRETOKENS_A_BOUND, _LEAST_PRETOKEN_LIMIT = 100, 4 << 20
+_UNBOUNDED = Allowance(None)
+
+
+def check_pretokens(
+    texts: Strings, pretokenizer: Pretokenizer, allowance: Allowance, source: object
+) -> None:
+    """Refuse one that is too long to encode. Only a text past the limit is scanned for it."""
+    limit = allowance.share(_PRETOKENS_A_BOUND, _LEAST_PRETOKEN_LIMIT, limits.MAX_PRETOKEN_BYTES)
+    if texts.total_bytes <= limit or texts.lengths().max() <= limit:
+        return
+    if (longest := pretokenizer.pretokenize(texts).lengths().max(initial=0)) > limit:
+        more = ", or raise --worker-memory" * (limit < limits.MAX_PRETOKEN_BYTES)
+        raise InputError(
+            f"{source} has a pretoken of {longest:,} bytes, over the limit of "
+            f"{limit / 2**20:.3g} MiB: break it into lines or documents{more}"
+        )
 
 
 def texts_of(reads: Iterable[bytes], source: object) -> Iterator[str]:
@@ -35,13 +59,17 @@ def texts_of(reads: Iterable[bytes], source: object) -> Iterator[str]:
 
 
 def encoded(
-    model: Model, texts: Iterable[str], specials_as_text: bool, add_special_tokens: bool
+    model: Model,
+    texts: Iterable[str],
+    specials_as_text: bool,
+    add_special_tokens: bool,
+    allowance: Allowance = _UNBOUNDED,
 ) -> Iterator[bytes]:
     """Yield one line: the ids that `Tokenizer.encode` gives for the texts joined."""
-    encoder = Encoder(model, match_specials=not specials_as_text)
+    encoder = Encoder(model, not specials_as_text, cache_bytes=allowance.cache_bytes())
     numbers = Strings.of(b" %d" % i for i in range(len(model.tokens)))
-    blocks = _from_cut_to_cut(map(str.encode, texts), TextCuts(encoder.pretokenizer))
-    runs: Iterable[Int32s] = (encoder.encode(Strings.of([block])) for block in blocks)
+    blocks = _from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
+    runs: Iterable[Int32s] = map(encoder.encode, blocks)
     if add_special_tokens:
         runs = _in_template(model, runs)
     is_first = True
@@ -53,27 +81,48 @@ def encoded(
 
 def decoded(model: Model, texts: Iterable[str]) -> Iterator[bytes]:
     """Yield the text of the ids in UTF-8, as `Tokenizer.decode` gives it."""
-    runs = map(Tokenizer(model).decode_bytes, _ids_of(texts))
+    step = _DECODED_BYTES // max(map(len, model.tokens)) + 1
+    parts = (ids[i : i + step] for ids in _ids_of(texts) for i in range(0, len(ids), step))
+    runs = map(Tokenizer(model).decode_bytes, parts)
     return map(str.encode, codecs.iterdecode(runs, "utf-8", "replace"))
 
 
 def _in_template(model: Model, runs: Iterable[Int32s]) -> Iterator[Int32s]:
     slots = model.template_ids()
+    store, kept = SpillStore(_HELD_ID_BYTES), []
     if slots.count(None) > 1:
-        runs = list(runs)
+        kept = [store.keep([ids.copy()]) for ids in runs]
     for slot in slots:
-        yield from runs if slot is None else [np.array([slot], np.int32)]
+        if slot is None:
+            yield from (ids.load()[0] for ids in kept) if kept else runs
+        else:
+            yield np.array([slot], np.int32)
 
 
-def _from_cut_to_cut(reads: Iterable[bytes], cuts: TextCuts) -> Iterator[bytes]:
-    held = bytearray()
+def _from_cut_to_cut(
+    reads: Iterable[bytes], pretokenizer: Pretokenizer, allowance: Allowance
+) -> Iterator[Strings]:
+    def checked(data: bytearray) -> Strings:
+        block = Strings(np.frombuffer(data, np.uint8), np.array([0, len(data)]))
+        check_pretokens(block, pretokenizer, allowance, "the text")
+        return block
+
+    cuts, held = TextCuts(pretokenizer), bytearray()
+    limit = min(allowance.record_limit or limits.MAX_RECORD_BYTES, limits.MAX_RECORD_BYTES)
     for data in reads:
+        if len(held) - cuts.margin > limit:
+            more = ", or raise --worker-memory" * (limit < limits.MAX_RECORD_BYTES)
+            raise InputError(
+                f"the text cannot be cut for more than the limit of {limit / 2**20:.3g} MiB: "
+                f"{cuts.remedy}{more}"
+            )
         searched = max(0, len(held) - cuts.margin)
         held += data
         if cut := last_cut(held, searched, cuts.find, cuts.margin):
-            yield bytes(held[:cut])
-            del held[:cut]
-    yield bytes(held)
+            block, held = held, held[cut:]
+            del block[cut:]
+            yield checked(block)
+    yield checked(held)
 
 
 def _ids_of(texts: Iterable[str]) -> Iterator[list[int]]:
