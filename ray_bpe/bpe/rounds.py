@@ -75,7 +75,7 @@ class Rounds:
             self._known[key] = Known(known, turns)
             if file:
                 _write_merges(file, self._known[key])
-        self._progress.update(len(request.spellings) + len(known) - len(so_far))
+        self._progress.update(request.spellings.size + len(known) - len(so_far))
         return known[len(so_far) :]
 
     def turns(self) -> Int64s:

@@ -195,7 +195,7 @@ class BpeTrainer:
         return self._learner.tokens if self._learner else self._base.tokens
 
     @property
-    def _new_merges(self) -> list[Merge]:
+    def _new_merges(self) -> Sequence[Merge]:
         return self._learner.merges if self._learner else []
 
     def _model(self) -> Model:

@@ -4,11 +4,12 @@
 usually started from the mean of those. `id_map.json` links a pruned tokenizer's ids to the old.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import msgspec
 
+from ray_bpe.formats.export import batches, joined
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.storage import versioned
@@ -25,19 +26,23 @@ def render_new_tokens(old: Model, model: Model) -> bytes:
     """
     from ray_bpe.tokenizer.encoder import Encoder  # whose kernels a plain run need not compile
 
-    new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]
     apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
-    texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]
-    old_ids: dict[int, list[int]] = {}
-    for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
-        ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
-        spans = zip(chosen, pairwise(offsets), strict=True)
-        old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
-    names = {i: model.tokens[i].decode() if i in apart else spell(model.tokens[i]) for i in new}
-    rows = (msgspec.json.encode({"id": i, "token": names[i], "old_ids": old_ids[i]}) for i in new)
+
+    def rows(new: list[int]) -> Iterator[bytes]:
+        texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]
+        old_ids: dict[int, list[int]] = {}
+        for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
+            ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
+            spans = zip(chosen, pairwise(offsets), strict=True)
+            old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
+        for i in new:
+            name = model.tokens[i].decode() if i in apart else spell(model.tokens[i])
+            yield msgspec.json.encode({"id": i, "token": name, "old_ids": old_ids[i]})
+
+    new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]
+    listed = (b",\n  " * (some[0] > new[0]) + b",\n  ".join(rows(some)) for some in batches(new))
     opening = versioned.dump("new_tokens", VERSION, {"old_vocab_size": len(old.tokens)})
-    opening, listed = opening.removesuffix(b"\n}\n"), b",\n  ".join(rows)
-    return b'%b,\n "tokens": [\n  %b\n ]\n}\n' % (opening, listed)
+    return joined([opening.removesuffix(b"\n}\n"), b',\n "tokens": [\n  '], listed, [b"\n ]\n}\n"])
 
 
 def render_id_map(old_ids: Sequence[int], old_vocab_size: int) -> bytes:

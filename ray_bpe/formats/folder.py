@@ -6,8 +6,9 @@ between runs, which so stays out of the tokenizer's own files.
 
 import datetime
 import hashlib
+from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -70,13 +71,13 @@ class TokenizerFolder(TokenizerFiles):
 
     def publish(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
         """`about` names the inputs and may quote them, so a repository does not get it."""
-        digests = {name: digest(data) for name, data in files.items()}
+        digests = {name: digest(files[name]) for name in files}
         record = {"fingerprint": self._fingerprint, "complete": True, "files": digests}
         record |= {} if self.folder.is_repository else about
         whole = versioned.dump("run", VERSION, record)
         claim = versioned.dump("run", VERSION, RunRecord(self._fingerprint, complete=False))
         with self.held() as folder:
-            self.commit(folder, {**files, RUN_FILE: whole}, claim=claim)
+            self.commit(folder, ChainMap({RUN_FILE: whole}, cast(Any, files)), claim=claim)
 
 
 def read_run(folder: Location) -> RunRecord | None:

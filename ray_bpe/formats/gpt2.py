@@ -1,18 +1,22 @@
 """GPT-2's `vocab.json` and `merges.txt`, which hold no pattern and mark no token as special."""
 
-from operator import countOf
-
 import msgspec
 import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.dialects import check_matches_everything
-from ray_bpe.formats.export import Export
+from ray_bpe.formats.export import Export, joined
 from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import is_two_tokens, spell, spelled_merges, spelled_tokens, unspell
+from ray_bpe.formats.vocabulary import (
+    is_two_tokens,
+    spell,
+    spelled_merges,
+    spelled_tokens,
+    unspell,
+)
 from ray_bpe.tokenizer.model import Model
 
 VOCAB_NAME, MERGES_NAME = FORMATS["gpt2"].files
@@ -20,18 +24,18 @@ _HEADER = "#version"
 
 
 def render(export: Export) -> dict[str, bytes]:
-    lines = "\n".join([f"{_HEADER}: 0.2", *map(" ".join, export.pairs), ""])
+    lines = joined([f"{_HEADER}: 0.2\n".encode()], export.merge_lines())
     check_matches_everything(export.model.pattern)
     if export.model.whole_words:
         raise FormatError(
             "the model takes whole words before merging, which this format cannot say"
         )
-    longer_tokens = len(export.ordinary) - countOf(map(len, export.ordinary), 1)
+    longer_tokens = np.count_nonzero(export.lengths > 1)
     if longer_tokens > np.count_nonzero(np.bincount(export.byte_merges[:, 2])):
         raise FormatError("a token comes from no merge, which in this format makes it special")
-    if f"\n{_HEADER}" in lines:
+    if f"\n{_HEADER}".encode() in lines:
         raise FormatError(f"a merge begins with {_HEADER!r}, and readers would skip it as a header")
-    return {VOCAB_NAME: msgspec.json.encode(export.vocabulary) + b"\n", MERGES_NAME: lines.encode()}
+    return {VOCAB_NAME: joined(export.vocabulary, [b"\n"]), MERGES_NAME: lines}
 
 
 def read(found: Found, given: Given) -> Model:

@@ -4,21 +4,25 @@ Both reading and writing refuse whatever would make the library's ids differ fro
 """
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from operator import countOf
 
 import msgspec
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats import huggingface_config, huggingface_stages
 from ray_bpe.formats.added_tokens import Entry, with_entries
-from ray_bpe.formats.export import Export, pairs_of
+from ray_bpe.formats.export import Export, batches, joined, with_commas
 from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
-from ray_bpe.formats.vocabulary import spelled_merges, spelled_tokens, unspell
+from ray_bpe.formats.vocabulary import spell_all, spelled_merges, spelled_tokens, unspell
 from ray_bpe.logs import log
 from ray_bpe.tokenizer.model import Model, text_of
+from ray_bpe.tokenizer.words import Merges
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # a byte, in a vocabulary of characters
@@ -57,7 +61,12 @@ class _Document(msgspec.Struct):
 
 def render(export: Export) -> dict[str, bytes]:
     model, normalize = export.model, export.model.recipe.normalize
-    stages = _over_bytes(export) if export.starts_from_bytes else _over_characters(export)
+    if export.starts_from_bytes:
+        stages, vocabulary = _over_bytes(export), export.vocabulary
+        pairs = map(_pairs_in, export.merge_lines())
+    else:
+        stages, vocabulary = _over_characters(export), export.vocabulary_of(_as_characters)
+        pairs = map(partial(_character_pairs, model), batches(export.merges))
     tokenizer = {
         "version": "1.0",
         "truncation": None,
@@ -67,8 +76,11 @@ def render(export: Export) -> dict[str, bytes]:
         "post_processor": huggingface_stages.post_processor_of(model),
         **stages,
     }
+    # These are the last keys of the last key. Special tokens are in the vocabulary too: the
+    # library renumbers added tokens that are not.
+    opening = [msgspec.json.encode(tokenizer)[:-2], b',"vocab":', *vocabulary, b',"merges":[']
     return {
-        TOKENIZER_NAME: msgspec.json.encode(tokenizer) + b"\n",
+        TOKENIZER_NAME: joined(opening, with_commas(pairs), [b"]}}\n"]),
         CONFIG_NAME: huggingface_config.render(model, entries),
     }
 
@@ -88,7 +100,7 @@ def _one_name_each(export: Export) -> list[Entry]:
 def _over_bytes(export: Export) -> Json:
     byte_level = huggingface_stages.byte_level_of(export.model.recipe)
     pre_tokenizer = pre_tokenizer_of(export.model.recipe, byte_level)
-    model = _bpe(export, export.vocabulary, export.pairs, byte_fallback=False)
+    model = _bpe(export.model, byte_fallback=False)
     _check_tokens_that_spell_bytes(export)
     return {"pre_tokenizer": pre_tokenizer, "decoder": byte_level, "model": model}
 
@@ -99,32 +111,41 @@ def _over_characters(export: Export) -> Json:
         raise FormatError(
             "byte fallback merged parts of characters, and Hugging Face decodes only single bytes"
         )
-    texts = list(map(text_of, export.model.tokens))
-    if lookalike := next(filter(_BYTE_TOKEN.fullmatch, filter(None, texts)), None):
+    tokens = export.model.tokens
+    texts = (text_of(token) or "" for token in tokens if token.startswith(b"<0x"))
+    if lookalike := next(filter(_BYTE_TOKEN.fullmatch, texts), None):
         raise FormatError(f"Hugging Face would take the token {lookalike!r} for a byte")
-    if export.model.whole_words or texts.count(None) > 128:
+    if export.model.whole_words or countOf(map(text_of, tokens), None) > 128:
         raise FormatError(
             "Hugging Face cannot hold whole words or parts of characters with this unit"
         )
-    spellings = [
-        f"<0x{token[0]:02X}>" if text is None else text
-        for token, text in zip(export.model.tokens, texts, strict=True)
-    ]
-    vocabulary, pairs = export.vocabulary_of(spellings), pairs_of(export.merges, spellings)
     return {
         "pre_tokenizer": pre_tokenizer_of(export.model.recipe, None),
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-        "model": _bpe(export, vocabulary, pairs, byte_fallback=True),
+        "model": _bpe(export.model, byte_fallback=True),
     }
 
 
-def _bpe(
-    export: Export, vocabulary: dict[str, int], pairs: list[tuple[str, str]], *, byte_fallback: bool
-) -> Json:
+def _pairs_in(lines: bytes) -> bytes:
+    """Make lines of `merges.txt` into JSON's `["a","b"],["ab","c"]`."""
+    escaped = lines[:-1].replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+    return b'["%b"]' % escaped.replace(b" ", b'","').replace(b"\n", b'"],["')
+
+
+def _character_pairs(model: Model, merges: Merges) -> bytes:
+    sides = (_as_characters([model.tokens[i] for i in ids]) for ids in merges[:, :2].T.tolist())
+    return msgspec.json.encode(list(zip(*sides, strict=True)))[1:-1]
+
+
+def _as_characters(tokens: Sequence[bytes]) -> list[str]:
+    return [f"<0x{t[0]:02X}>" if (text := text_of(t)) is None else text for t in tokens]
+
+
+def _bpe(model: Model, *, byte_fallback: bool) -> Json:
     unknown = None
-    if export.model.unknown_id is not None:
-        unknown = {i: name for name, i in vocabulary.items()}.get(export.model.unknown_id)
-    # Special tokens are in the vocabulary too: the library renumbers added tokens that are not.
+    if model.unknown_id is not None and (token := model.tokens[model.unknown_id]):
+        is_named = model.unknown_id in model.named.values()
+        (unknown,) = _as_characters([token]) if is_named or byte_fallback else spell_all([token])
     return {
         "type": "BPE",
         "dropout": None,
@@ -133,9 +154,7 @@ def _bpe(
         "end_of_word_suffix": None,
         "fuse_unk": False,
         "byte_fallback": byte_fallback,
-        "ignore_merges": export.model.whole_words,
-        "vocab": vocabulary,
-        "merges": pairs,
+        "ignore_merges": model.whole_words,
     }
 
 

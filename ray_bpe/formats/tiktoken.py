@@ -15,12 +15,12 @@ import numpy as np
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.added_tokens import Entry, with_entries
 from ray_bpe.formats.dialects import check_for_tiktoken
-from ray_bpe.formats.export import Export
+from ray_bpe.formats.export import Export, batches, joined
 from ray_bpe.formats.found import Found, Given
 from ray_bpe.formats.huggingface_config import stated_entries, with_conventions
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import check_has_every_byte, tokens_by_id
-from ray_bpe.kernels.strings import Strings
+from ray_bpe.jit import Int64s
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.merge_table import MergeTable
 from ray_bpe.tokenizer.model import Merge, Model
@@ -37,8 +37,13 @@ def render(export: Export) -> dict[str, bytes]:
             raise FormatError(
                 f"the special token {long!r} begins with {short!r}, and tiktoken may match either"
             )
-    template = b"".join(map(binascii.b2a_base64, export.ordinary)).replace(b"\n", b" %d\n")
-    return {FILE_NAME: template % tuple(export.ordinary.values())}
+
+    def lines(some: Int64s) -> bytes:
+        ids = some.tolist()
+        template = b"".join(map(binascii.b2a_base64, map(export.model.tokens.__getitem__, ids)))
+        return template.replace(b"\n", b" %d\n") % tuple(ids)
+
+    return {FILE_NAME: joined(map(lines, batches(np.flatnonzero(export.lengths))))}
 
 
 def read(found: Found, given: Given) -> Model:
@@ -74,18 +79,19 @@ def model_of_ranks(ranks: Collection[tuple[bytes, int]], recipe: Recipe) -> Mode
 
 
 def _check_merges(export: Export) -> None:
-    merges, ordinary = export.byte_merges, export.ordinary
+    merges = export.byte_merges
     if (np.diff(merges[:, 2]) < 0).any():
         raise FormatError("the merges are not in the order of their ids, which tiktoken follows")
-    tokens = list(ordinary)
-    alone = MergeTable(merges).apply(Alphabet.of(ordinary, {}).spell(Strings.of(tokens)))
-    sizes = np.diff(alone.offsets)
-    # tiktoken would join two parts anywhere, and take more than two as a whole word.
-    wrong = np.flatnonzero(sizes == 2 if export.model.whole_words else sizes > 1)
-    if len(wrong):
-        raise FormatError(
-            f"the merges do not make {tokens[wrong[0]]!r} one token, and tiktoken would"
-        )
+    table, alphabet = MergeTable(merges), Alphabet.of(export.byte_ids, {})
+    for tokens in map(export.tokens.take, batches(np.flatnonzero(export.lengths).astype(np.int32))):
+        sizes = np.diff(table.apply(alphabet.spell(tokens)).offsets)
+        # tiktoken would join two parts anywhere, and take more than two as a whole word.
+        wrong = np.flatnonzero(sizes == 2 if export.model.whole_words else sizes > 1)
+        if len(wrong):
+            raise FormatError(
+                f"the merges do not make {tokens.to_list()[wrong[0]]!r} one token, and tiktoken "
+                "would"
+            )
 
 
 def _entry(line: str, number: int) -> tuple[bytes, int]:

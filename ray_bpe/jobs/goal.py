@@ -1,6 +1,8 @@
 """The goal of a training run: what to start from, what to learn and what to publish."""
 
 import functools
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -144,12 +146,12 @@ class Goal:
         used = {*model.tokens, *map(str.encode, model.named)}
         return model.with_specials(islice(spare_names(used), lacking))
 
-    def render(self, model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
+    def render(self, model: Model) -> tuple[Mapping[str, bytes], dict[str, str]]:
         """Return the content of each file to publish, and the reason for each that is left out."""
-        files, reasons = render_folder(model)
+        files, reasons = render_folder(model, self.spec.scratch)
         if self.start.old:
             new_tokens = embedding_maps.render_new_tokens(self.start.old, model)
-            files = {embedding_maps.NEW_TOKENS_FILE: new_tokens, **files}
+            files = ChainMap(files, {embedding_maps.NEW_TOKENS_FILE: new_tokens})
         return files, reasons
 
     def _explain_shortfall(self, reached: int, size: int) -> None:
@@ -209,7 +211,7 @@ def _identity(model: Model) -> object:
     recipe, apart = model.recipe, model.ids_apart()
     fields = {
         "tokens": model.tokens,
-        "merges": model.merges,
+        "merges": tuple(model.merges),
         "specials": {text: i for text, i in model.named.items() if i in apart},
         "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe,
         "unit": model.unit,

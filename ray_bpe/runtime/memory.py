@@ -1,5 +1,7 @@
 """How much memory a worker may use, with a limit from the user or without one."""
 
+import ctypes
+import gc
 from typing import NamedTuple
 
 from ray_bpe.limits import usable_cpus, usable_memory
@@ -9,6 +11,9 @@ _FRACTION_FOR_WORKERS = 0.5
 _FRACTION_FOR_THE_COORDINATOR = 0.2
 _SMALLEST_DEFAULT = 64 << 20
 _SMALLEST_RECORD_LIMIT = 4 << 20
+LARGE_VOCABULARY = 250_000  # past so many tokens, memory is worth some time
+_LARGEST_KEPT_ARRAY = 4 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in <malloc.h>
 
 
 class Allowance(NamedTuple):
@@ -42,3 +47,19 @@ class Allowance(NamedTuple):
 
     def _default(self, fraction: float) -> int:
         return min(max(int(usable_memory() * fraction), _SMALLEST_DEFAULT), self.ceiling)
+
+
+def release_unused_memory(vocab_size: int, is_growing: bool = False) -> None:
+    """For a large vocabulary, give what has been freed back to the system.
+
+    glibc keeps freed arrays of up to 32 MiB for reuse, in each thread. While a vocabulary grows,
+    each array is a little larger than the last, so then it is told to keep no more of them.
+    """
+    if vocab_size <= LARGE_VOCABULARY:
+        return
+    gc.collect()  # workers that have ended may have been threads of this process
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        if is_growing:
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_ARRAY)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_ARRAY)
+        libc.malloc_trim(0)

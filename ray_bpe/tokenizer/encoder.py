@@ -12,7 +12,7 @@ it does not own, and only `tolist` counts references. The objects outlive that v
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from itertools import chain, count, pairwise
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from ray_bpe.pretokenize.stages import SPARE_OFFSETS
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger, Text
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.packed import as_rows
 from ray_bpe.tokenizer.words import Alphabet, Words
 
 SHORT_CHARACTERS = 1 << 16
@@ -107,8 +108,7 @@ class Encoder:
         self.pretokenizer = Pretokenizer(model.recipe, tokens)
         self._token_ids = np.array([named[token.content] for token in tokens], np.int32)
         alphabet = Alphabet.of(ordinary, model.characters())
-        merges = np.fromiter(chain.from_iterable(model.merges), np.int64).reshape(-1, 4)
-        self._merger = Merger.of(alphabet, merges, model.unknown_id)
+        self._merger = Merger.of(alphabet, as_rows(model.merges), model.unknown_id)
         self._unknown_id = model.unknown_id
         self._warns = warns and len(self._merger.lost) > 0
         self._reported = self._merger.lost.tobytes()  # no warning names a byte twice

@@ -5,7 +5,7 @@ text. They are for the libraries that build a language model's input from the id
 """
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -76,7 +76,7 @@ class Model:
     """A merge's rank is its index, and says nothing of its result's id."""
 
     tokens: tuple[bytes, ...]  # by id, special tokens included; b"" marks an id that is not in use
-    merges: tuple[Merge, ...]
+    merges: Sequence[Merge]  # a tuple, or `PackedMerges`
     specials: Mapping[str, int]  # several may share an id, which decodes as `tokens` has it
     recipe: Recipe
     unit: Unit = "byte"

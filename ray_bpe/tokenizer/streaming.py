@@ -19,13 +19,14 @@ from ray_bpe.runtime.memory import Allowance
 from ray_bpe.storage.spill_store import SpillStore
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.packed import packed
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _LONGEST_ID = 18  # in digits
-_DECODED_BYTES = 16 << 20  # at a time
+_DECODED_BYTES = 4 << 20  # at a time
 _HELD_ID_BYTES = 16 << 20
 # Merging a pretoken takes about 30 times its size. The least limit is more than an ordinary block.
-_PRETOKENS_A_BOUND, _LEAST_PRETOKEN_LIMIT = 100, 4 << 20
+_PRETOKENS_A_BOUND, _LEAST_PRETOKEN_LIMIT = 100, 6 << 20
 _UNBOUNDED = Allowance(None)
 
 
@@ -67,7 +68,7 @@ def encoded(
 ) -> Iterator[bytes]:
     """Yield one line: the ids that `Tokenizer.encode` gives for the texts joined."""
     encoder = Encoder(model, not specials_as_text, cache_bytes=allowance.cache_bytes())
-    numbers = Strings.of(b" %d" % i for i in range(len(model.tokens)))
+    numbers = packed([b" %d" % i for i in range(len(model.tokens))])
     blocks = _from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
     runs: Iterable[Int32s] = map(encoder.encode, blocks)
     if add_special_tokens:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import ray_bpe
-from ray_bpe import RayBpeError
+from ray_bpe import RayBpeError, limits
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.supervisor import assign
@@ -169,7 +169,7 @@ def test_a_full_scratch_disk_is_named_and_loses_no_counts(
 
 @pytest.mark.skipif(not psutil.LINUX, reason="control groups are Linux's")
 def test_the_default_limit_follows_the_container(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     assert memory.usable_memory() == psutil.virtual_memory().total
     (tmp_path / "memory").mkdir()
     for name in ("memory.max", "memory/memory.limit_in_bytes"):

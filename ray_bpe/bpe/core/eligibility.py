@@ -35,18 +35,16 @@ class SpellingHashes(NamedTuple):
     existing: MutInt64s  # the slots of a `PairTable` whose keys are the existing tokens' values
 
 
-def spelling_hashes(
-    spellings: Sequence[bytes], more: int, existing: Collection[bytes]
-) -> SpellingHashes:
+def spelling_hashes(spellings: Strings, more: int, existing: Collection[bytes]) -> SpellingHashes:
     """Leave room for `more` symbols."""
-    keys = np.unique(_hashes(list(existing), 0)[0])
+    keys = np.unique(_hashes(Strings.of(existing), 0)[0])
     table = PairTable.of(keys, np.ones(len(keys), np.int64))
     return SpellingHashes(*_hashes(spellings, more), table.slots)
 
 
-def _hashes(strings: Sequence[bytes], more: int) -> tuple[MutInt64s, MutInt64s]:
-    values, shifts = np.zeros((2, len(strings) + more), np.int64)
-    _hash_all(*Strings.of(strings), values, shifts)
+def _hashes(strings: Strings, more: int) -> tuple[MutInt64s, MutInt64s]:
+    values, shifts = np.zeros((2, strings.size + more), np.int64)
+    _hash_all(*strings, values, shifts)
     return values, shifts
 
 

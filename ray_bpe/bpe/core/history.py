@@ -14,6 +14,7 @@ from ray_bpe.bpe.core.bounds import CoordinatorBounds
 from ray_bpe.bpe.core.eligibility import WordLimit
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.pair_table import split_keys
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.vocabulary import TieBreak
 from ray_bpe.tokenizer.words import Alphabet, Merges
 
@@ -92,7 +93,7 @@ class Request:
 
     history: History
     rules: Rules
-    spellings: list[bytes]  # by symbol
+    spellings: Strings  # by symbol
     wanted: int  # the most merges to learn
     turns: Int64s = field(default_factory=NO_TURNS.copy)  # with parity: whose each step was
 

@@ -45,19 +45,25 @@ def run_to_the_end(
     request: Request,
 ) -> Learned:
     """Call a kernel like `sequential.learn`, and clear each obstacle that it stops at."""
-    merges = np.empty((len(window.lengths) - len(request.spellings), 4), np.int64)
-    spellings, passed_over = list(request.spellings), []
-    first_symbol = len(spellings)
+    first_symbol, (data, offsets) = request.spellings.size, request.spellings
+    merges = np.empty((len(window.lengths) - first_symbol, 4), np.int64)
+    learned, passed_over = list[bytes](), []
+
+    def spelled(symbol: int) -> bytes:
+        if symbol >= first_symbol:
+            return learned[symbol - first_symbol]
+        return data[offsets[symbol] : offsets[symbol + 1]].tobytes()
+
     while stop := learn(window, heap, fresh, first_symbol, merges.ravel()):
         fresh = 0
         if stop == sequential.NEEDS_SPELLING_ROOM:
             used = len(heap.spellings)
             heap = heap._replace(spellings=with_room(heap.spellings, used, used + 4096))
         elif stop == sequential.MAY_BE_DUPLICATE:
-            for left, right, _, _ in merges[len(spellings) - first_symbol : window.used[MERGES]]:
-                spellings.append(spellings[left] + spellings[right])
+            for left, right in merges[len(learned) : window.used[MERGES], :2].tolist():
+                learned.append(spelled(left) + spelled(right))
             suspect = window.pairs[window.used[SUSPECT]]
-            token = spellings[suspect["left"]] + spellings[suspect["right"]]
+            token = spelled(suspect["left"]) + spelled(suspect["right"])
             if token in request.rules.existing_tokens:
                 suspect["total"] = 0  # and it can only fall
                 passed_over.append(pair_keys(suspect["left"], suspect["right"]))
@@ -105,7 +111,7 @@ def _allocate(
 ) -> tuple[Window, Heap]:
     # Each merged occurrence removes a node and makes two pairs at most. Untouched pages are free.
     most_pairs = 3 * size + 1
-    symbols, limit = len(request.spellings) + wanted, request.history.word_limit
+    symbols, limit = request.spellings.size + wanted, request.history.word_limit
     window = Window(
         nodes=zeroed(size, sequential.NODE),
         pairs=zeroed(most_pairs, sequential.PAIR),
@@ -123,9 +129,9 @@ def _allocate(
         largest_shape=limit.largest_shape if limit else ANY_SHAPE,
         max_vocab_bytes=limits.MAX_VOCAB_BYTES,
     )
-    window.used[TOKEN_BYTES] = sum(map(len, request.spellings))
+    window.used[TOKEN_BYTES] = request.spellings.total_bytes
     tie_rule = TIE_RULES[request.rules.tie_break]
-    spellings = Strings.of(request.spellings if tie_rule == LARGEST_CONTENT else [])
+    spellings = request.spellings if tie_rule == LARGEST_CONTENT else Strings.of([])
     heap = Heap(
         entries=zeroed(3 * most_pairs, np.int64),
         size=np.zeros(1, np.int64),

@@ -207,7 +207,7 @@ def test_a_token_that_only_shares_an_existing_ones_hash_is_learned():
     first, second = b"a", b"b"
     for _ in range(11):  # Thue-Morse strings collide in any polynomial hash modulo 2 to the 64
         first, second = first + second, second + first
-    hashes = spelling_hashes([first, second], 0, []).values
+    hashes = spelling_hashes(Strings.of([first, second]), 0, []).values
     assert hashes[0] == hashes[1]
     rules = Rules(existing_tokens=frozenset([second]))
     assert first in learn(Shards([{first: 1}]), 100, rules).vocab
