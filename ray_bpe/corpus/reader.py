@@ -97,7 +97,7 @@ class Reader:
         """Do as `pretokens` does, with batches from anywhere. `origin` is for messages."""
         seen = 0
         if not excerpt:
-            batches = (some for batch in batches for some in _divided(batch, self._cuts[False]))
+            batches = (some for batch in batches for some in in_blocks(batch, self._cuts[False]))
         for batch in batches:
             documents, continues = batch.documents, batch.continues
             pieces = self._separator.separate(documents)
@@ -156,7 +156,7 @@ def _mended(block: Block, context: SegmentContext) -> Strings:
     return Strings.of_texts([data.decode(errors="replace")])
 
 
-def _divided(batch: Batch, cuts: TextCuts) -> Iterator[Batch]:
+def in_blocks(batch: Batch, cuts: TextCuts) -> Iterator[Batch]:
     """Cut long documents into about a block each, so that their pretokens stay in the cache."""
     (data, offsets), continues, size = batch.documents, batch.continues, blocks.BLOCK_BYTES
     for end in range(offsets[0] + size, offsets[-1] - size, size):

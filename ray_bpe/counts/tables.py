@@ -85,7 +85,7 @@ def _read_parquet(file: IO[bytes], location: Location) -> Iterator[Counts]:
                     batch = next(batches, None)
                 if batch is None:
                     break
-                yield _counts_of(*(batch[name] for name in columns), location=location)
+                yield _counts_of(batch[columns[0]], batch[columns[1]], location)
     except RayBpeError:  # ours are `OSError`s too
         raise
     except (pa.ArrowException, OSError) as error:

@@ -8,10 +8,12 @@ import numpy as np
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.usage import Usage, Vocabulary, unreachable_ids
-from ray_bpe.jit import Int64s
+from ray_bpe.jit import Int64s, MutInt64s, kernel
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.model import Model, text_of
+from ray_bpe.tokenizer.packed import as_rows
+from ray_bpe.tokenizer.words import Merges
 
 TOGETHER = "(all)"
 _LISTED_TOKENS = 10
@@ -101,13 +103,13 @@ def evaluated(
     min_documents: int,
     parallel: bool,
 ) -> Evaluated:
+    recipe = vocabulary.model.recipe if vocabulary.model else Recipe()
+    measure, sources, total = _Measures(vocabulary), {}, Usage.empty(len(vocabulary.tokens))
     for source, usage in usages.items():
         if not usage.frequencies.any():
             raise InputError(f"{name} drops all the text of {source!r}: leave one of them out")
-    recipe = vocabulary.model.recipe if vocabulary.model else Recipe()
-    total = sum(usages.values(), Usage.empty(len(vocabulary.tokens)))
-    measure = _Measures(vocabulary)
-    sources = {source: measure.figures(usage) for source, usage in usages.items()}
+        sources[source] = measure.figures(usage)
+        total += usage
     return Evaluated(
         name=name,
         kind=vocabulary.kind,
@@ -129,11 +131,11 @@ class _Measures:
         self._is_for_text = self._lengths > 0
         self._is_for_text[list(vocabulary.special_ids)] = False
         model = vocabulary.model
-        self._undoable = model if model and _can_undo(model) else None
+        self._undoable = _undoable_merges(model) if model else None
 
     def figures(self, usage: Usage) -> Figures:
         frequencies, tokens = usage.frequencies, int(usage.frequencies.sum())
-        used, unknown_id = np.flatnonzero(frequencies), self._vocabulary.unknown_id
+        used, unknown_id = np.flatnonzero(frequencies != 0), self._vocabulary.unknown_id
         return Figures(
             bytes=usage.totals.bytes,
             documents=usage.totals.documents,
@@ -148,7 +150,7 @@ class _Measures:
             changes_text=usage.changes_text,
             longest=self._least(used, -self._lengths, usage),
             rarest=self._least(used, frequencies, usage),
-            curve=_curve(self._undoable, frequencies) if self._undoable else None,
+            curve=None if self._undoable is None else _curve(self._undoable, frequencies),
         )
 
     def waste(self, usage: Usage, min_documents: int) -> Waste:
@@ -183,25 +185,32 @@ def _parity(sources: Mapping[str, Figures]) -> Parity:
     return Parity(relative, differences / (len(costs) * sum(costs)))
 
 
-def _can_undo(model: Model) -> bool:
-    """Tell whether each token has one history of merges, which apply in the order of rank."""
-    ranks = {merge.result: rank for rank, merge in enumerate(model.merges)}
-    skips_merges = model.whole_words or any(i in ranks for i in model.added.values())
-    return not skips_merges and all(
-        ranks.get(left, -1) < rank and ranks.get(right, -1) < rank and ranks[result] == rank
-        for rank, (left, right, result, _) in enumerate(model.merges)
-    )
+def _undoable_merges(model: Model) -> Merges | None:
+    """Return them if each token has one history of merges, which apply in the order of rank."""
+    merges, ranks = as_rows(model.merges), np.full(len(model.tokens), -1)
+    lefts, rights, results, _ = merges.T
+    ranks[results] = own = np.arange(len(merges))
+    skips_merges = model.whole_words or (ranks[list(model.added.values())] >= 0).any()
+    is_in_order = (ranks[lefts] < own) & (ranks[rights] < own) & (ranks[results] == own)
+    return merges if is_in_order.all() and not skips_merges else None
 
 
-def _curve(model: Model, frequencies: Int64s) -> Curve:
-    """Undo the merges, the last first: each use of a result becomes a use of both its parts."""
-    counts = frequencies.tolist()
-    size, tokens = len(model.tokens), sum(counts)
-    curve = []
-    for left, right, result, _ in reversed(model.merges):
-        if size in _CURVE_SIZES or size == len(model.tokens):
-            curve.append((size, tokens))
-        counts[left] += counts[result]
-        counts[right] += counts[result]
-        size, tokens = size - 1, tokens + counts[result]
-    return [(size, tokens), *reversed(curve)]
+def _curve(merges: Merges, frequencies: Int64s) -> Curve:
+    most, tokens = len(frequencies), np.empty(len(merges) + 1, np.int64)
+    tokens[-1], least = frequencies.sum(), most - len(merges)
+    _undo(merges.ravel(), frequencies.copy(), tokens)
+    sizes = sorted({least, *(size for size in _CURVE_SIZES if least < size < most), most})
+    return [(size, tokens.item(size - least)) for size in sizes]
+
+
+@kernel
+def _undo(merges: Int64s, counts: MutInt64s, tokens: MutInt64s) -> None:
+    """Undo the merges, the last first: each use of a result becomes a use of both its parts.
+
+    Set the tokens that the text takes, by the number of merges that are left.
+    """
+    for rank in range(len(tokens) - 2, -1, -1):
+        left, right, uses = merges[4 * rank], merges[4 * rank + 1], counts[merges[4 * rank + 2]]
+        counts[left] += uses
+        counts[right] += uses
+        tokens[rank] = tokens[rank + 1] + uses

@@ -15,7 +15,15 @@ import jinja2
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.evaluation.figures import Evaluated, Figures, Report
-from ray_bpe.evaluation.table import HEADINGS, cells, escaped, escaped_character, matrices, waste_of
+from ray_bpe.evaluation.table import (
+    HEADINGS,
+    best_of,
+    cells,
+    escaped,
+    escaped_character,
+    matrices,
+    waste_of,
+)
 from ray_bpe.evaluation.usage import Vocabulary
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.logs import one_line, plural, size_text
@@ -42,7 +50,7 @@ def render_page(report: Report, vocabularies: Sequence[Vocabulary], samples: Sam
         keep_trailing_newline=True,
     )
     helpers = cells, chart_of, escaped, matrices, one_line, plural, size_text, spans_of, waste_of
-    environment.globals |= {helper.__name__: helper for helper in helpers}
+    environment.globals |= {helper.__name__: helper for helper in (best_of, *helpers)}
     return environment.get_template("page.html").render(
         report=report,
         vocabularies=vocabularies,

@@ -13,8 +13,7 @@ which also gives a token's documents exactly: a sum would count a document of tw
 """
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,9 +21,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.evaluation.usage import Encoded, LoadedTokenizer, OwnTokenizer, Usage, Vocabulary
+from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, kernel
+from ray_bpe.kernels.bits import unsigned
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.tokenizer.model import Merge, Model, text_of
-from ray_bpe.tokenizer.words import Alphabet, Words
+from ray_bpe.tokenizer.model import Model, text_of
+from ray_bpe.tokenizer.packed import PackedMerges, as_rows
+from ray_bpe.tokenizer.words import Alphabet
+
+_NONE = -1
 
 
 class MergeTree(NamedTuple):
@@ -34,17 +38,17 @@ class MergeTree(NamedTuple):
     """
 
     model: Model
-    operands: dict[int, tuple[int, int]]  # by id; a token that no merge makes has none
+    operands: Int32s  # a row of two for each id, which has _NONE if no merge makes it
 
     @staticmethod
     def of(model: Model) -> "MergeTree":
         """Where several merges make one token, as in Llama 3's file, take the one that applies."""
-        makers = defaultdict(list)
-        for merge in model.merges:
-            makers[merge.result].append(merge)
-        several = [i for i, merges in makers.items() if len(merges) > 1]
-        operands = {i: merges[0][:2] for i, merges in makers.items()}
-        return MergeTree(model, operands | _last_operands(model, several))
+        merges, operands = as_rows(model.merges), np.full((len(model.tokens), 2), _NONE, np.int32)
+        made, first, makers = np.unique(merges[:, 2], return_index=True, return_counts=True)
+        operands[made] = merges[first, :2]
+        for i, pair in _last_operands(model, made[makers > 1].tolist()).items():
+            operands[i] = pair
+        return MergeTree(model, operands)
 
     def fixed_ids(self) -> set[int]:
         """Return the ids that stay whatever the corpus, with all that they are built from."""
@@ -58,68 +62,91 @@ class MergeTree(NamedTuple):
             fixed.update(i for t, i in ordinary.items() if t.translate(None, missing) != t)
         unvisited = list(fixed)
         while unvisited:
-            new = set(self.operands.get(unvisited.pop(), ())) - fixed
+            new = set(self.operands[unvisited.pop()].tolist()) - fixed - {_NONE}
             fixed |= new
             unvisited += new
         return fixed
 
     def leaves_to_remove(self, formed: Usage, most_tokens: int, min_documents: int) -> list[int]:
         """List ids in order of removal: those in too few documents, then any beyond the size."""
-        counts, documents = formed.frequencies.tolist(), formed.document_frequencies.tolist()
-        in_use = [i for i, token in enumerate(self.model.tokens) if token]
-        removable = {*in_use} - self.fixed_ids()
-        keys = {i: (documents[i] >= min_documents, counts[i], -i) for i in removable}
-        built_on = Counter(operand for pair in self.operands.values() for operand in pair)
-        leaves = sorted(key for i, key in keys.items() if not built_on[i])
-        removed: list[int] = []
-        while leaves and (not leaves[0][0] or len(in_use) - len(removed) > most_tokens):
-            removed.append(-heapq.heappop(leaves)[-1])
-            for operand in self.operands.get(removed[-1], ()):
-                built_on[operand] -= 1
-                if not built_on[operand] and operand in keys:
-                    heapq.heappush(leaves, keys[operand])
+        is_removable = np.fromiter(map(bool, self.model.tokens), np.bool_)
+        excess = np.count_nonzero(is_removable) - most_tokens
+        is_removable[list(self.fixed_ids())] = False
+        is_common, ids = formed.document_frequencies >= min_documents, np.flatnonzero(is_removable)
+        order = ids[np.lexsort((-ids, formed.frequencies[ids], is_common[ids]))]
+        places = np.full(len(is_removable), _NONE)  # by id, in that order
+        places[order], first_common = np.arange(len(order)), np.count_nonzero(~is_common[ids])
+        built_on = np.bincount(self.operands[self.operands != _NONE], minlength=len(places))
+        leaves, removed = np.flatnonzero(built_on[order] == 0).tolist(), list[int]()
+        uses = built_on.tolist()
+        while leaves and (leaves[0] < first_common or len(removed) < excess):
+            removed.append(order.item(heapq.heappop(leaves)))
+            for operand in self.operands[removed[-1]].tolist():
+                if operand != _NONE:
+                    uses[operand] -= 1
+                    if not uses[operand] and is_removable[operand]:
+                        heapq.heappush(leaves, places.item(operand))
         return removed
 
     def vocabulary(self) -> Vocabulary:
         return OwnTokenizer(self.model).vocabulary()
 
     def start(self, cache_bytes: int) -> LoadedTokenizer:
-        loaded, formed = OwnTokenizer(self.model).start(cache_bytes), self._formed_on_the_way()
+        loaded = OwnTokenizer(self.model).start(cache_bytes)
+        lengths = np.fromiter(map(len, self.model.tokens), np.int32)
+        parts = np.where(lengths[self.operands] > 1, self.operands, _NONE).ravel()  # bytes stay
 
         def encode(texts: Strings) -> Encoded:
             encoded = loaded.encode(texts)
-            ids, offsets = Words.from_strings(formed.take(encoded.ids))
-            return encoded._replace(ids=ids, offsets=offsets[encoded.offsets])
+            # A token is built from fewer longer tokens than it has bytes.
+            ids = np.empty(lengths.take(encoded.ids).sum() + 1, np.int32)
+            offsets = np.zeros_like(encoded.offsets)
+            _list_formed(parts, encoded.ids, encoded.offsets, ids, offsets)
+            return encoded._replace(ids=ids[: offsets[-1]], offsets=offsets)
 
         return loaded._replace(encode=encode)
 
-    def _formed_on_the_way(self) -> Strings:
-        """For each token, list its id and those of the tokens that it is built from, but bytes."""
-        tokens = self.model.tokens
-        formed = [np.int32(i).tobytes() for i in range(len(tokens))]
-        for i in sorted(self.operands, key=lambda i: len(tokens[i])):
-            formed[i] += b"".join(formed[j] for j in self.operands[i] if len(tokens[j]) > 1)
-        return Strings.of(formed)
+
+@kernel
+def _list_formed(
+    parts: Int32s, ids: Int32s, bounds: Int64s, formed: MutInt32s, offsets: MutInt64s
+) -> None:
+    """List each document's ids, and then the parts of all that is listed."""
+    count = visited = 0
+    for document in range(1, len(bounds)):
+        for id in ids[bounds[document - 1] : bounds[document]]:
+            formed[count] = id
+            count += 1
+        while visited < count:
+            for side in range(2):
+                part = formed[unsigned(count)] = parts[
+                    unsigned(2 * formed[unsigned(visited)] + side)
+                ]
+                count += part != _NONE
+            visited += 1
+        offsets[document] = count
 
 
-def without(model: Model, removed: Collection[int]) -> tuple[Model, list[int]]:
+def without(model: Model, removed: list[int]) -> tuple[Model, list[int]]:
     """Drop these ids and the unused ones, and close up the rest. Return each one's old id too."""
-    gone = set(removed)
-    old_ids = [i for i, token in enumerate(model.tokens) if token and i not in gone]
-    new = {old: i for i, old in enumerate(old_ids)}
+    stays = np.fromiter(map(bool, model.tokens), np.bool_)
+    stays[removed] = False
+    old_ids, new = np.flatnonzero(stays).tolist(), np.cumsum(stays) - 1
 
     def renumbered(ids: Mapping[str, int]) -> dict[str, int]:
-        return {text: new[i] for text, i in ids.items()}
+        return {text: new.item(i) for text, i in ids.items()}
 
-    kept = (merge for merge in model.merges if gone.isdisjoint(merge[:3]))
+    merges = as_rows(model.merges)
+    kept = merges[stays[merges[:, :3]].all(axis=1)]
+    kept[:, :3] = new[kept[:, :3]]
     # Roles and templates name tokens by their text, so they need no change.
     pruned = replace(
         model,
         tokens=tuple(model.tokens[i] for i in old_ids),
-        merges=tuple(Merge(new[a], new[b], new[result], count) for a, b, result, count in kept),
+        merges=PackedMerges(kept),
         specials=renumbered(model.specials),
         added=renumbered(model.added),
-        unknown_id=None if model.unknown_id is None else new[model.unknown_id],
+        unknown_id=None if model.unknown_id is None else new.item(model.unknown_id),
     )
     return pruned, old_ids
 
@@ -140,7 +167,8 @@ def _last_operands(model: Model, ids: list[int]) -> dict[int, tuple[int, int]]:
         return {}
     alphabet = Alphabet.of(model.ordinary_tokens(), model.characters())
     symbols, offsets = alphabet.spell(Strings.of(model.tokens[i] for i in ids))
-    ranks = {merge[:2]: rank for rank, merge in reversed(list(enumerate(model.merges)))}
+    merges = tuple(model.merges)
+    ranks = {merge[:2]: rank for rank, merge in reversed(list(enumerate(merges)))}
     last = {}
     for i, (start, end) in zip(ids, pairwise(offsets.tolist()), strict=True):
         word = symbols[start:end].tolist()
@@ -148,7 +176,7 @@ def _last_operands(model: Model, ids: list[int]) -> dict[int, tuple[int, int]]:
             next_merges := [(ranks[p], at) for at, p in enumerate(pairwise(word)) if p in ranks]
         ):
             rank, at = min(next_merges)
-            word[at : at + 2] = [model.merges[rank].result]
+            word[at : at + 2] = [merges[rank].result]
         if len(word) == 2 and (word[0], word[1]) in ranks:
             last[i] = word[0], word[1]
     return last

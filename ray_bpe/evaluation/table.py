@@ -54,14 +54,21 @@ def render_table(report: Report) -> str:
 
 def matrices(report: Report) -> Iterator[Matrix]:
     if len(report.sources) > 1:
-        ratios = {name: [f.bytes_per_token for _, f in rows] for name, rows in report.groups()}
-        lines = [Row(name, row, max(row)) for name, row in ratios.items()]
+        lines = [
+            Row(name, [f.bytes_per_token for _, f in rows], best_of(rows).bytes_per_token)
+            for name, rows in report.groups()
+        ]
         yield Matrix("Bytes/token", "More is better.", lines)
     if parities := [tokenizer.parity for tokenizer in report.tokenizers if tokenizer.parity]:
         costs = [(name, [p.relative_tokens[name] for p in parities]) for name in report.sources]
         costs.append(("(Gini)", [parity.gini for parity in parities]))
         meaning = "A tokenizer’s cheapest source is 1, and a Gini coefficient of 0 is parity."
         yield Matrix("Relative tokens", meaning, [Row(name, row, min(row)) for name, row in costs])
+
+
+def best_of(rows: Sequence[tuple[Evaluated, Figures]]) -> Figures:
+    """A tokenizer that loses text needs fewer tokens, so it wins only where all do."""
+    return min((figures for _, figures in rows), key=lambda f: (not f.round_trips, f.tokens))
 
 
 def waste_of(tokenizer: Evaluated) -> Iterator[tuple[str, Listed]]:

@@ -5,7 +5,7 @@ first and last document, and adding two in the corpus's order takes off what was
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,9 +16,12 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of
+from ray_bpe.tokenizer.packed import packed
 
+_TOKENS_AT_A_TIME = 1 << 16
 # Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
 _IS_SPACE = np.zeros(0x110000, np.uint8)
 _IS_SPACE[[c for c in range(0x3001) if chr(c).isspace() and not 0x1C <= c <= 0x1F]] = 1
@@ -71,11 +74,18 @@ class Usage:
         usage.closing = _Edge(_distinct(ids[offsets[-2] :]), not _IS_SPACE[ord(last)])
         return usage
 
-    def __add__(self, later: "Usage") -> "Usage":
+    def sparse(self) -> "SparseUsage":
+        ids = np.flatnonzero(self.frequencies != 0)
+        uses, documents = self.frequencies[ids], self.document_frequencies[ids]
+        return SparseUsage(ids, replace(self, frequencies=uses, document_frequencies=documents))
+
+    def __iadd__(self, later: "Usage") -> "Usage":
         """`later` must be of the text that comes next, or of another source."""
+        self.frequencies += later.frequencies
+        self.document_frequencies += later.document_frequencies
         both = Usage(
-            self.frequencies + later.frequencies,
-            self.document_frequencies + later.document_frequencies,
+            self.frequencies,
+            self.document_frequencies,
             self.totals + later.totals,
             self.words + later.words,
             self.round_trips and later.round_trips,
@@ -94,6 +104,19 @@ class Usage:
             if both.closing and not later.totals.documents:
                 both.closing = both.closing._replace(ids=shared)
         return both
+
+
+class SparseUsage(NamedTuple):
+    """A `Usage` to send or to keep, whose size follows its text and not the vocabulary."""
+
+    ids: Int64s  # those that occur
+    usage: Usage  # whose arrays have an item for each of those
+
+    def dense(self, vocab_size: int) -> Usage:
+        uses, documents = np.zeros((2, vocab_size), np.int64)
+        uses[self.ids] = self.usage.frequencies
+        documents[self.ids] = self.usage.document_frequencies
+        return replace(self.usage, frequencies=uses, document_frequencies=documents)
 
 
 def _distinct(ids: Int32s) -> Int32s:
@@ -161,12 +184,12 @@ class OwnTokenizer(NamedTuple):
 
     def vocabulary(self) -> Vocabulary:
         model = self.model
-        special_ids = set(model.specials.values()) - set(model.ordinary_tokens().values())
+        special_ids = model.ids_apart().intersection(model.specials.values())
         return Vocabulary("BPE", model.tokens, model.specials, special_ids, model.unknown_id, model)
 
     def start(self, cache_bytes: int) -> LoadedTokenizer:
         encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
-        separator, tokens = encoder.pretokenizer.separator, Strings.of(self.model.tokens)
+        separator, tokens = encoder.pretokenizer.separator, packed(self.model.tokens)
 
         def encode(texts: Strings) -> Encoded:
             ids, offsets = encoder.encode_each(texts)
@@ -183,16 +206,23 @@ def unreachable_ids(model: Model) -> list[int]:
 
     Merges make a token within a word only if they make it from its own bytes alone.
     """
-    named_ids = set(model.named.values())
-    ordinary = {t: i for t, i in model.ordinary_tokens().items() if i not in named_ids}
-    possible = {token: i for token, i in ordinary.items() if _fits_in_text(token)}
-    # Unicode units spell only whole characters, and a whole word needs no merges.
-    tried = {t: i for t, i in possible.items() if model.unit == "byte" or text_of(t)}
-    tried = {} if model.whole_words else tried
-    found = Encoder(model, warns=False).merge(Strings.of(tried)).as_strings().to_list()
-    results = zip(tried.values(), found, strict=True)
-    unmade = (i for i, ids in results if ids != np.int32(i).tobytes())
-    return sorted({*ordinary.values()} - {*possible.values()} | {*unmade})
+    release_unused_memory(len(model.tokens))
+    named_ids, encoder, unreachable = set(model.named.values()), Encoder(model, warns=False), []
+    for first in range(0, len(model.tokens), _TOKENS_AT_A_TIME):
+        some = enumerate(model.tokens[first : first + _TOKENS_AT_A_TIME], first)
+        tried = {}
+        for i, token in some:
+            if not token or i in named_ids:
+                continue
+            if not _fits_in_text(token):
+                unreachable.append(i)
+            # Unicode units spell only whole characters, and a whole word needs no merges.
+            elif not model.whole_words and (model.unit == "byte" or text_of(token)):
+                tried[i] = token
+        found = encoder.merge(Strings.of(tried.values())).as_strings().to_list()
+        results = zip(tried, found, strict=True)
+        unreachable += (i for i, ids in results if ids != np.int32(i).tobytes())
+    return sorted(unreachable)
 
 
 def _fits_in_text(token: bytes) -> bool:

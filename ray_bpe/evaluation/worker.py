@@ -1,19 +1,18 @@
 """Encoding one split with one tokenizer, and keeping only what adds up over splits."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ray_bpe import limits
-from ray_bpe.corpus.reader import Reader, check_lengths
+from ray_bpe.corpus.reader import Reader, in_blocks
 from ray_bpe.corpus.splits import Segment, Split, SplitTask
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
-from ray_bpe.evaluation.usage import AnyTokenizer, Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import TEXT
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -22,8 +21,10 @@ from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.tokenizer.streaming import check_pretokens
 
-# Other libraries take about a hundred bytes of memory for each byte of a document.
+# Other libraries take about 200 bytes of memory for each byte of a document.
+_DOCUMENTS_A_BOUND, _LEAST_DOCUMENT_LIMIT = 200, 1 << 20
 MAX_WHOLE_DOCUMENT_BYTES = 16 << 20
 
 
@@ -43,10 +44,11 @@ class Meter:
         tokens: list[Any] = [*separators, *added]
         self._pretokenizer = Pretokenizer(recipe, tokens)
         self._reader = Reader(self._pretokenizer, allowance.record_limit)
+        self._allowance, self._cuts = allowance, TextCuts(self._pretokenizer)
 
     def measure(self, split: Split) -> Usage:
         usage, losses = Usage.empty(self._vocab_size), Totals()
-        read = self._whole_documents if self._needs_whole_documents else self.texts
+        read = self._whole_documents if self._needs_whole_documents else self._blocks
         for segment in split.segments:
             for batch in read(segment, split.reading, losses):
                 usage += Usage.of(batch, self.encode(batch.documents), self._vocab_size)
@@ -60,10 +62,15 @@ class Meter:
             pieces = self._separator.separate(documents)
             chosen = np.flatnonzero(pieces.kinds == TEXT).astype(np.int32)
             if len(chosen):
-                texts = pieces.strings.take(chosen)
-                if texts.total_bytes > limits.MAX_PRETOKEN_BYTES:
-                    check_lengths(self._pretokenizer.pretokenize(texts), segment)
-                yield Batch(texts, continues and bool(chosen[0] == 0))
+                yield Batch(pieces.strings.take(chosen), continues and bool(chosen[0] == 0))
+
+    def _blocks(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
+        """Encoding takes many times a text's size, so long records are cut as plain text is."""
+        for batch in self.texts(segment, reading, totals):
+            for some in in_blocks(batch, self._cuts):
+                origin = segment.file.location
+                check_pretokens(some.documents, self._pretokenizer, self._allowance, origin)
+                yield some
 
     def _whole_documents(
         self, segment: Segment, reading: ReadOptions, totals: Totals
@@ -74,10 +81,10 @@ class Meter:
             documents = texts.to_list()
             if continues:
                 rest = documents.pop(0)
-                held = _checked([*held, rest], segment) if held else []
+                held = self._checked([*held, rest], segment) if held else []
             if documents:
                 if finished := [b"".join(held)] * bool(held) + documents[:-1]:
-                    yield _batch(finished, segment)
+                    yield self._batch(finished, segment)
                 held = documents[-1:]
         if not held:
             return
@@ -85,10 +92,26 @@ class Meter:
             beyond = segment._replace(start=segment.end, end=segment.file.size)
             for texts, continues, _ in self.texts(beyond, reading, Totals()):
                 if continues:
-                    held = _checked(held + texts.between(0, 1).to_list(), segment)
+                    held = self._checked(held + texts.between(0, 1).to_list(), segment)
                 if not continues or texts.size > 1:
                     break
-        yield _batch([b"".join(held)], segment)
+        yield self._batch([b"".join(held)], segment)
+
+    def _batch(self, documents: list[bytes], segment: Segment) -> Batch:
+        self._checked([max(documents, key=len)], segment)
+        return Batch(Strings.of(documents))
+
+    def _checked(self, parts: list[bytes], segment: Segment) -> list[bytes]:
+        """Return the parts of a document, unless it is too long to be encoded whole."""
+        most = MAX_WHOLE_DOCUMENT_BYTES
+        limit = self._allowance.share(_DOCUMENTS_A_BOUND, _LEAST_DOCUMENT_LIMIT, most)
+        if sum(map(len, parts)) > limit:
+            raise InputError(
+                f"{segment.file.location} has a document of over {limit / 2**20:.3g} MiB, and "
+                "other kinds of tokenizer need whole documents: name the token that separates them "
+                f"with --special, or use smaller files{' or more --worker-memory' * (limit < most)}"
+            )
+        return parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,23 +126,11 @@ class EvaluationWorker:
     def __init__(
         self, tokenizers: Sequence[AnyTokenizer], separators: Sequence[str], allowance: Allowance
     ) -> None:
-        self._meter = functools.lru_cache(1)(lambda i: Meter(tokenizers[i], separators, allowance))
+        self._tokenizers, self._separators, self._allowance = tokenizers, separators, allowance
+        self._meters: dict[int, Meter] = {}
 
-    def measure(self, task: Task) -> Usage:
-        return self._meter(task.tokenizer).measure(task.split)
-
-
-def _batch(documents: list[bytes], segment: Segment) -> Batch:
-    _checked([max(documents, key=len)], segment)
-    return Batch(Strings.of(documents))
-
-
-def _checked(parts: list[bytes], segment: Segment) -> list[bytes]:
-    """Return the parts of a document, unless it is too long to be encoded whole."""
-    if sum(map(len, parts)) > MAX_WHOLE_DOCUMENT_BYTES:
-        raise InputError(
-            f"{segment.file.location} has a document of over {MAX_WHOLE_DOCUMENT_BYTES >> 20} MiB, "
-            "and other kinds of tokenizer need whole documents: name the token that separates "
-            "them with --special, or use smaller files"
-        )
-    return parts
+    def measure(self, task: Task) -> SparseUsage:
+        if (i := task.tokenizer) not in self._meters:
+            self._meters.clear()  # before the next is made
+            self._meters[i] = Meter(self._tokenizers[i], self._separators, self._allowance)
+        return self._meters[i].measure(task.split).sparse()

@@ -60,7 +60,7 @@ class Evaluate(Measuring[EvalSpec, Report]):
             if unknown := tokenizer.total.unknown_tokens:
                 count = plural(unknown, "unknown token")
                 log.warning("%s gave %s, which flatter its figures.", tokenizer.name, count)
-        report = Report(tokenizers, {name: usage.totals for name, usage in made[0].items()})
+        report = Report(tokenizers, self.totals)
         if self._output:
             self._output.publish(self.page(report).encode())
             log.info("Wrote %s", self._output.file)
@@ -68,12 +68,15 @@ class Evaluate(Measuring[EvalSpec, Report]):
 
     def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
-        meters = [Meter(each, self.separators, self.allowance) for each in self.tokenizers]
-        samples = {}
-        for name, (_, files, reading) in self.sources.items():
-            found = samples_of(meters[0], Split(tuple(whole_files(files)), reading))
-            texts = list(map(Strings.of_text, found))
-            samples[name] = [[meter.encode(t).ids.tolist() for t in texts] for meter in meters]
+        samples: dict[str, list[list[list[int]]]] = {name: [] for name in self.sources}
+        texts: dict[str, list[str]] = {}
+        for tokenizer in self.tokenizers:
+            meter = Meter(tokenizer, self.separators, self.allowance)
+            for name, (_, files, reading) in self.sources.items():
+                if name not in texts:
+                    texts[name] = samples_of(meter, Split(tuple(whole_files(files)), reading))
+                encoded = (meter.encode(Strings.of_text(text)) for text in texts[name])
+                samples[name].append([each.ids.tolist() for each in encoded])
         return render_page(report, self.vocabularies, samples)
 
 

@@ -1,24 +1,57 @@
 """The work of `eval` and `prune`: each tokenizer encodes every split of every source."""
 
+import pickle
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import default_split_size, make_splits, segments_of
-from ray_bpe.corpus.totals import check_totals
+from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation.usage import AnyTokenizer, Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
 from ray_bpe.jobs.lifecycle import Job, S
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import R
+from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.settings.fields import check_distinct
 from ray_bpe.settings.inputs import Source
 from ray_bpe.storage.credentials import redact
+from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
 
-Usages = list[dict[str, Usage]]  # by tokenizer, and then by source
+_FRACTION_FOR_USAGES = 1 / 4  # of what the driver would give to a coordinator
+
+
+class KeptUsages(Mapping[str, Usage]):
+    """One tokenizer's, by source. Each is loaded anew, since there may be any number."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size, self.kept = vocab_size, dict[str, InMemory | OnDisk]()
+
+    def __getitem__(self, source: str) -> Usage:
+        return _loaded(self.kept[source]).dense(self.vocab_size)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.kept)
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+
+def _kept(usage: SparseUsage, store: SpillStore) -> InMemory | OnDisk:
+    return store.keep([np.frombuffer(pickle.dumps(usage), np.uint8)])
+
+
+def _loaded(kept: InMemory | OnDisk) -> SparseUsage:
+    usage: SparseUsage = pickle.loads(kept.load()[0].data)
+    return usage
+
+
+Usages = Sequence[Mapping[str, Usage]]  # by tokenizer, and then by source
 
 
 class Measuring(Job[S, Usages, R]):
@@ -42,6 +75,7 @@ class Measuring(Job[S, Usages, R]):
 
     def work(self) -> Usages:
         """Count every token's uses and documents."""
+        release_unused_memory(tokens := sum(len(each.tokens) for each in self.vocabularies))
         splits = []
         for name, (_, files, reading) in self.sources.items():
             size = self.spec.split_size or default_split_size(files)
@@ -49,17 +83,30 @@ class Measuring(Job[S, Usages, R]):
             splits += [(name, split) for split in make_splits(segments, reading, size)]
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
         tasks = [Task(s, i, name) for i in range(len(self.tokenizers)) for name, s in splits]
-        usages = [{n: Usage.empty(len(v.tokens)) for n in self.sources} for v in self.vocabularies]
+        usages = [KeptUsages(len(vocabulary.tokens)) for vocabulary in self.vocabularies]
+        self.totals: dict[str, Totals] = {}  # by source
+        memory = int(self.allowance.coordinator_bytes() * _FRACTION_FOR_USAGES)
+        store = SpillStore(memory, self.allowance.scratch)
         # Usages add up only in the corpus's order, so one that arrives early waits.
-        due, early = deque(tasks), dict[Task, Usage]()
+        due, early, so_far = deque(tasks), dict[Task, InMemory | OnDisk](), None
         make = partial(EvaluationWorker, self.tokenizers, self.separators, self.allowance)
         with self.workers(make, len(tasks)) as pool:
             self.progress.begin("evaluating", sum(task.stored_bytes for task in tasks))
             for reply in run_tasks(pool, EvaluationWorker.measure, tasks, self.progress):
-                early[reply.task] = reply.result
+                early[reply.task] = _kept(reply.result, store)
                 while due and due[0] in early:
                     task = due.popleft()
-                    usages[task.tokenizer][task.source] += early.pop(task)
-        for name, usage in usages[0].items():
-            check_totals(name, usage.totals)
+                    size = usages[task.tokenizer].vocab_size
+                    so_far = so_far or Usage.empty(size)
+                    so_far += _loaded(early.pop(task)).dense(size)
+                    if not due or (due[0].tokenizer, due[0].source) != (
+                        task.tokenizer,
+                        task.source,
+                    ):
+                        usages[task.tokenizer].kept[task.source] = _kept(so_far.sparse(), store)
+                        self.totals.setdefault(task.source, so_far.totals)
+                        so_far = None
+        for name, totals in self.totals.items():
+            check_totals(name, totals)
+        release_unused_memory(tokens)
         return usages

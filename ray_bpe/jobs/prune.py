@@ -1,5 +1,6 @@
 """`ray-bpe prune`: count how a corpus uses a tokenizer's tokens, and write a smaller one."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -60,10 +61,11 @@ class Prune(Measuring[PruneSpec, Model]):
         if self._is_done:
             log.info("%s already holds the result of these inputs and settings.", output)
             return read_model(output)
-        weights = mix.Mix(spec.sources, {n: u.totals for n, u in made[0].items()}, spec.temperature)
+        weights = mix.Mix(spec.sources, self.totals, spec.temperature)
+        formed = Usage.empty(len(old.tokens))
         for name, usage in made[0].items():
             usage.frequencies *= weights.multipliers[name]
-        formed = sum(made[0].values(), Usage.empty(len(old.tokens)))
+            formed += usage
         if formed.totals.documents < (least := spec.min_documents or 0):
             raise InputError(
                 f"the corpus has only {plural(formed.totals.documents, 'document')}, so "
@@ -72,10 +74,10 @@ class Prune(Measuring[PruneSpec, Model]):
             )
         removed = self._tree.leaves_to_remove(formed, self._size, least)
         model, old_ids = without(old, removed)
-        files, reasons = render_folder(model)
+        files, reasons = render_folder(model, spec.scratch)
         id_map = embedding_maps.render_id_map(old_ids, len(old.tokens))
         about = self.run_record() | weights.record() | {"not_written": reasons}
-        self._output.publish({embedding_maps.ID_MAP_FILE: id_map} | files, about)
+        self._output.publish(ChainMap(files, {embedding_maps.ID_MAP_FILE: id_map}), about)
         warn_of_left_out(reasons)
         log.info(
             "Removed %s, of which %s never occurred. Wrote %s to %s.",
