@@ -265,3 +265,16 @@ def test_there_is_no_curve_if_a_merge_makes_an_added_token(folder, tmp_path):
     (found,) = evaluation([tmp_path], folder / "text.txt").run().tokenizers
     assert (found.kind, found.total.curve) == ("BPE", None)
     assert found.total.tokens == sum(map(len, their_ids(tmp_path)))
+
+
+def test_a_tokenizer_that_loses_text_is_not_the_best(folder):
+    inputs = [folder / "text.txt", folder / "bpe/merges.txt"]
+    names = [str(folder / name) for name in ("wordpiece", "recipe")]
+    made = Evaluate(make_spec(EvalSpec, inputs=inputs), names)
+    report = made.run()
+    lossy, whole = (tokenizer.total for tokenizer in report.tokenizers)
+    assert lossy.tokens < whole.tokens and whole.round_trips and not lossy.round_trips
+    page = made.page(report)
+    assert f'class="best">{whole.bytes_per_token:.3f}' in page
+    rows = [row.partition("</th>")[0] for row in page.split('<tr class="best">')[1:]]
+    assert len(rows) == 3 and all(names[1] in row for row in rows)

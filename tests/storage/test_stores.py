@@ -117,14 +117,18 @@ def test_a_file_that_changes_between_two_requests_is_named(store, monkeypatch):
         stream.read()
 
 
+def table_counts(location, stamp=None):
+    return [count for batch in read_table(location, "utf-8", stamp) for count in batch.counts]
+
+
 def test_a_table_of_counts_is_the_planned_version(store):
     store.put("t.csv", b"word,count\nab,1\n")
     (file,) = listed(store, "t.csv")
-    assert read_table(file.location, "utf-8", file.stamp).counts.tolist() == [1]
+    assert table_counts(file.location, file.stamp) == [1]
     store.put("t.csv", b"word,count\nab,2\n")
     with pytest.raises(ChangedFileError, match=r"t\.csv"):
-        read_table(file.location, "utf-8", file.stamp)
-    assert read_table(file.location, "utf-8").counts.tolist() == [2]
+        table_counts(file.location, file.stamp)
+    assert table_counts(file.location) == [2]
 
 
 def test_training_gives_the_clean_files(store, real_documents, clean_files, tmp_path):
@@ -206,7 +210,7 @@ def test_objects_that_gcs_stores_gzipped(store, corpus, clean_files, tmp_path, m
     train(store, "a.txt", vocab_size=500, output=tmp_path / "out")
     assert tokenizer_files(tmp_path / "out") == clean_files
     store.put("t.csv", gzip.compress(b"word,count\nab,7\n"))
-    assert read_table(listed(store, "t.csv")[0].location, "utf-8").counts.tolist() == [7]
+    assert table_counts(listed(store, "t.csv")[0].location) == [7]
     store.put("a.parquet", b"any")
     with pytest.raises(InputError, match="Content-Encoding"):
         listed(store, "a.parquet")
