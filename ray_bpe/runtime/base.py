@@ -88,7 +88,7 @@ class Actor(abc.ABC, Generic[W_co]):
     def _track(self, reply: Future[R]) -> Future[R]:
         tracked: Future[R] = Future()
 
-        def settle(_: object) -> None:
+        def settle(reply: Future[R]) -> None:  # as a closure's, it would live on in a cycle
             self._pending.discard(tracked)
             error = reply.exception()
             error = error and self._explain(error)

@@ -3,9 +3,12 @@
 The peaks are tracemalloc's, which sees Python's objects and NumPy's arrays.
 """
 
+import contextlib
+import gc
 import json
 import random
 import tracemalloc
+import weakref
 from itertools import product, repeat
 
 import numpy as np
@@ -22,6 +25,7 @@ from ray_bpe.jobs.evaluate import Evaluate
 from ray_bpe.jobs.prune import Prune
 from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.settings.config import make_spec
 from ray_bpe.settings.specs import EvalSpec, PruneSpec
 from ray_bpe.storage.lease import leased
@@ -244,3 +248,15 @@ def test_an_upload_to_s3_is_read_a_few_parts_ahead(tmp_path):
         (folder / "shard").upload(file)
         assert (folder / "shard").info()["size"] == size
     assert max(ahead) <= 32 << 20
+
+
+def test_a_reply_goes_as_soon_as_its_caller_drops_it():
+    gc.disable()
+    try:
+        with contextlib.closing(ThreadEngine()) as engine:
+            actor = engine.start_coordinator(lambda: np.arange(3))
+            reply = weakref.ref(actor.call(np.copy).result())
+            actor.call(len).result()
+            assert reply() is None
+    finally:
+        gc.enable()
