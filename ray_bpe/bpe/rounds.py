@@ -94,7 +94,9 @@ def read_merges(file: Location) -> Known:
 
 
 def _write_merges(file: Location, learned: Known) -> None:
-    rows, turns = (array.astype("<i8").tobytes() for array in learned)
-    body = _StoredMerges(rows, hashlib.sha256(rows + turns).hexdigest(), turns)
-    data = versioned.dump("merges", VERSION, body)
+    rows, turns = (np.ascontiguousarray(array, "<i8").ravel().view(np.uint8) for array in learned)
+    (digest := hashlib.sha256(rows.data)).update(turns.data)
+    # `dump` would copy the rows four times, and a million merges take 32 MB.
+    body = {"rows": rows.data, "sha256": digest.hexdigest(), "turns": turns.data}
+    data = msgspec.json.encode(msgspec.json.decode(versioned.dump("merges", VERSION, {})) | body)
     write_if_possible(file, data, "This round's merges are not stored, and the run goes on")

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from ray_bpe.corpus.totals import Totals
+from ray_bpe.formats.export import batches, joined, with_commas
 from ray_bpe.storage import versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.lease import Leased
@@ -19,6 +20,7 @@ from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import SHARDS
 from ray_bpe.storage.requests import side_by_side
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.packed import as_rows
 
 VERSION = 1  # of the manifest, and of receipts
 MANIFEST_FILE, _CLAIM = "manifest.json", "_receipts/claim.json"
@@ -52,7 +54,10 @@ class TokenizerRecord(msgspec.Struct):
     @staticmethod
     def of(name: str, model: Model) -> "TokenizerRecord":
         """The digest covers all that decides a text's ids, and not how a file stores that."""
-        merges = [merge[:3] for merge in model.merges]
+        rows = (
+            msgspec.json.encode(some[:, :3].tolist()) for some in batches(as_rows(model.merges))
+        )
+        merges = msgspec.Raw(joined([b"["], with_commas(some[1:-1] for some in rows), [b"]"]))
         added = sorted(zip(model.added_tokens(), model.named.values(), strict=True))
         rules = model.recipe, model.unit, model.whole_words, model.unknown_id
         digest = hashlib.sha256(msgspec.json.encode((model.tokens, merges, added, rules)))
