@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe import limits
-from ray_bpe.corpus.reader import Reader, check_lengths
+from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
@@ -20,10 +19,12 @@ from ray_bpe.kernels.arrow import int64_array
 from ray_bpe.kernels.intrinsics import copy_bytes
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.streams import check_unchanged
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.streaming import check_pretokens
 from ray_bpe.tokenizer.words import SYMBOL_BYTES
 
 Batches = Callable[..., Iterator[Batch]]  # `Reader.batches`, with the options given
@@ -47,10 +48,10 @@ class Rules(NamedTuple):
 
 
 class DocumentEncoder:
-    def __init__(self, rules: Rules, cache_bytes: int, record_limit: int | None) -> None:
+    def __init__(self, rules: Rules, allowance: Allowance) -> None:
         self._rules = rules
         self._eos = np.array([] if rules.eos_id is None else [rules.eos_id], np.int32)
-        self._record_limit = record_limit
+        self._allowance, cache_bytes = allowance, allowance.cache_bytes()
         # A corpus of one kind needs only one of the two.
         self._encoder = functools.cache(
             lambda match_specials: Encoder(rules.model, match_specials, cache_bytes=cache_bytes)
@@ -60,8 +61,14 @@ class DocumentEncoder:
         """Yield the ids of all documents that are not empty. The last run leaves none open."""
         is_plain = segment.file.format == "text"
         encoder = self._encoder(is_plain or self._rules.match_specials)
-        reader = Reader(encoder.pretokenizer, self._record_limit)
-        batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
+        reader = Reader(encoder.pretokenizer, self._allowance.record_limit)
+
+        def batches(some: Segment, totals: Totals) -> Iterator[Batch]:
+            for batch in reader.batches(some, reading, totals, self._rules.keep):
+                origin = some.file.location
+                check_pretokens(batch.documents, encoder.pretokenizer, self._allowance, origin)
+                yield batch
+
         read = self._plain_runs if is_plain else self._record_runs
         for run in read(encoder, batches, segment, totals):
             totals.documents += len(run.ends)
@@ -71,7 +78,7 @@ class DocumentEncoder:
         self, encoder: Encoder, batches: Batches, segment: Segment, totals: Totals
     ) -> Iterator[Run]:
         for batch in batches(segment, totals=totals):
-            pieces = _separated(encoder, batch, segment)
+            pieces = _separated(encoder, batch)
             ids, offsets = encoder.encode_pieces(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
             filled = np.flatnonzero(batch.documents.lengths())
@@ -85,7 +92,7 @@ class DocumentEncoder:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
         for batch in batches(segment, totals=totals):
-            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            texts = _Texts.of(_separated(encoder, batch), batch.continues)
             if texts.continues and not is_open:
                 texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)
             if len(texts.firsts):
@@ -151,7 +158,7 @@ def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> I
     beyond = segment._replace(start=segment.end, end=file.size)
     with contextlib.closing(batch for batch in batches(beyond, totals=Totals())) as rest:
         for batch in rest:
-            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            texts = _Texts.of(_separated(encoder, batch), batch.continues)
             if texts.continues:
                 yield texts._replace(firsts=texts.firsts[:1], ends=texts.ends[:1])
             if not texts.continues or texts.ends[0] < len(texts.pieces.kinds):
@@ -159,12 +166,9 @@ def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> I
     check_unchanged(file.location, file.size, file.stamp)  # a reader does so only at its end
 
 
-def _separated(encoder: Encoder, batch: Batch, segment: Segment) -> Pieces:
+def _separated(encoder: Encoder, batch: Batch) -> Pieces:
     stop_if_cancelled()
-    pieces = encoder.pretokenizer.separator.separate(batch.documents)
-    if pieces.strings.total_bytes > limits.MAX_PRETOKEN_BYTES:
-        check_lengths(encoder.pretokenizer.pretokenize_pieces(pieces), segment)
-    return pieces
+    return encoder.pretokenizer.separator.separate(batch.documents)
 
 
 @kernel

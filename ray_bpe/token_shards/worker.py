@@ -177,7 +177,7 @@ class TokenizingWorker:
         self, rules: Rules, packing: Packing, folder: Leased, allowance: Allowance
     ) -> None:
         self._packing, self._folder, self._allowance = packing, folder, allowance
-        self._encoder = DocumentEncoder(rules, allowance.cache_bytes(), allowance.record_limit)
+        self._encoder = DocumentEncoder(rules, allowance)
 
     def make(self, task: Task) -> Outcome:
         (root := self._folder).check()

@@ -114,13 +114,15 @@ def test_a_long_record_is_encoded_in_blocks(real_documents, tmp_path):
         ("a.txt", "100MB", "pretoken of 7,000,000 bytes, over the limit of 6 MiB"),
     ],
 )
-def test_eval_and_prune_refuse_what_is_too_long(name, bound, message, tmp_path):
+def test_jobs_refuse_what_is_too_long(name, bound, message, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["word " * 1_400_000])
     (tmp_path / "a.txt").write_text(" " * 7_000_000)
     with pytest.raises(InputError, match=f"{message}.*--worker-memory"):
         evaluate(SMALL, tmp_path / name, worker_memory=bound)
     with pytest.raises(InputError, match=message):
         prune(SMALL, tmp_path / name, worker_memory=bound, min_documents=1, output=tmp_path / "o")
+    with pytest.raises(InputError, match=message):
+        tokenize(SMALL, tmp_path / name, tmp_path / "shards", worker_memory=bound)
 
 
 def test_the_bound_limits_the_documents_of_another_library(tmp_path):
