@@ -37,6 +37,8 @@ class Evaluate(Measuring[EvalSpec, Report]):
     def plan(self) -> Sequence[Output]:
         if not self._given:
             raise ConfigError("there is no tokenizer to evaluate: give one or more")
+        if self.spec.samples and not self.spec.html:
+            raise ConfigError("--samples go in the page: name one with --html")
         page = _replaceable(self.to_write(self.spec.html)) if self.spec.html else None
         self.plan_sources(re.escape(str(page)) if page else None)
         if self.spec.parallel and len(self.sources) < 2:
@@ -68,6 +70,8 @@ class Evaluate(Measuring[EvalSpec, Report]):
 
     def page(self, report: Report) -> str:
         """The samples are read here, from the start of each source, whatever its splits were."""
+        if not self.spec.samples:  # a page is for sharing, and a corpus may not be
+            return render_page(report, self.vocabularies, {})
         samples: dict[str, list[list[list[int]]]] = {name: [] for name in self.sources}
         texts: dict[str, list[str]] = {}
         for tokenizer in self.tokenizers:

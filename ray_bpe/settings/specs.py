@@ -50,6 +50,7 @@ class ReportOptions(Group):
         FEW_DOCUMENTS, "List the tokens that occur in fewer documents.", "N", "--min-documents"
     )
     html: Name | None = setting(None, "Also write a self-contained page.", "URL")
+    samples: bool = setting(False, "Quote the start of each source in that page.")
 
 
 class PruneOptions(Group):

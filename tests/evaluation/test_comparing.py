@@ -160,7 +160,9 @@ def test_words_are_counted_once_wherever_the_cuts_fall(folder, tmp_path):
 
 def test_all_kinds_give_one_report_on_threads_and_on_ray(folder, tmp_path):
     command = ["eval", "recipe", "unigram", "sentencepiece/tokenizer.model", "--input", "text.txt"]
-    threads = run_cli(*command, "--json", "--html", tmp_path / "a.html", cwd=folder).stdout
+    threads = run_cli(
+        *command, "--json", "--samples", "--html", tmp_path / "a.html", cwd=folder
+    ).stdout
     on_ray = ["--json", "--address", "local", "--workers", 2, "--split-size", 1000]
     assert run_cli(*command, *on_ray, cwd=folder).stdout == threads
     kinds = [tokenizer["kind"] for tokenizer in json.loads(threads)["tokenizers"]]

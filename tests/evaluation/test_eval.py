@@ -68,6 +68,10 @@ def evaluation(tokenizers, inputs=None, **settings):
     return Evaluate(make_spec(EvalSpec, inputs=inputs, **settings), list(map(str, tokenizers)))
 
 
+def quoting(folder):
+    return {"html": folder / "page.html", "samples": True}
+
+
 def naive_tokens(tokenizer, merges=None):
     rules = spelled(tokenizer)[:merges]
     tokens = Counter()
@@ -134,7 +138,7 @@ def test_there_is_no_curve_where_it_would_be_a_guess(merges, whole_words):
 def test_workers_splits_and_blocks_change_nothing(folder, monkeypatch, workers, split_size):
     def outputs(**settings):
         tokenizers = [folder / name for name in ("gpt2", "o200k", "custom")]
-        made = evaluation(tokenizers, folder / "text.txt", **settings)
+        made = evaluation(tokenizers, folder / "text.txt", **quoting(folder), **settings)
         report = made.run()
         return report, made.page(report)
 
@@ -196,6 +200,7 @@ def test_bad_text_is_refused_or_reported(folder, tmp_path, caplog):
     ("settings", "message"),
     [
         ({}, "--input"),
+        ({"samples": True}, "--html"),
         ({"inputs": ["a.txt", "a.txt"]}, "given twice"),
         ({"sources": [{"name": "a"}]}, "no paths"),
         ({"sources": [{"name": "a", "paths": "a.txt", "max_bytes": 9}]}, "max_bytes"),
@@ -216,7 +221,7 @@ def test_sources_without_words_or_text(folder, tmp_path):
 
 def test_a_lone_byte_has_length_one_and_controls_are_escaped(folder, tmp_path):
     (path := tmp_path / "\x1b[2J.txt").write_text("À\x1b", "utf-8")
-    made = evaluation([folder / "gpt2"], path)
+    made = evaluation([folder / "gpt2"], path, **quoting(tmp_path))
     report = made.run()
     lone = {"id": 128, "text": None, "hex": "80", "length": 1, "count": 1, "documents": 1}
     assert lone in msgspec.to_builtins(report.tokenizers[0].total.longest)
@@ -244,7 +249,7 @@ def test_text_tokens_and_names_stay_text_in_the_page(tmp_path):
     (path := tmp_path / "<img src=y onload=z>.txt").write_text(HOSTILE)
     name = tmp_path / "<script>alert(2)"
     ray_bpe.train(path, regex=".+", vocab_size=400, output=name, no_checkpoint=True)
-    made = evaluation([name], path)
+    made = evaluation([name], path, **quoting(tmp_path))
     page = made.page(made.run())
     parsed = Parsed(page)
     assert not parsed.tags & {"script", "img", "link", "a", "iframe"}
@@ -256,6 +261,8 @@ def test_text_tokens_and_names_stay_text_in_the_page(tmp_path):
 def test_a_sample_passes_over_a_header(folder, tmp_path):
     (path := tmp_path / "a.txt").write_text("licence\n" * 100 + "本文です\n" * 1000, "utf-8")
     made = evaluation([folder / "gpt2"], path)
+    assert "↵" not in made.page(made.run())  # unless asked, the page quotes nothing
+    made = evaluation([folder / "gpt2"], path, **quoting(tmp_path))
     text = "".join(Parsed(made.page(made.run())).texts)
     assert text.count("本文です↵") == 8
     assert "licence↵" not in text
@@ -273,7 +280,7 @@ def test_a_character_that_tokens_share_stays_whole():
 
 def test_ray_prints_the_same_json_as_threads(cluster, folder, tmp_path):
     inputs = ["--input", "text.txt", "--input", "train.txt"]
-    command = ["eval", "gpt2", "o200k", *inputs, "--json", "--html"]
+    command = ["eval", "gpt2", "o200k", *inputs, "--json", "--samples", "--html"]
     threads = run_cli(*command, tmp_path / "threads.html", cwd=folder).stdout
     on_ray = ["--address", cluster.address, "--workers", 2, "--split-size", 1000]
     assert run_cli(*command, tmp_path / "ray.html", *on_ray, cwd=folder).stdout == threads
