@@ -162,7 +162,7 @@ def _fingerprint(
         for file, start, end, *_ in split.segments
     ]
     reading, model = dict(vars(split.reading)), rules.model
-    separator, newer = reading.pop("separator"), []
+    separator, newer = reading.pop("separator"), list[object]()
     del reading["dataset_split"]
     if split.reading.one_split:
         newer.append(split.reading.one_split)

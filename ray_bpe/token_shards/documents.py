@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe import limits
 from ray_bpe.corpus.files import File
-from ray_bpe.corpus.reader import Reader, check_lengths
+from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.errors import InputError
@@ -25,10 +24,12 @@ from ray_bpe.kernels.intrinsics import copy_bytes
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.runtime.host import stop_if_cancelled
+from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import OnInvalid, ReadOptions
 from ray_bpe.storage.streams import check_unchanged
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.streaming import check_pretokens
 from ray_bpe.tokenizer.words import SYMBOL_BYTES, Words
 
 Batches = Callable[..., Iterator[Batch]]  # `Reader.batches`, with the options given
@@ -99,10 +100,10 @@ class _CheckedEncoder:
 
 
 class DocumentEncoder:
-    def __init__(self, rules: Rules, cache_bytes: int, record_limit: int | None) -> None:
+    def __init__(self, rules: Rules, allowance: Allowance) -> None:
         self._rules = rules
         self._eos = np.array([] if rules.eos_id is None else [rules.eos_id], np.int32)
-        self._record_limit = record_limit
+        self._allowance, cache_bytes = allowance, allowance.cache_bytes()
         model = rules.model
         if rules.match_specials:  # which then end no document
             model = replace(model, specials={}, added=model.named)
@@ -113,29 +114,30 @@ class DocumentEncoder:
         """Yield the ids of all documents that are not empty. The last run leaves none open."""
         of_records = self._rules.match_specials
         of_text = of_records or (segment.file.may_be_plain and not reading.separator)
-        reader = Reader(self._encoder(of_text).marking.pretokenizer, self._record_limit)
-        batches = functools.partial(reader.batches, options=reading, keep=self._rules.keep)
-        for kind, own in itertools.groupby(batches(segment, totals=totals), type):
+        pretokenizer = self._encoder(of_text).marking.pretokenizer
+        reader = Reader(pretokenizer, self._allowance.record_limit)
+
+        def batches(some: Segment, totals: Totals) -> Iterator[Batch]:
+            for batch in reader.batches(some, reading, totals, self._rules.keep):
+                check_pretokens(batch.documents, pretokenizer, self._allowance, some.file.location)
+                yield batch
+
+        for kind, own in itertools.groupby(batches(segment, totals), type):
             checked = self._encoder(of_text if kind is TextBatch else of_records)
             encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
             if kind is TextBatch:
                 runs = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
             else:
-                runs = self._record_runs(checked.marking, encode, own, segment, totals)
+                runs = self._record_runs(checked.marking, encode, own, totals)
             for run in runs:
                 totals.documents += len(run.ends)
                 yield run
 
     def _record_runs(
-        self,
-        encoder: Encoder,
-        encode: Encode,
-        own: Iterator[Batch],
-        segment: Segment,
-        totals: Totals,
+        self, encoder: Encoder, encode: Encode, own: Iterator[Batch], totals: Totals
     ) -> Iterator[Run]:
         for batch in own:
-            pieces = _separated(encoder, batch, segment)
+            pieces = _separated(encoder, batch)
             ids, offsets = encode(pieces)
             offsets = offsets[np.searchsorted(pieces.strings.offsets, pieces.documents)]
             filled = np.flatnonzero(batch.documents.lengths())
@@ -155,7 +157,7 @@ class DocumentEncoder:
         """A document is ended when the next begins, since only then its end is certain."""
         is_open = False
         for batch in own:
-            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            texts = _Texts.of(_separated(encoder, batch), batch.continues)
             if texts.continues and not is_open:
                 texts = _Texts(texts.pieces, texts.firsts[1:], texts.ends[1:], continues=False)
             if len(texts.firsts):
@@ -221,7 +223,7 @@ def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> I
     beyond = segment._replace(start=segment.end, end=file.size)
     with contextlib.closing(batch for batch in batches(beyond, totals=Totals())) as rest:
         for batch in rest:
-            texts = _Texts.of(_separated(encoder, batch, segment), batch.continues)
+            texts = _Texts.of(_separated(encoder, batch), batch.continues)
             if texts.continues:
                 yield texts._replace(firsts=texts.firsts[:1], ends=texts.ends[:1])
             if not texts.continues or texts.ends[0] < len(texts.pieces.kinds):
@@ -229,12 +231,9 @@ def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> I
     check_unchanged(file.location, file.size, file.stamp)  # a reader does so only at its end
 
 
-def _separated(encoder: Encoder, batch: Batch, segment: Segment) -> Pieces:
+def _separated(encoder: Encoder, batch: Batch) -> Pieces:
     stop_if_cancelled()
-    pieces = encoder.pretokenizer.separator.separate(batch.documents)
-    if pieces.strings.total_bytes > limits.MAX_PRETOKEN_BYTES:
-        check_lengths(encoder.pretokenizer.pretokenize_pieces(pieces), segment)
-    return pieces
+    return encoder.pretokenizer.separator.separate(batch.documents)
 
 
 @kernel
