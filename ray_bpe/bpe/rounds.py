@@ -76,7 +76,7 @@ class Rounds:
             if file:
                 consequence = "This round's merges are not stored, and the run goes on"
                 self._progress.writer.write(file, _rendered(self._known[key]), consequence)
-        self._progress.update(len(request.spellings) + len(known) - len(so_far))
+        self._progress.update(request.spellings.size + len(known) - len(so_far))
         return known[len(so_far) :]
 
     def turns(self) -> Int64s:
@@ -95,6 +95,8 @@ def read_merges(file: Location) -> Known:
 
 
 def _rendered(learned: Known) -> bytes:
-    rows, turns = (array.astype("<i8").tobytes() for array in learned)
-    body = _StoredMerges(rows, hashlib.sha256(rows + turns).hexdigest(), turns)
-    return versioned.dump("merges", VERSION, body)
+    rows, turns = (np.ascontiguousarray(array, "<i8").ravel().view(np.uint8) for array in learned)
+    (digest := hashlib.sha256(rows.data)).update(turns.data)
+    # `dump` would copy the rows four times, and a million merges take 32 MB.
+    body = {"rows": rows.data, "sha256": digest.hexdigest(), "turns": turns.data}
+    return msgspec.json.encode(msgspec.json.decode(versioned.dump("merges", VERSION, {})) | body)

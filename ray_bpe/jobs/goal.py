@@ -1,6 +1,8 @@
 """The goal of a training run: what to start from, what to learn and what to publish."""
 
 import functools
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -11,6 +13,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
+from ray_bpe.formats.huggingface_folder import check_model_type
 from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
@@ -19,6 +22,7 @@ from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
 from ray_bpe.storage import versioned
+from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import Conventions, Model, byte_tokens
 
 
@@ -120,13 +124,16 @@ class Goal:
         return versioned.fingerprint(of_merges, size, self.fallback_ratio, *given)
 
     def announce(self) -> None:
-        """Say, before counting starts, what is known about the result already."""
+        """Say, before counting starts, what is known about the result already, or stop for it."""
         if self.start.old and (missing := self.start.old.missing_bytes()):
             log.info("The first new ids go to the %s without one.", plural(len(missing), "byte"))
         if (after := self.spec.superwords_after) and after < len(self.base.ordinary_tokens()):
             log.info("There are over %d tokens already, so all new ones may be superwords.", after)
         if self.spec.output:
             base = self.for_superwords(self.base).base if after else self.base
+            if len(self.sizes) == 1:
+                output = Location.of(self.spec.output, self.spec.output_storage_options)
+                check_model_type(output, base.recipe, "change --output")
             warn_of_left_out(files_left_out(self.completed(base)), is_forecast=True)
 
     def completed(self, model: Model) -> Model:
@@ -144,12 +151,12 @@ class Goal:
         used = {*model.tokens, *map(str.encode, model.named)}
         return model.with_specials(islice(spare_names(used), lacking))
 
-    def render(self, model: Model) -> tuple[dict[str, bytes], dict[str, str]]:
+    def render(self, model: Model) -> tuple[Mapping[str, bytes], dict[str, str]]:
         """Return the content of each file to publish, and the reason for each that is left out."""
-        files, reasons = render_folder(model)
+        files, reasons = render_folder(model, self.spec.scratch)
         if self.start.old:
             new_tokens = embedding_maps.render_new_tokens(self.start.old, model)
-            files = {embedding_maps.NEW_TOKENS_FILE: new_tokens, **files}
+            files = ChainMap(files, {embedding_maps.NEW_TOKENS_FILE: new_tokens})
         return files, reasons
 
     def _explain_shortfall(self, reached: int, size: int) -> None:
@@ -209,7 +216,7 @@ def _identity(model: Model) -> object:
     recipe, apart = model.recipe, model.ids_apart()
     fields = {
         "tokens": model.tokens,
-        "merges": model.merges,
+        "merges": tuple(model.merges),
         "specials": {text: i for text, i in model.named.items() if i in apart},
         "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe,
         "unit": model.unit,

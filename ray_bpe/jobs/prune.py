@@ -1,5 +1,6 @@
 """`ray-bpe prune`: count how a corpus uses a tokenizer's tokens, and write a smaller one."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -39,13 +40,13 @@ class Prune(Measuring[PruneSpec, Model]):
         if spec.sources and not used:
             raise ConfigError("every source has weight 0: give one a weight")
         self.plan_sources(own_files.TOKENIZER.below(output), used)
-        mix.check_shares(used, list(self.sources))
+        mix.check_shares(used, list(self.sources), spec.temperature)
         inputs = [
             (source.name, reading.stored_settings(), list(map(version_of, files)))
             for source, files, reading in self.sources.values()
         ]
         weighting = mix.weighting(used, spec.temperature)
-        rules = self._size, spec.min_documents, self.separators, weighting
+        rules = self._size, spec.min_documents, self.separators, spec.separator, weighting
         fingerprint = versioned.fingerprint(native.render(Export(old)), inputs, rules)
         self._output = TokenizerFolder(output, spec.overwrite, fingerprint)
         self._output.refuse_source(found.file)
@@ -60,22 +61,23 @@ class Prune(Measuring[PruneSpec, Model]):
         if self._is_done:
             log.info("%s already holds the result of these inputs and settings.", output)
             return read_model(output)
-        weights = mix.Mix(spec.sources, {n: u.totals for n, u in made[0].items()}, spec.temperature)
+        weights = mix.Mix(spec.sources, self.totals, spec.temperature)
+        formed = Usage.empty(len(old.tokens))
         for name, usage in made[0].items():
             usage.frequencies *= weights.multipliers[name]
-        formed = sum(made[0].values(), Usage.empty(len(old.tokens)))
+            formed += usage
         if formed.totals.documents < (least := spec.min_documents or 0):
             raise InputError(
                 f"the corpus has only {plural(formed.totals.documents, 'document')}, so "
                 f"--min-documents {least} would remove every merge: if a token separates "
-                "documents, name it with --special"
+                "documents, name it with --separator"
             )
         removed = self._tree.leaves_to_remove(formed, self._size, least)
         model, old_ids = without(old, removed)
-        files, reasons = render_folder(model)
+        files, reasons = render_folder(model, spec.scratch)
         id_map = embedding_maps.render_id_map(old_ids, len(old.tokens))
         about = self.run_record() | weights.record() | {"not_written": reasons}
-        self._output.publish({embedding_maps.ID_MAP_FILE: id_map} | files, about)
+        self._output.publish(ChainMap(files, {embedding_maps.ID_MAP_FILE: id_map}), about)
         warn_of_left_out(reasons)
         log.info(
             "Removed %s, of which %s never occurred. Wrote %s to %s.",

@@ -14,8 +14,10 @@ import msgspec
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.settings import specs
 from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
+from ray_bpe.settings.filters import keep_as_typed
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, Spec
+from ray_bpe.settings.vocabulary import TOKEN_LISTS, check_is_one_token
 
 S = TypeVar("S", bound=Spec)
 _LONE_SIZE = re.compile(r"(?:(?<=^vocab_size)|(?<=^add))\[0\]")
@@ -72,6 +74,9 @@ def read_yaml(file: str | os.PathLike[str]) -> dict[str, Any]:
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
             check_distinct(f"in {location}, the key", keys)
+            for key, value in node.value:
+                if key.value == "where":
+                    keep_as_typed(value)
             return super().construct_mapping(node, deep)
 
     # No setting is a date, but a folder may be named like one.
@@ -115,6 +120,8 @@ def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
             value = _parse_vocab_sizes(value)
         elif key == "add" and isinstance(value, str):
             value = _parse_additions(value)
+        elif key in TOKEN_LISTS and isinstance(value, str):
+            check_is_one_token(key, value)
         elif key == "special_token_ids" and isinstance(value, Mapping):
             value = [f"{token}={i}" for token, i in value.items()]
         setting = known[key]

@@ -5,7 +5,7 @@ text. They are for the libraries that build a language model's input from the id
 """
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -13,11 +13,11 @@ import msgspec
 
 from ray_bpe.errors import FormatError
 from ray_bpe.limits import MAX_RECORD_BYTES, MAX_VOCAB_SIZE
+from ray_bpe.pretokenize.pieces import END_OF_TEXT as END_OF_TEXT
 from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import InitialAlphabet, Unit
 
-END_OF_TEXT = "<|endoftext|>"
 VISIBLE_BYTES = (*range(33, 127), *range(161, 173), *range(174, 256))
 _TEXT_BYTES = (*range(0xC0), *range(0xC2, 0xF5))  # UTF-8 never holds the others
 
@@ -76,7 +76,7 @@ class Model:
     """A merge's rank is its index, and says nothing of its result's id."""
 
     tokens: tuple[bytes, ...]  # by id, special tokens included; b"" marks an id that is not in use
-    merges: tuple[Merge, ...]
+    merges: Sequence[Merge]  # a tuple, or `PackedMerges`
     specials: Mapping[str, int]  # several may share an id, which decodes as `tokens` has it
     recipe: Recipe
     unit: Unit = "byte"
@@ -175,10 +175,10 @@ class Model:
         return self
 
     def _validate_named(self) -> None:
-        named = self.named
+        named, apart = self.named, self.ids_apart()
         for text, i in named.items():
-            is_there = text and 0 <= i < len(self.tokens)
-            if not is_there or named.get(text_of(self.tokens[i]) or "") != i:
+            is_there = text and 0 <= i < len(self.tokens) and self.tokens[i]
+            if not is_there or (i in apart and named.get(text_of(self.tokens[i]) or "") != i):
                 raise FormatError(f"the special token {text!r} is not the token with id {i}")
         if both := self.specials.keys() & self.added.keys():
             raise FormatError(f"the token {min(both)!r} is both special and not special")

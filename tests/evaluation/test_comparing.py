@@ -160,7 +160,9 @@ def test_words_are_counted_once_wherever_the_cuts_fall(folder, tmp_path):
 
 def test_all_kinds_give_one_report_on_threads_and_on_ray(folder, tmp_path):
     command = ["eval", "recipe", "unigram", "sentencepiece/tokenizer.model", "--input", "text.txt"]
-    threads = run_cli(*command, "--json", "--html", tmp_path / "a.html", cwd=folder).stdout
+    threads = run_cli(
+        *command, "--json", "--samples", "--html", tmp_path / "a.html", cwd=folder
+    ).stdout
     on_ray = ["--json", "--address", "local", "--workers", 2, "--split-size", 1000]
     assert run_cli(*command, *on_ray, cwd=folder).stdout == threads
     kinds = [tokenizer["kind"] for tokenizer in json.loads(threads)["tokenizers"]]
@@ -178,10 +180,10 @@ def test_unknown_tokens_are_counted_and_told(folder, tmp_path, caplog, kind):
 
 
 @pytest.mark.parametrize("kind", ["unigram", "sentencepiece"])
-def test_a_missing_library_names_the_extra(folder, monkeypatch, kind):
+def test_a_missing_library_is_named_with_its_command(folder, monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with pytest.raises(ConfigError, match=r"\[compare\] extra"):
+    with pytest.raises(ConfigError, match=r"pip install '(tokenizers|sentencepiece)<1'$"):
         evaluation([folder / kind], folder / "text.txt").run()
 
 
@@ -195,7 +197,8 @@ def test_a_truncated_file_is_named(folder, tmp_path, name):
 def test_a_document_too_long_for_another_library_is_refused(folder, monkeypatch):
     monkeypatch.setattr(worker, "MAX_WHOLE_DOCUMENT_BYTES", 1000)
     with pytest.raises(InputError, match="--special"):
-        evaluation([folder / "sentencepiece"], folder / "text.txt", split_size=100).run()
+        settings = {"split_size": 100, "separator": "none"}
+        evaluation([folder / "sentencepiece"], folder / "text.txt", **settings).run()
 
 
 def test_each_tokenizer_without_a_pattern_gets_its_own(folder):
@@ -265,3 +268,16 @@ def test_there_is_no_curve_if_a_merge_makes_an_added_token(folder, tmp_path):
     (found,) = evaluation([tmp_path], folder / "text.txt").run().tokenizers
     assert (found.kind, found.total.curve) == ("BPE", None)
     assert found.total.tokens == sum(map(len, their_ids(tmp_path)))
+
+
+def test_a_tokenizer_that_loses_text_is_not_the_best(folder):
+    inputs = [folder / "text.txt", folder / "bpe/merges.txt"]
+    names = [str(folder / name) for name in ("wordpiece", "recipe")]
+    made = Evaluate(make_spec(EvalSpec, inputs=inputs), names)
+    report = made.run()
+    lossy, whole = (tokenizer.total for tokenizer in report.tokenizers)
+    assert lossy.tokens < whole.tokens and whole.round_trips and not lossy.round_trips
+    page = made.page(report)
+    assert f'class="best">{whole.bytes_per_token:.3f}' in page
+    rows = [row.partition("</th>")[0] for row in page.split('<tr class="best">')[1:]]
+    assert len(rows) == 3 and all(names[1] in row for row in rows)

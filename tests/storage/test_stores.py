@@ -11,7 +11,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe import heartbeat
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.counts.tables import read_table
 from ray_bpe.errors import ChangedFileError, InputError, PassingStorageError, StorageError
 from ray_bpe.storage import streams
@@ -118,14 +118,18 @@ def test_a_file_that_changes_between_two_requests_is_named(store, monkeypatch):
         stream.read()
 
 
+def table_counts(location, stamp=None):
+    return [count for batch in read_table(location, "utf-8", stamp) for count in batch.counts]
+
+
 def test_a_table_of_counts_is_the_planned_version(store):
     store.put("t.csv", b"word,count\nab,1\n")
     (file,) = listed(store, "t.csv")
-    assert read_table(file.location, "utf-8", file.stamp).counts.tolist() == [1]
+    assert table_counts(file.location, file.stamp) == [1]
     store.put("t.csv", b"word,count\nab,2\n")
     with pytest.raises(ChangedFileError, match=r"t\.csv"):
-        read_table(file.location, "utf-8", file.stamp)
-    assert read_table(file.location, "utf-8").counts.tolist() == [2]
+        table_counts(file.location, file.stamp)
+    assert table_counts(file.location) == [2]
 
 
 def test_training_gives_the_clean_files(store, real_documents, clean_files, tmp_path):
@@ -198,7 +202,7 @@ def test_objects_that_gcs_stores_gzipped(store, corpus, clean_files, tmp_path, m
     train(store, "a.txt", vocab_size=500, output=tmp_path / "out")
     assert tokenizer_files(tmp_path / "out") == clean_files
     store.put("t.csv", gzip.compress(b"word,count\nab,7\n"))
-    assert read_table(listed(store, "t.csv")[0].location, "utf-8").counts.tolist() == [7]
+    assert table_counts(listed(store, "t.csv")[0].location) == [7]
     store.put("a.parquet", b"any")
     with pytest.raises(InputError, match="Content-Encoding"):
         listed(store, "a.parquet")
@@ -260,11 +264,12 @@ def test_a_pickled_file_is_small(store):
     assert content(pickle.loads(task)) == content(file)
 
 
-def test_a_web_server_that_gives_no_stamp_is_warned_of(caplog):
+def test_a_web_server_that_gives_no_stamp_leaves_nothing_to_resume(caplog):
     with stores.Web(validator=None) as store:
         store.put("a.txt", b"text")
-        assert content(listed(store, "a.txt")[0]) == b"text"
-    assert "gives no ETag or time: 1 file" in caplog.text
+        assert content(file := listed(store, "a.txt")[0]) == b"text"
+        assert file.version != listed(store, "a.txt")[0].version
+    assert "no ETag or time, so no later run can resume from 1 file" in caplog.text
 
 
 @only("http")
