@@ -27,9 +27,11 @@ _CODE = re.compile(
 )
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?|eval(?:uation)?)"
-    r"|(?P<validation>val(?:id(?:ation)?)?|dev))(?![a-z])",
+    r"|(?P<validation>val(?:id(?:ation)?)?|dev))(?:set)?(?![a-z])",
     re.IGNORECASE,
 )
+# A name that says nothing else, as `test/` or `validation-00000-of-00002.parquet`.
+_HELD_OUT = re.compile(r"(^|/|split=)(test|valid(ation)?)([./]|[-_]?\d)", re.IGNORECASE)
 _MINOR = 0.1  # of a folder's bytes
 
 
@@ -83,10 +85,14 @@ class Folder:
         marked = [f for f, split in zip(files, splits, strict=True) if split and not _is_code(f)]
         found = {split_in(file.location.path[start:]) for file in marked}
         has_splits = "train" in found and len(found) > 1 and 2 * _size(marked) > _size(files)
+        names = sorted({split or "train" for split in splits})
+        if len(names) > 1 and not self.is_tree:  # most of a dataset may bear no split's name
+            data = (file.location.path[start:] for file in files if file.format != "text")
+            has_splits = has_splits or any(map(_HELD_OUT.search, data))
         if has_splits and not self._reading.dataset_split:
             raise InputError(
-                f"{self._name} has the splits {', '.join(sorted(map(str, found)))}: pass "
-                "--dataset-split train to read one, or --dataset-split all"
+                f"{self._name} has the splits {', '.join(names)}: pass --dataset-split "
+                f"{'train' if 'train' in names else names[0]} to read one, or --dataset-split all"
             )
         return splits if has_splits else None
 

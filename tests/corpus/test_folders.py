@@ -84,6 +84,35 @@ def test_splits(name, tmp_path):
         assert read(tmp_path, dataset_split=split)[0] == [split]
 
 
+@pytest.mark.parametrize("kind", ["folder", "zip"])
+@pytest.mark.parametrize(
+    ("test", "others"),
+    [
+        ("test-00000-of-00001", ["train-00000-of-00001", "unsupervised-00000-of-00001"]),  # IMDb
+        ("test", ["data"]),
+        ("test/0", ["0", "1"]),
+        ("testset", ["trainset"]),
+    ],
+)
+def test_a_test_split_beside_data_with_other_names(test, others, kind, tmp_path):
+    files = {f"{name}.jsonl": lines(name * (1 + 9 * (name[0] == "u"))) for name in [*others, test]}
+    write_all(tmp_path, files if kind == "folder" else {"a.zip": packed(kind, files)})
+    with pytest.raises(RayBpeError, match="has the splits test, train"):
+        read(tmp_path)
+    assert read(tmp_path, dataset_split="test")[0] == [test]
+    documents = read(tmp_path, dataset_split="train")[0]
+    assert len(documents) == len(others)
+    assert test not in documents
+
+
+def test_a_benchmark_has_splits_but_a_crawl_by_topic_has_none(tmp_path):
+    write_all(tmp_path, {f"a/{name}.jsonl": lines(name) for name in ("test", "validation")})
+    with pytest.raises(RayBpeError, match="splits test, validation: pass --dataset-split test"):
+        read(tmp_path / "a")
+    topics = ["blood-test", "dev", "news", "test-prep", "testing"]
+    assert read(write_all(tmp_path / "b", {f"{t}.jsonl": lines(t) for t in topics}))[0] == topics
+
+
 def test_prose_beside_data_is_meant_only_if_there_is_much(tmp_path):
     write_all(tmp_path, {"a.jsonl": lines("a" * 500), "b.txt": "b" * 200})
     assert len(read(tmp_path)[0]) == 2
