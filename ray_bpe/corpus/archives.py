@@ -17,8 +17,8 @@ import msgspec
 
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, MARKER, File, named, no_fields_error
-from ray_bpe.corpus.folders import Folder, common_folder, repeat_error, repeats, split_in
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, named, no_fields_error
+from ray_bpe.corpus.folders import Folder, common_folder, is_code, repeat_error, repeats, split_in
 from ray_bpe.corpus.members import DAMAGE, SMALL_MEMBER_BYTES, Member, copied, opened_archive
 from ray_bpe.corpus.partitions import partition_filter, partition_of
 from ray_bpe.corpus.reader import reader_of
@@ -175,14 +175,19 @@ def _webdataset_ending(files: list[File], context: SegmentContext) -> str | None
     """If members in a row share a name and so make a sample, say which of them has the text."""
     runs = groupby(map(_key_and_ending, files), key=lambda pair: pair[0])
     samples = [{ending for _, ending in run} for _, run in runs]
-    has_media = any(file.format == "media" for file in files)
+    media = sum(file.format == "media" for file in files)
     whole = [sample for sample in samples if len(sample) > 1]
-    if len(whole) < max(2 - has_media, len(samples) // 2 + 1) or context.file.format != "tar":
+    if len(whole) < max(1 if media else 2, len(samples) // 2 + 1) or context.file.format != "tar":
         return None
-    reading, endings = context.options, set.union(*whole)
+    reading = context.options
+    # Code and data files are no notes on a sample, unless most samples are images or the like.
+    rivals = (f for f in files if is_code(f) or f.suffix in ("jsonl", *DELIMITED, *COLUMNAR))
+    if 2 * media <= len(samples) and any(rivals) and not reading.names_fields:
+        return None
     field, is_plain = reading.text_fields[0].lower(), not (reading.where or context.keep)
     wanted = [field, "txt", "json"] if field == "text" and is_plain else [field, "json"]
-    return next((ending for ending in wanted if ending in endings), None)
+    endings = Counter(chain.from_iterable(whole))
+    return next((ending for ending in wanted if 2 * endings[ending] > len(whole)), None)
 
 
 def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator[Batch]:

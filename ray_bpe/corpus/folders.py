@@ -48,7 +48,7 @@ class Folder:
         # In a small project, one table or lock file may outweigh the code.
         are_few = len(data) <= len(plain) and self._data_bytes < SMALL_BYTES
         are_few &= all(f.format in ARCHIVES or (f.is_everyday and not f.has_field) for f in data)
-        self.is_tree = any(map(_is_code, plain)) and (are_few or not self._is_dataset)
+        self.is_tree = any(map(is_code, plain)) and (are_few or not self._is_dataset)
 
     def admitted(self, file: File) -> File | None:
         """Return a file as it is to be read, or None to pass it over."""
@@ -58,7 +58,7 @@ class Folder:
             raise unreadable_error(file)
         if self.is_tree:
             file = file._replace(format="text") if self._is_incidental(file) else file
-            is_known = file.is_sniffed or _is_code(file) or file.suffix == "txt"
+            is_known = file.is_sniffed or is_code(file) or file.suffix == "txt"
             return file if is_known or file.format != "text" else file._replace(is_optional=True)
         is_beside_data = self._is_dataset or file.format != "text"
         return None if is_beside_data and is_companion(file) else file
@@ -71,7 +71,7 @@ class Folder:
         if _size([file for file in strays if file.suffix == "txt"]) > _MINOR * records:
             strays = [file for file in strays if file.suffix != "txt"]  # so much is no note
         if self._is_dataset and not self.is_tree:  # archives may hold the same kind of text
-            strays = strays or list(filter(_is_code, plain))
+            strays = strays or list(filter(is_code, plain))
         if strays:
             raise InputError(
                 f"{self._name} has plain text among its data files, such as {strays[0].location}: "
@@ -82,7 +82,7 @@ class Folder:
     def splits_of(self, files: Sequence[File], start: int) -> list[str | None] | None:
         """Return each file's split if this is a dataset with several. Paths count from `start`."""
         splits = [split_in(file.location.path[start:]) for file in files]
-        marked = [f for f, split in zip(files, splits, strict=True) if split and not _is_code(f)]
+        marked = [f for f, split in zip(files, splits, strict=True) if split and not is_code(f)]
         found = {split_in(file.location.path[start:]) for file in marked}
         has_splits = "train" in found and len(found) > 1 and 2 * _size(marked) > _size(files)
         names = sorted({split or "train" for split in splits})
@@ -174,7 +174,7 @@ def _stem(file: File) -> str:
     return re.sub(r"(\.(jsonl?|csv|tsv))?\.[a-z]+$", "", path, count=1, flags=re.IGNORECASE)
 
 
-def _is_code(file: File) -> bool:
+def is_code(file: File) -> bool:
     return file.format == "text" and bool(_CODE.fullmatch(file.suffix))
 
 

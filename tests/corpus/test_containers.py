@@ -172,6 +172,22 @@ def test_webdataset(first_members, write, monkeypatch):
     assert (documents, kept["n"].to_pylist()) == (["c4", "c5"], ["4", "5"])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.c a.h b.c b.h notes.md notes.txt",
+        "a.c a.h logo.png logo.txt z.c",
+        "a.js a.json b.js b.json",
+        "a.jsonl a.txt b.jsonl b.txt",
+        "a.de a.en b.de b.en c.log c.txt",
+    ],
+)
+def test_members_that_share_a_name_need_be_no_webdataset(names, write):
+    files = {name: lines(name) if ".json" in name else name for name in names.split()}
+    documents = read(write("a.tar", packed("tar", files)))[0]
+    assert documents == [name for name in files if name != "logo.png"]
+
+
 @pytest.mark.parametrize("kind", ["tar", "tgz", "zip"])
 def test_damage_to_an_archive_is_never_silent(kind, write, rng):
     texts = [rng.randbytes(400).hex() for _ in range(4)]
