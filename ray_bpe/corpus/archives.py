@@ -21,7 +21,7 @@ from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, na
 from ray_bpe.corpus.folders import Folder, common_folder, is_code, repeat_error, repeats, split_in
 from ray_bpe.corpus.members import DAMAGE, SMALL_MEMBER_BYTES, Member, copied, opened_archive
 from ray_bpe.corpus.partitions import partition_filter, partition_of
-from ray_bpe.corpus.reader import reader_of
+from ray_bpe.corpus.reader import read_segment
 from ray_bpe.corpus.records import Records
 from ray_bpe.corpus.sniffing import HEAD_BYTES, compression_of, refuse_pointer, sniffed
 from ray_bpe.corpus.splits import Segment
@@ -133,7 +133,7 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
         files = [entry.file for entry in first]
     else:
         rest = (_sniffed(entry, reading) for entry in entries)
-    folder = Folder(context.name, files, reading)
+    folder = Folder(context.name, files, reading, context.file.is_optional)
     _check(folder, [file for file in map(folder.admitted, files) if file], context)
     wanted = None if folder.is_tree or context.file.is_one_split else reading.one_split
     start, splits = len(context.file.location.path), set()
@@ -204,7 +204,7 @@ def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator
             inner = replace(inner, copy=file._replace(location=copy, stamp=stamp_of(info)))
         inner = replace(inner, segment=Segment(file, 0, file.size))
         is_nested = file.format in ARCHIVES
-        yield from read_archive(inner, depth + 1) if is_nested else reader_of(file.format)(inner)
+        yield from read_archive(inner, depth + 1) if is_nested else read_segment(inner)
 
 
 class _Gathered:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
 from ray_bpe.corpus.context import ReadContext
+from ray_bpe.corpus.files import NoColumnError
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Int64s
@@ -61,7 +62,7 @@ class Schema:
         named = [column for column in self._columns if column.name == field]
         if not named:
             # pyarrow would read an unknown column as no rows.
-            raise InputError(
+            raise NoColumnError(
                 f"{self._name} has no column {field!r} (its columns: {self.names_within('')}): "
                 f"check {setting}"
             )

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from ray_bpe.errors import ConfigError
+from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.settings.inputs import Format, ReadOptions
 from ray_bpe.storage.location import Location
 
@@ -43,6 +43,10 @@ MARKER = re.compile(
     r"\..*|.*\.crc|_SUCCESS|_(common_|spark_)?metadata|_temporary|_delta_log"
     r"|_(started|committed)_.*|.*_\$folder\$|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
 )
+
+
+class NoColumnError(InputError):
+    """A Parquet or Arrow file lacks a column that a setting names."""
 
 
 class File(NamedTuple):

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from ray_bpe.corpus.files import ARCHIVES, File, kind_by_suffix
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, File, kind_by_suffix
 from ray_bpe.corpus.sniffing import SMALL_BYTES, unreadable_error
 from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
@@ -36,10 +36,15 @@ _MINOR = 0.1  # of a folder's bytes
 
 
 class Folder:
-    """Tells from some or all of the files what kind of folder it is. `name` is for messages."""
+    """Tells from some or all of the files what kind of folder it is. `name` is for messages.
 
-    def __init__(self, name: object, files: Sequence[File], reading: ReadOptions) -> None:
-        self._name, self._reading = name, reading
+    `is_optional` is that of an archive's file.
+    """
+
+    def __init__(
+        self, name: object, files: Sequence[File], reading: ReadOptions, is_optional: bool = False
+    ) -> None:
+        self._name, self._reading, self._is_optional = name, reading, is_optional
         meant = [f for f in files if f.format not in ("media", "ours") and not is_companion(f)]
         plain = [file for file in meant if file.format == "text"]
         data = [file for file in meant if file.format not in ("text", "foreign")]
@@ -52,12 +57,17 @@ class Folder:
 
     def admitted(self, file: File) -> File | None:
         """Return a file as it is to be read, or None to pass it over."""
-        if file.format in ("media", "ours") or (file.format == "foreign" and self.is_tree):
+        may_be_binary = self.is_tree or self._is_optional
+        if file.format in ("media", "ours") or (file.format == "foreign" and may_be_binary):
             return None
         if file.format == "foreign":
             raise unreadable_error(file)
+        if self.is_tree and file.format in (*ARCHIVES, *COLUMNAR):
+            return file._replace(is_optional=self._is_incidental(file))
         if self.is_tree:
-            file = file._replace(format="text") if self._is_incidental(file) else file
+            is_json = file.format in ("json", "jsonl") and file.suffix not in ("jsonl", "ndjson")
+            if (file.is_everyday or is_json) and self._is_incidental(file):
+                file = file._replace(format="text")
             is_known = file.is_sniffed or is_code(file) or file.suffix == "txt"
             return file if is_known or file.format != "text" else file._replace(is_optional=True)
         is_beside_data = self._is_dataset or file.format != "text"
@@ -105,9 +115,7 @@ class Folder:
     def _is_incidental(self, file: File) -> bool:
         if self._reading.names_fields or self._reading.format or file.has_field:
             return False
-        is_small = file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or is_companion(file)
-        is_json = file.format in ("json", "jsonl") and file.suffix not in ("jsonl", "ndjson")
-        return is_small and (file.is_everyday or is_json)
+        return file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or is_companion(file)
 
 
 def is_companion(file: File) -> bool:

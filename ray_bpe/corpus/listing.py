@@ -216,7 +216,7 @@ def _revised(files: list[File], reading: ReadOptions) -> list[File]:
         revision = file.revision + ("" if file.stamp else nonce)
         if is_new or file.format != ("text" if is_text else then):
             revision += f" as {file.format}" + " of one split" * file.is_one_split
-        if file.is_optional and reading.on_invalid != "error":
+        if file.is_optional and file.format == "text" and reading.on_invalid != "error":
             revision += " unless it is binary"
         if tested and file.format not in COLUMNAR and tested.keys() & partition_of(file.location):
             revision += " in a partition"

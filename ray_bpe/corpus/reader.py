@@ -20,7 +20,7 @@ from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
 from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.corpus.files import File, Kind, no_fields_error
+from ray_bpe.corpus.files import File, Kind, NoColumnError, no_fields_error
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, TextBatch, Totals
 from ray_bpe.errors import ConfigError, InputError
@@ -88,7 +88,7 @@ class Reader:
         self._cache = self._cache if segment.file in self._cache else {}
         limit, cache = self._record_limit, self._cache
         context = SegmentContext(name, options, totals, limit, fields, segment, cuts, cache)
-        return reader_of(segment.file.format)(context)
+        return read_segment(context)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
         """Added tokens may be among them, but then their spelling is in `Separator.specials`."""
@@ -137,6 +137,14 @@ def reader_of(format: Kind) -> FormatReader:
     """Import a format's reader, so that a run loads only the kernels and libraries of its files."""
     reader: FormatReader = resolve_name(f"{__package__}.{_READERS[format]}")
     return reader
+
+
+def read_segment(context: SegmentContext) -> Iterator[Batch]:
+    try:
+        yield from reader_of(context.file.format)(context)
+    except NoColumnError:
+        if not context.file.is_optional:
+            raise
 
 
 def read_text(context: SegmentContext) -> Iterator[Batch]:

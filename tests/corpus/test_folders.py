@@ -54,6 +54,17 @@ def test_binaries_among_code_are_passed_over(most_sniffed, tmp_path, rng, monkey
         assert read(tmp_path, size)[0] == ["b", "a"]
 
 
+@pytest.mark.parametrize("kind", ["folder", "tar"])
+def test_a_source_trees_fixtures_that_hold_no_text_are_passed_over(kind, tmp_path, rng):
+    files = {"a.py": "a" * 9999, "zones.zip": packed("zip", {"CET": rng.randbytes(900), "z": "z"})}
+    for name, field in (("b.parquet", "n"), ("c.feather", "n"), ("d.parquet", "text")):
+        files[name] = save(tmp_path / name, [{field: "d"}]).read_bytes()
+    tree = write_all(tmp_path / "t", files if kind == "folder" else {"a.tar": packed(kind, files)})
+    assert sorted(read(tree)[0]) == ["a" * 9999, "d", "z"]
+    with pytest.raises(RayBpeError, match=r"b\.parquet has no column 'text'"):
+        read(tree, text_field="text")
+
+
 def test_among_code_records_stay_records_and_a_link_is_read_once(tmp_path):
     files = {"a.py": "a" * 999, "b.py": "b", "c.json": '[{"text": "c"}]', "d.csv": "id,text\n1,d"}
     (write_all(tmp_path, files) / "link.py").symlink_to("b.py")
