@@ -134,8 +134,10 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
     else:
         rest = (_sniffed(entry, reading) for entry in entries)
     folder = Folder(context.name, files, reading, context.file.is_optional)
-    _check(folder, [file for file in map(folder.admitted, files) if file], context)
-    wanted = None if folder.is_tree or context.file.is_one_split else reading.one_split
+    has_splits = _check(folder, [file for file in map(folder.admitted, files) if file], context)
+    # An archive's own splits win over a word in its path, as in `training-data/imdb.zip`.
+    is_whole = context.file.is_one_split and not has_splits
+    wanted = None if folder.is_tree or is_whole else reading.one_split
     start, splits = len(context.file.location.path), set()
     for count, (file, content) in enumerate(chain(first, rest)):
         if not (admitted := folder.admitted(file)):
@@ -146,7 +148,10 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
         splits.add(split or "train")
         if wanted in (None, split or "train"):
             yield _Entry(admitted, content)
-    if not _check(folder, list(seen.values()), context) and wanted and len(splits) > 1:
+    has_splits = _check(folder, list(seen.values()), context)
+    if has_splits and is_whole:
+        raise InputError(f"{context.name} has several splits, but its path names one: rename that")
+    if not has_splits and wanted and len(splits) > 1:
         raise InputError(
             f"only some names in {context.name} are like those of splits: set dataset_split to "
             "all for its source, or unpack it"
@@ -187,7 +192,7 @@ def _webdataset_ending(files: list[File], context: SegmentContext) -> str | None
     field, is_plain = reading.text_fields[0].lower(), not (reading.where or context.keep)
     wanted = [field, "txt", "json"] if field == "text" and is_plain else [field, "json"]
     endings = Counter(chain.from_iterable(whole))
-    return next((ending for ending in wanted if 2 * endings[ending] > len(whole)), None)
+    return next((ending for ending in wanted if 2 * endings[ending] >= len(whole)), None)
 
 
 def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator[Batch]:

@@ -183,9 +183,10 @@ def test_webdataset(first_members, write, monkeypatch):
     ],
 )
 def test_members_that_share_a_name_need_be_no_webdataset(names, write):
-    files = {name: lines(name) if ".json" in name else name for name in names.split()}
+    texts = {name: "{}" if name.endswith(".json") else name for name in names.split()}
+    files = {name: lines(text) if ".jsonl" in name else text for name, text in texts.items()}
     documents = read(write("a.tar", packed("tar", files)))[0]
-    assert documents == [name for name in files if name != "logo.png"]
+    assert documents == [text for text in texts.values() if text != "logo.png"]
 
 
 @pytest.mark.parametrize("kind", ["tar", "tgz", "zip"])
@@ -219,6 +220,14 @@ def test_the_rules_for_a_folder_hold_in_an_archive(write, monkeypatch):
         with pytest.raises(RayBpeError, match=message):
             read(write("a.tar", packed("tar", files)))
     assert read(write("a.tar", packed("tar", splits)), dataset_split="train")[0] == ["train"] * 3
+
+
+def test_an_archives_splits_win_over_its_folders_name(write, monkeypatch):
+    path = write("training-data/a.tar", packed("tar", {"test.txt": "a", "train.txt": "b"}))
+    assert read(path.parent, dataset_split="train")[0] == ["b"]
+    monkeypatch.setattr(archives, "_FIRST_MEMBERS", 1)
+    with pytest.raises(RayBpeError, match="several splits, but its path names one"):
+        read(path.parent, dataset_split="train")
 
 
 def test_archives_that_are_splits_and_one_that_has_none(write, tmp_path):

@@ -61,7 +61,8 @@ def test_a_source_trees_fixtures_that_hold_no_text_are_passed_over(kind, tmp_pat
         files[name] = save(tmp_path / name, [{field: "d"}]).read_bytes()
     tree = write_all(tmp_path / "t", files if kind == "folder" else {"a.tar": packed(kind, files)})
     assert sorted(read(tree)[0]) == ["a" * 9999, "d", "z"]
-    with pytest.raises(RayBpeError, match=r"b\.parquet has no column 'text'"):
+    message = r"b\.parquet has no column 'text'" if kind == "folder" else "CET is binary"
+    with pytest.raises(RayBpeError, match=message):
         read(tree, text_field="text")
 
 
