@@ -71,6 +71,8 @@ def sniffed(file: File, head: bytes, reading: ReadOptions, encoding: str) -> Fil
     if kind is None and not reading.format and file.format in ("text", "jsonl", *DELIMITED):
         kind, has_field = _kind_of_text(file, head, reading, encoding)
     format: Kind = kind or file.format  # type: ignore[assignment]
+    if format == "text" and reading.separator:
+        _check_line_ends(file, head.decode(encoding, "replace"), reading.separator)
     return file._replace(format=format, is_sniffed=True, has_field=has_field)
 
 
@@ -103,6 +105,14 @@ def unreadable_error(file: File) -> InputError:
         f"{file.location} is {what}: unpack or convert it to text, JSON Lines or Parquet, or name "
         "the other files with a glob"
     )
+
+
+def _check_line_ends(file: File, text: str, separator: str) -> None:
+    if separator not in text and (theirs := separator.replace("\n", "\r\n")) in text:
+        raise InputError(
+            f"{file.location} has Windows line ends, which the separator {separator!r} does not "
+            f"match: convert them, or give {theirs!r}"
+        )
 
 
 def _signed(head: bytes) -> str | None:

@@ -4,7 +4,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe.corpus import blocks
-from ray_bpe.errors import ConfigError
+from ray_bpe.errors import ConfigError, InputError
 
 from helpers import END, run_record
 from shard_readers import read_documents, tokenize, write_jsonl
@@ -40,6 +40,13 @@ def test_in_a_record_or_with_none_it_is_text(texts, tmp_path):
     with pytest.raises(ConfigError, match="other inputs or settings"):
         ray_bpe.train("a.txt", output="t", **PADDED)
     assert b"endoftext" not in ray_bpe.train("a.txt", output="t", overwrite=True, **PADDED).vocab
+
+
+def test_a_blank_line_of_windows_is_not_missed(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"ab\r\n\r\nab")
+    with pytest.raises(InputError, match="Windows line ends"):
+        ray_bpe.train(path, separator="\n\n", **PADDED)
+    assert len(ray_bpe.train(path, separator="\r\n\r\n", **PADDED).merges) == 1
 
 
 def test_it_divides_for_a_tokenizer_that_lacks_it(texts, tmp_path):
