@@ -31,12 +31,12 @@ from ray_bpe.logs import log
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.fields import settings_of
-from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.settings.specs import Spec
 from ray_bpe.storage import versioned
 from ray_bpe.storage.drivers.base import stamp_of
 from ray_bpe.storage.location import Location
+from ray_bpe.tokenizer.model import END_OF_TEXT
 
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
 _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables", "divided")
@@ -76,9 +76,9 @@ def find_sources(
         raise ConfigError(f"the same counts are given twice: {_ONCE}")
     if not (unread or found):
         raise ConfigError("every source has weight 0: give one a weight")
-    wanted = {"where": canonical(spec.where), "dataset_split": spec.one_split}
+    wanted = spec.for_source(Source(name="any")).stored_settings() | {"separator": spec.separator}
     for counted, _, _ in () if spec.all_sources() else found:
-        keys = [key for key, value in wanted.items() if value]
+        keys = _given_keys(spec, counted)
         _refuse_other(counted, wanted, keys, f"the stored counts of {counted.name!r}")
     corpora = [_corpus(s, spec, pretokenizer, store) for s in list_sources(spec, unread, own_urls)]
     _refuse_overlap(corpora, found)
@@ -220,24 +220,36 @@ def _check_same_source(
 ) -> None:
     """Stored counts cannot be capped or read anew, so what the source asks for must be so."""
     keys = [k for k in ("max_bytes", "text_field", "format", "encoding") if getattr(source, k)]
-    if source.where is not None or spec.where:
+    if source.where is not None:
         keys.append("where")
-    if source.dataset_split or spec.dataset_split:
+    if source.dataset_split:
         keys.append("dataset_split")
-    wanted = stored_settings(source, spec, pretokenizer) | {"paths": _paths(source, spec)}
+    wanted = stored_settings(source, spec, pretokenizer)
+    wanted |= {"paths": _paths(source, spec), "separator": spec.separator}
     if source.max_bytes:
         keys.append("seed")
     if source.paths:
         keys = ["paths", *_OF_READING]
     for counted, _, _ in found:
         if counted.name == source.name:
-            _refuse_other(counted, wanted, keys, f"the stored counts of {source.name!r}")
+            subject = f"the stored counts of {source.name!r}"
+            _refuse_other(counted, wanted, [*keys, *_given_keys(spec, counted)], subject)
+
+
+def _given_keys(spec: Spec, counted: CountedSource) -> list[str]:
+    """Return the run's settings that choose the text. A user's table records none."""
+    keys = [key for key in ("where", "dataset_split") if getattr(spec, key)]
+    if "text_field" in counted.settings:
+        keys += ["separator"] * bool(spec.separator) + ["text_field"] * spec.is_field_given
+    return keys
 
 
 def _refuse_other(
     counted: CountedSource, wanted: dict[str, Any], keys: Sequence[str], subject: str
 ) -> None:
     made_with = counted.settings | {"paths": counted.paths}
+    if wanted.get("separator") == "none":  # neither that nor the default is stored
+        made_with.setdefault("separator", END_OF_TEXT if made_with.get("divided") else "none")
     for key in keys:
         if made_with.get(key) != wanted.get(key):
             raise ConfigError(

@@ -79,7 +79,11 @@ class ReadOptions(Group):
     @property
     def names_fields(self) -> bool:
         """Then no JSON or CSV file is taken for plain text, even among code."""
-        return self.text_field is not _Default.TEXT_FIELD or bool(self.where)
+        return self.is_field_given or bool(self.where)
+
+    @property
+    def is_field_given(self) -> bool:
+        return self.text_field is not _Default.TEXT_FIELD
 
     @property
     def one_split(self) -> str | None:

@@ -26,6 +26,17 @@ def test_counts_beside_paths_that_have_changed(tmp_path):
     assert spelled(ray_bpe.train(corpus, counts=counts, vocab_size=258)) == [(b"a", b"b", 2)]
 
 
+@pytest.mark.parametrize("given", [{}, {"sources": [{"name": "default"}]}])
+def test_a_way_of_reading_that_the_counts_did_not_follow_stops(given, tmp_path):
+    padded, counts = {"special_tokens": ["<pad>"]}, tmp_path / "counts"
+    ray_bpe.count(write_all(tmp_path / "a", {"a.txt": "ab"}), output=counts, **padded)
+    settings = given | padded | {"counts": counts, "vocab_size": 258}
+    for key, value in (("text_field", "body"), ("separator", "@"), ("separator", "none")):
+        with pytest.raises(RayBpeError, match=f"made with {key} .*, not '{value}'"):
+            ray_bpe.train(**settings, **{key: value})
+    assert spelled(ray_bpe.train(**settings, text_field="text")) == [(b"a", b"b", 1)]
+
+
 def test_counts_that_cover_other_inputs_or_counts(tmp_path, monkeypatch):
     monkeypatch.chdir(write_all(tmp_path, {"a.txt": "ab", "b.txt": "ab ab"}))
     (tmp_path / "link.txt").symlink_to("a.txt")
