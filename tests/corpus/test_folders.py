@@ -108,11 +108,11 @@ def test_splits(name, tmp_path):
 )
 def test_a_test_split_beside_data_with_other_names(test, others, kind, tmp_path):
     files = {f"{name}.jsonl": lines(name * (1 + 9 * (name[0] == "u"))) for name in [*others, test]}
-    write_all(tmp_path, files if kind == "folder" else {"a.zip": packed(kind, files)})
+    path = write_all(tmp_path / "a", files if kind == "folder" else {"a.zip": packed(kind, files)})
     with pytest.raises(RayBpeError, match="has the splits test, train"):
-        read(tmp_path)
-    assert read(tmp_path, dataset_split="test")[0] == [test]
-    documents = read(tmp_path, dataset_split="train")[0]
+        read(path)
+    assert read(path, dataset_split="test")[0] == [test]
+    documents = read(path, dataset_split="train")[0]
     assert len(documents) == len(others)
     assert test not in documents
 
