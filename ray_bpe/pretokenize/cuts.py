@@ -51,7 +51,7 @@ class TextCuts:
         first = pretokenizer.mask_scanner or next(iter(pretokenizer.stages), None)
         self._scanner = None if at_specials_only or isinstance(first, SlowStep) else first
         self.remedy = (
-            "is it text?"
+            "check that it is text"
             if self._scanner and pretokenizer.mask_scanner
             else "the pattern allows no cut there, so put a special token between documents"
         )

@@ -96,7 +96,7 @@ def check_length(tokens: int, layout: LayoutName, allowance: Allowance, origin: 
     if tokens > most and layout != "datatrove":
         raise InputError(
             f"{origin} has a document of too many tokens, where this layout holds at most "
-            f"{most:,}: divide it with a special token, {remedy}"
+            f"{most:,}: divide it with --separator, {remedy}"
         )
 
 
