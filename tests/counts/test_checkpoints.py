@@ -112,7 +112,7 @@ def test_a_damaged_part_is_counted_again(damage, run, clean_files, tmp_path, cap
 def test_damaged_merges_are_learned_again(run, clean_files, tmp_path):
     run()
     (path,) = tmp_path.glob("out.checkpoint/merges/*")
-    path.write_text(re.sub(r'"rows": ".', '"rows": "B', path.read_text()))
+    path.write_text(re.sub(r'"rows": ?".', '"rows": "B', path.read_text()))
     files, facts = run()
     assert files == clean_files
     assert facts["rounds"] > 0
@@ -137,7 +137,7 @@ def test_changes_are_named_and_never_mixed_in(run, tmp_path, caplog):
 def test_a_newer_format_is_refused_and_left_alone(file, run, tmp_path):
     run()
     path = next(tmp_path.glob(f"out.checkpoint/{file}"))
-    path.write_bytes(newer := re.sub(rb'"version": \d', b'"version": 9', path.read_bytes()))
+    path.write_bytes(newer := re.sub(rb'"version": ?\d', b'"version": 9', path.read_bytes()))
     with pytest.raises(RayBpeError, match=r"format version 9.*upgrade"):
         run(vocab_size=600)
     assert path.read_bytes() == newer
