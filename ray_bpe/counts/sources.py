@@ -248,8 +248,8 @@ def _refuse_other(
     counted: CountedSource, wanted: dict[str, Any], keys: Sequence[str], subject: str
 ) -> None:
     made_with = counted.settings | {"paths": counted.paths}
-    if wanted.get("separator") == "none":  # neither that nor the default is stored
-        made_with.setdefault("separator", END_OF_TEXT if made_with.get("divided") else "none")
+    if (separator := wanted.get("separator")) in ("none", END_OF_TEXT):  # stored as no key
+        made_with.setdefault("separator", END_OF_TEXT if made_with.get("divided") else separator)
     for key in keys:
         if made_with.get(key) != wanted.get(key):
             raise ConfigError(

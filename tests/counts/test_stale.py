@@ -34,7 +34,8 @@ def test_a_way_of_reading_that_the_counts_did_not_follow_stops(given, tmp_path):
     for key, value in (("text_field", "body"), ("separator", "@"), ("separator", "none")):
         with pytest.raises(RayBpeError, match=f"made with {key} .*, not '{value}'"):
             ray_bpe.train(**settings, **{key: value})
-    assert spelled(ray_bpe.train(**settings, text_field="text")) == [(b"a", b"b", 1)]
+    defaults = {"text_field": "text", "separator": "<|endoftext|>"}
+    assert spelled(ray_bpe.train(**settings, **defaults)) == [(b"a", b"b", 1)]
 
 
 def test_counts_that_cover_other_inputs_or_counts(tmp_path, monkeypatch):
