@@ -160,7 +160,8 @@ def _kind_of_json(file: File, text: str, reading: ReadOptions) -> tuple[Kind | N
 
 
 def _is_binary(head: bytes) -> bool:
-    if len(head) < _BINARY_BYTES.start or head.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+    is_too_short = len(head) < _BINARY_BYTES.start and bytes(8) not in head
+    if is_too_short or head.startswith((codecs.BOM_LE, codecs.BOM_BE)):
         return False
     has_controls = 20 * len(head.translate(None, _PRINTING)) > len(head)
     return has_controls and "\ufffd" in head.decode(errors="replace")[:-1]

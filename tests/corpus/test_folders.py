@@ -56,7 +56,8 @@ def test_binaries_among_code_are_passed_over(most_sniffed, tmp_path, rng, monkey
 
 @pytest.mark.parametrize("kind", ["folder", "tar"])
 def test_a_source_trees_fixtures_that_hold_no_text_are_passed_over(kind, tmp_path, rng):
-    files = {"a.py": "a" * 9999, "zones.zip": packed("zip", {"CET": rng.randbytes(900), "z": "z"})}
+    zones = {"CET": rng.randbytes(900), "GMT": b"TZif" + bytes(40) + b"\xff\xffGMT", "z": "z"}
+    files = {"a.py": "a" * 9999, "zones.zip": packed("zip", zones)}
     for name, field in (("b.parquet", "n"), ("c.feather", "n"), ("d.parquet", "text")):
         files[name] = save(tmp_path / name, [{field: "d"}]).read_bytes()
     tree = write_all(tmp_path / "t", files if kind == "folder" else {"a.tar": packed(kind, files)})
