@@ -17,11 +17,11 @@ import msgspec
 
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, MARKER, File, named, no_fields_error
-from ray_bpe.corpus.folders import Folder, common_folder, repeat_error, repeats, split_in
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, named, no_fields_error
+from ray_bpe.corpus.folders import Folder, common_folder, is_code, repeat_error, repeats, split_in
 from ray_bpe.corpus.members import DAMAGE, SMALL_MEMBER_BYTES, Member, copied, opened_archive
 from ray_bpe.corpus.partitions import partition_filter, partition_of
-from ray_bpe.corpus.reader import reader_of
+from ray_bpe.corpus.reader import read_segment
 from ray_bpe.corpus.records import Records
 from ray_bpe.corpus.sniffing import HEAD_BYTES, compression_of, refuse_pointer, sniffed
 from ray_bpe.corpus.splits import Segment
@@ -133,9 +133,11 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
         files = [entry.file for entry in first]
     else:
         rest = (_sniffed(entry, reading) for entry in entries)
-    folder = Folder(context.name, files, reading)
-    _check(folder, [file for file in map(folder.admitted, files) if file], context)
-    wanted = None if folder.is_tree or context.file.is_one_split else reading.one_split
+    folder = Folder(context.name, files, reading, context.file.is_optional)
+    has_splits = _check(folder, [file for file in map(folder.admitted, files) if file], context)
+    # An archive's own splits win over a word in its path, as in `training-data/imdb.zip`.
+    is_whole = context.file.is_one_split and not has_splits
+    wanted = None if folder.is_tree or is_whole else reading.one_split
     start, splits = len(context.file.location.path), set()
     for count, (file, content) in enumerate(chain(first, rest)):
         if not (admitted := folder.admitted(file)):
@@ -146,7 +148,10 @@ def _corpus_of(entries: _Entries, context: SegmentContext) -> Iterator[_Entry]:
         splits.add(split or "train")
         if wanted in (None, split or "train"):
             yield _Entry(admitted, content)
-    if not _check(folder, list(seen.values()), context) and wanted and len(splits) > 1:
+    has_splits = _check(folder, list(seen.values()), context)
+    if has_splits and is_whole:
+        raise InputError(f"{context.name} has several splits, but its path names one: rename that")
+    if not has_splits and wanted and len(splits) > 1:
         raise InputError(
             f"only some names in {context.name} are like those of splits: set dataset_split to "
             "all for its source, or unpack it"
@@ -175,14 +180,19 @@ def _webdataset_ending(files: list[File], context: SegmentContext) -> str | None
     """If members in a row share a name and so make a sample, say which of them has the text."""
     runs = groupby(map(_key_and_ending, files), key=lambda pair: pair[0])
     samples = [{ending for _, ending in run} for _, run in runs]
-    has_media = any(file.format == "media" for file in files)
+    media = sum(file.format == "media" for file in files)
     whole = [sample for sample in samples if len(sample) > 1]
-    if len(whole) < max(2 - has_media, len(samples) // 2 + 1) or context.file.format != "tar":
+    if len(whole) < max(1 if media else 2, len(samples) // 2 + 1) or context.file.format != "tar":
         return None
-    reading, endings = context.options, set.union(*whole)
+    reading = context.options
+    # Code and data files are no notes on a sample, unless most samples are images or the like.
+    rivals = (f for f in files if is_code(f) or f.suffix in ("jsonl", *DELIMITED, *COLUMNAR))
+    if 2 * media <= len(samples) and any(rivals) and not reading.names_fields:
+        return None
     field, is_plain = reading.text_fields[0].lower(), not (reading.where or context.keep)
     wanted = [field, "txt", "json"] if field == "text" and is_plain else [field, "json"]
-    return next((ending for ending in wanted if ending in endings), None)
+    endings = Counter(chain.from_iterable(whole))
+    return next((ending for ending in wanted if 2 * endings[ending] >= len(whole)), None)
 
 
 def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator[Batch]:
@@ -199,7 +209,7 @@ def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator
             inner = replace(inner, copy=file._replace(location=copy, stamp=stamp_of(info)))
         inner = replace(inner, segment=Segment(file, 0, file.size))
         is_nested = file.format in ARCHIVES
-        yield from read_archive(inner, depth + 1) if is_nested else reader_of(file.format)(inner)
+        yield from read_archive(inner, depth + 1) if is_nested else read_segment(inner)
 
 
 class _Gathered:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from ray_bpe.corpus.files import ARCHIVES, File, kind_by_suffix
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, File, kind_by_suffix
 from ray_bpe.corpus.sniffing import SMALL_BYTES, unreadable_error
 from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
@@ -27,17 +27,24 @@ _CODE = re.compile(
 )
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?|eval(?:uation)?)"
-    r"|(?P<validation>val(?:id(?:ation)?)?|dev))(?![a-z])",
+    r"|(?P<validation>val(?:id(?:ation)?)?|dev))(?:set)?(?![a-z])",
     re.IGNORECASE,
 )
+# A name that says nothing else, as `test/` or `validation-00000-of-00002.parquet`.
+_HELD_OUT = re.compile(r"(^|/|split=)(test|valid(ation)?)([./]|[-_]?\d)", re.IGNORECASE)
 _MINOR = 0.1  # of a folder's bytes
 
 
 class Folder:
-    """Tells from some or all of the files what kind of folder it is. `name` is for messages."""
+    """Tells from some or all of the files what kind of folder it is. `name` is for messages.
 
-    def __init__(self, name: object, files: Sequence[File], reading: ReadOptions) -> None:
-        self._name, self._reading = name, reading
+    `is_optional` is that of an archive's file.
+    """
+
+    def __init__(
+        self, name: object, files: Sequence[File], reading: ReadOptions, is_optional: bool = False
+    ) -> None:
+        self._name, self._reading, self._is_optional = name, reading, is_optional
         meant = [f for f in files if f.format not in ("media", "ours") and not is_companion(f)]
         plain = [file for file in meant if file.format == "text"]
         data = [file for file in meant if file.format not in ("text", "foreign")]
@@ -46,17 +53,22 @@ class Folder:
         # In a small project, one table or lock file may outweigh the code.
         are_few = len(data) <= len(plain) and self._data_bytes < SMALL_BYTES
         are_few &= all(f.format in ARCHIVES or (f.is_everyday and not f.has_field) for f in data)
-        self.is_tree = any(map(_is_code, plain)) and (are_few or not self._is_dataset)
+        self.is_tree = any(map(is_code, plain)) and (are_few or not self._is_dataset)
 
     def admitted(self, file: File) -> File | None:
         """Return a file as it is to be read, or None to pass it over."""
-        if file.format in ("media", "ours") or (file.format == "foreign" and self.is_tree):
+        may_be_binary = self.is_tree or self._is_optional
+        if file.format in ("media", "ours") or (file.format == "foreign" and may_be_binary):
             return None
         if file.format == "foreign":
             raise unreadable_error(file)
+        if self.is_tree and file.format in (*ARCHIVES, *COLUMNAR):
+            return file._replace(is_optional=self._is_incidental(file))
         if self.is_tree:
-            file = file._replace(format="text") if self._is_incidental(file) else file
-            is_known = file.is_sniffed or _is_code(file) or file.suffix == "txt"
+            is_json = file.format in ("json", "jsonl") and file.suffix not in ("jsonl", "ndjson")
+            if (file.is_everyday or is_json) and self._is_incidental(file):
+                file = file._replace(format="text")
+            is_known = file.is_sniffed or is_code(file) or file.suffix == "txt"
             return file if is_known or file.format != "text" else file._replace(is_optional=True)
         is_beside_data = self._is_dataset or file.format != "text"
         return None if is_beside_data and is_companion(file) else file
@@ -69,7 +81,7 @@ class Folder:
         if _size([file for file in strays if file.suffix == "txt"]) > _MINOR * records:
             strays = [file for file in strays if file.suffix != "txt"]  # so much is no note
         if self._is_dataset and not self.is_tree:  # archives may hold the same kind of text
-            strays = strays or list(filter(_is_code, plain))
+            strays = strays or list(filter(is_code, plain))
         if strays:
             raise InputError(
                 f"{self._name} has plain text among its data files, such as {strays[0].location}: "
@@ -80,13 +92,17 @@ class Folder:
     def splits_of(self, files: Sequence[File], start: int) -> list[str | None] | None:
         """Return each file's split if this is a dataset with several. Paths count from `start`."""
         splits = [split_in(file.location.path[start:]) for file in files]
-        marked = [f for f, split in zip(files, splits, strict=True) if split and not _is_code(f)]
+        marked = [f for f, split in zip(files, splits, strict=True) if split and not is_code(f)]
         found = {split_in(file.location.path[start:]) for file in marked}
         has_splits = "train" in found and len(found) > 1 and 2 * _size(marked) > _size(files)
+        names = sorted({split or "train" for split in splits})
+        if len(names) > 1 and not self.is_tree:  # most of a dataset may bear no split's name
+            data = (file.location.path[start:] for file in files if file.format != "text")
+            has_splits = has_splits or any(map(_HELD_OUT.search, data))
         if has_splits and not self._reading.dataset_split:
             raise InputError(
-                f"{self._name} has the splits {', '.join(sorted(map(str, found)))}: pass "
-                "--dataset-split train to read one, or --dataset-split all"
+                f"{self._name} has the splits {', '.join(names)}: pass --dataset-split "
+                f"{'train' if 'train' in names else names[0]} to read one, or --dataset-split all"
             )
         return splits if has_splits else None
 
@@ -99,9 +115,7 @@ class Folder:
     def _is_incidental(self, file: File) -> bool:
         if self._reading.names_fields or self._reading.format or file.has_field:
             return False
-        is_small = file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or is_companion(file)
-        is_json = file.format in ("json", "jsonl") and file.suffix not in ("jsonl", "ndjson")
-        return is_small and (file.is_everyday or is_json)
+        return file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or is_companion(file)
 
 
 def is_companion(file: File) -> bool:
@@ -168,7 +182,7 @@ def _stem(file: File) -> str:
     return re.sub(r"(\.(jsonl?|csv|tsv))?\.[a-z]+$", "", path, count=1, flags=re.IGNORECASE)
 
 
-def _is_code(file: File) -> bool:
+def is_code(file: File) -> bool:
     return file.format == "text" and bool(_CODE.fullmatch(file.suffix))
 
 

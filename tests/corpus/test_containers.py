@@ -172,6 +172,23 @@ def test_webdataset(first_members, write, monkeypatch):
     assert (documents, kept["n"].to_pylist()) == (["c4", "c5"], ["4", "5"])
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.c a.h b.c b.h notes.md notes.txt",
+        "a.c a.h logo.png logo.txt z.c",
+        "a.js a.json b.js b.json",
+        "a.jsonl a.txt b.jsonl b.txt",
+        "a.de a.en b.de b.en c.log c.txt",
+    ],
+)
+def test_members_that_share_a_name_need_be_no_webdataset(names, write):
+    texts = {name: "{}" if name.endswith(".json") else name for name in names.split()}
+    files = {name: lines(text) if ".jsonl" in name else text for name, text in texts.items()}
+    documents = read(write("a.tar", packed("tar", files)))[0]
+    assert documents == [text for text in texts.values() if text != "logo.png"]
+
+
 @pytest.mark.parametrize("kind", ["tar", "tgz", "zip"])
 def test_damage_to_an_archive_is_never_silent(kind, write, rng):
     texts = [rng.randbytes(400).hex() for _ in range(4)]
@@ -203,6 +220,14 @@ def test_the_rules_for_a_folder_hold_in_an_archive(write, monkeypatch):
         with pytest.raises(RayBpeError, match=message):
             read(write("a.tar", packed("tar", files)))
     assert read(write("a.tar", packed("tar", splits)), dataset_split="train")[0] == ["train"] * 3
+
+
+def test_an_archives_splits_win_over_its_folders_name(write, monkeypatch):
+    path = write("training-data/a.tar", packed("tar", {"test.txt": "a", "train.txt": "b"}))
+    assert read(path.parent, dataset_split="train")[0] == ["b"]
+    monkeypatch.setattr(archives, "_FIRST_MEMBERS", 1)
+    with pytest.raises(RayBpeError, match="several splits, but its path names one"):
+        read(path.parent, dataset_split="train")
 
 
 def test_archives_that_are_splits_and_one_that_has_none(write, tmp_path):

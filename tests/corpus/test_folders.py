@@ -54,6 +54,19 @@ def test_binaries_among_code_are_passed_over(most_sniffed, tmp_path, rng, monkey
         assert read(tmp_path, size)[0] == ["b", "a"]
 
 
+@pytest.mark.parametrize("kind", ["folder", "tar"])
+def test_a_source_trees_fixtures_that_hold_no_text_are_passed_over(kind, tmp_path, rng):
+    zones = {"CET": rng.randbytes(900), "GMT": b"TZif" + bytes(40) + b"\xff\xffGMT", "z": "z"}
+    files = {"a.py": "a" * 9999, "zones.zip": packed("zip", zones)}
+    for name, field in (("b.parquet", "n"), ("c.feather", "n"), ("d.parquet", "text")):
+        files[name] = save(tmp_path / name, [{field: "d"}]).read_bytes()
+    tree = write_all(tmp_path / "t", files if kind == "folder" else {"a.tar": packed(kind, files)})
+    assert sorted(read(tree)[0]) == ["a" * 9999, "d", "z"]
+    message = r"b\.parquet has no column 'text'" if kind == "folder" else "CET is binary"
+    with pytest.raises(RayBpeError, match=message):
+        read(tree, text_field="text")
+
+
 def test_among_code_records_stay_records_and_a_link_is_read_once(tmp_path):
     files = {"a.py": "a" * 999, "b.py": "b", "c.json": '[{"text": "c"}]', "d.csv": "id,text\n1,d"}
     (write_all(tmp_path, files) / "link.py").symlink_to("b.py")
@@ -82,6 +95,35 @@ def test_splits(name, tmp_path):
     assert read([tmp_path / name.format(split) for split in splits])[0] == splits
     for split in splits:
         assert read(tmp_path, dataset_split=split)[0] == [split]
+
+
+@pytest.mark.parametrize("kind", ["folder", "zip"])
+@pytest.mark.parametrize(
+    ("test", "others"),
+    [
+        ("test-00000-of-00001", ["train-00000-of-00001", "unsupervised-00000-of-00001"]),  # IMDb
+        ("test", ["data"]),
+        ("test/0", ["0", "1"]),
+        ("testset", ["trainset"]),
+    ],
+)
+def test_a_test_split_beside_data_with_other_names(test, others, kind, tmp_path):
+    files = {f"{name}.jsonl": lines(name * (1 + 9 * (name[0] == "u"))) for name in [*others, test]}
+    path = write_all(tmp_path / "a", files if kind == "folder" else {"a.zip": packed(kind, files)})
+    with pytest.raises(RayBpeError, match="has the splits test, train"):
+        read(path)
+    assert read(path, dataset_split="test")[0] == [test]
+    documents = read(path, dataset_split="train")[0]
+    assert len(documents) == len(others)
+    assert test not in documents
+
+
+def test_a_benchmark_has_splits_but_a_crawl_by_topic_has_none(tmp_path):
+    write_all(tmp_path, {f"a/{name}.jsonl": lines(name) for name in ("test", "validation")})
+    with pytest.raises(RayBpeError, match="splits test, validation: pass --dataset-split test"):
+        read(tmp_path / "a")
+    topics = ["blood-test", "dev", "news", "test-prep", "testing"]
+    assert read(write_all(tmp_path / "b", {f"{t}.jsonl": lines(t) for t in topics}))[0] == topics
 
 
 def test_prose_beside_data_is_meant_only_if_there_is_much(tmp_path):
