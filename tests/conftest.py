@@ -49,3 +49,9 @@ def cluster():
     """A Ray head with three CPUs, whose workers can import the modules of this folder."""
     with running_cluster(num_cpus=3) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def small_counts_take_several_shards(monkeypatch):
+    """Otherwise nearly every test would merge on one."""
+    monkeypatch.setattr("ray_bpe.bpe.assignment._BYTES_FOR_ONE_SHARD", 1)

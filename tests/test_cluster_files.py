@@ -83,7 +83,7 @@ def test_rayjob_can_hold_the_workers_of_its_example():
     # Ray keeps up to 30% of a node's memory for its object store.
     memory = 0.7 * int(limits["memory"].removesuffix("Gi")) * 2**30
     workers_a_pod = min(int(limits["cpu"]), memory // config.worker_memory)
-    assert workers_a_pod * group["maxReplicas"] >= config.workers
+    assert workers_a_pod * group["maxReplicas"] >= config.max_workers
 
 
 def test_rayjob_fits_its_nodes_and_outlives_its_head():

@@ -104,7 +104,7 @@ def _sniffed(entry: _Entry, reading: ReadOptions) -> _Entry:
     if compression := file.compression or compression_of(start):
         refuse_pointer(file.location, start)
         file = file._replace(compression=compression)
-        start = blocks.unpacked_start(io.BytesIO(start), compression)
+        start = blocks.unpacked_start(start, compression)
     return _Entry(sniffed(file, start[:HEAD_BYTES], reading, reading.encoding), content)
 
 

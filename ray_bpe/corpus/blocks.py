@@ -17,7 +17,7 @@ import numpy as np
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.sniffing import HEAD_BYTES, is_to_be_read
-from ray_bpe.errors import InputError, RayBpeError
+from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int64s, MutBytes
 from ray_bpe.logs import size_text
 from ray_bpe.pretokenize.cuts import last_cut
@@ -53,16 +53,15 @@ def unpacked(stream: Any, compression: str | None) -> Iterator[bytes]:
     return _DECOMPRESSORS[compression](stream)
 
 
-def unpacked_start(stream: Any, compression: str) -> bytes:
+def unpacked_start(head: bytes, compression: str) -> bytes:
     """Return enough to sniff. Damage is for the file's reader to report."""
     start = b""
     try:
-        for run in unpacked(stream, compression):
+        for run in unpacked(io.BytesIO(head), compression):
             if len(start := start + run) >= HEAD_BYTES:
                 break
-    except DAMAGE as error:
-        if isinstance(error, RayBpeError):
-            raise
+    except DAMAGE:
+        pass
     return start[:HEAD_BYTES]
 
 

@@ -38,6 +38,7 @@ from ray_bpe.storage.requests import side_by_side
 from ray_bpe.storage.streams import Stream
 
 _MOST_SNIFFED = 32  # of a source's files
+_BLOCK_BYTES = {"zstd": 128 << 10, "bz2": 900 << 10}  # these unpack only whole blocks
 _FEW = {"txt": 3, "jsonl": 3}  # of the files with a suffix that seldom misleads
 _NAMES_SHOWN = 4
 _BY_NAME = ReadOptions()
@@ -154,8 +155,8 @@ def _sniff(file: File, reading: ReadOptions) -> File:
             return file
         file = file._replace(compression=file.compression or compression_of(head))
         if file.compression:
-            stream.seek(0)
-            head = unpacked_start(stream, file.compression)
+            head += stream.read(_BLOCK_BYTES.get(file.compression, 0))
+            head = unpacked_start(head, file.compression)
     file = sniffed(file, head, reading, reading.encoding)
     # Earlier releases joined such rows, where the reader may now stop.
     is_doubtful = file.format == "tsv" and not reading.format and _OPEN_QUOTE.search(head)

@@ -81,14 +81,16 @@ class RayGroup(Group[W]):
         return self._first >= len(_fetched(self._peers))
 
     def replies(self, total: Callable[[Iterable[R]], R], call: Call) -> Iterator[R]:
-        """Send the call now, and return an iterator that waits."""
+        """Send the call now, and return an iterator that waits.
+
+        Each gets its own copy. Ray would fetch a shared one from any node that has it, and wait
+        10 s for one that is cut off.
+        """
         replies, peers = {}, _fetched(self._peers)
-        if places := range(len(peers))[self._first : self._first + self._fan_in]:
-            stored_once = ray.put(call)
-        for place in places:
+        for place in range(len(peers))[self._first : self._first + self._fan_in]:
             below = copy.copy(self)
             below._first = self._fan_in * (place + 1)
-            replies[peers[place].handle.relay.remote(below, total, stored_once)] = peers[place]
+            replies[peers[place].handle.relay.remote(below, total, call)] = peers[place]
         return _as_they_arrive(replies)
 
 

@@ -5,8 +5,6 @@ import json
 import tempfile
 from pathlib import Path
 
-from ray_bpe.settings.running import RunOptions
-
 from helpers import END, run_cli, stored_counts
 
 FILES = 40
@@ -27,7 +25,6 @@ _COMMANDS = {
     "prune": "prune {root}/tokenizer --input {root}/corpus --vocab-size 400 -o {run}/out",
 }
 NAMES = list(_COMMANDS)
-_ALL_MERGE = ["--merge-workers", NODES] if "merge_workers" in RunOptions.__annotations__ else []
 
 
 class Jobs:
@@ -60,7 +57,7 @@ class Jobs:
 
     def start_again(self):
         command = _command(self._name, "s3://test", self.url)
-        flags = _ALL_MERGE if self._name == "train" else []
+        flags = ["--merge-workers", NODES] if self._name == "train" else []
         self._run = self._network.ray_bpe(*command, *flags, *self._flags)
         return self._run
 

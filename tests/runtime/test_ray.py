@@ -51,9 +51,8 @@ def is_counting(output):
 
 
 def test_a_cluster_with_too_few_cpus_uses_those_it_has(cluster, corpus, clean_files, tmp_path):
-    result = run_cli(
-        *train_args(corpus, tmp_path / "o", "--address", cluster.address, "--workers", 5)
-    )
+    flags = "--address", cluster.address, "--workers", 5, "--merge-workers", 5
+    result = run_cli(*train_args(corpus, tmp_path / "o", *flags))
     assert result.stderr.startswith("Engine: Ray actors")
     assert "Going on with 3 of 5 workers" in result.stderr
     assert tokenizer_files(tmp_path / "o") == clean_files

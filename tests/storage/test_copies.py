@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from ray_bpe.corpus.files import list_files
+from ray_bpe.corpus.listing import list_files
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage import copies
 from ray_bpe.storage.streams import read_whole

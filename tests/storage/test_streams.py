@@ -16,6 +16,7 @@ from fsspec.spec import AbstractBufferedFile
 
 import ray_bpe
 from ray_bpe import RayBpeError
+from ray_bpe.corpus.sniffing import HEAD_BYTES
 from ray_bpe.storage import streams
 from ray_bpe.storage.location import Location
 
@@ -105,7 +106,7 @@ def test_a_remote_corpus_gives_the_same_files_and_only_its_text_is_fetched(
         path.write_bytes(gzip.compress(text) if name.endswith("gz") else text)
     ray_bpe.train(f"watched://{path}", vocab_size=500, output=tmp_path / "out", split_size="3MB")
     assert tokenizer_files(tmp_path / "out") == clean_files
-    assert sum(map(len, requests)) < 1.25 * min(len(text), path.stat().st_size)
+    assert sum(map(len, requests)) < 1.25 * min(len(text), path.stat().st_size) + HEAD_BYTES
     assert max(map(len, requests)) < 70_000, "text was read with no hint"
 
 
