@@ -26,7 +26,7 @@ from ray_bpe.storage import attempts
 from ray_bpe.storage.credentials import expand_variables, redact
 from ray_bpe.storage.drivers import driver_of
 from ray_bpe.storage.drivers.base import Chunks, Driver, Info, ObjectStore, Write
-from ray_bpe.storage.exchanges import watch_aiohttp
+from ray_bpe.storage.http_hooks import watch_aiohttp
 from ray_bpe.storage.requests import may_pass
 
 T = TypeVar("T")

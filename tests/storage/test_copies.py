@@ -45,7 +45,7 @@ def flipped(data, place):
 @pytest.mark.parametrize("keeps_time", [True, False])
 def test_in_a_small_corpus_any_other_byte_is_noticed(keeps_time, tmp_path, rng):
     for size in 1, 8191, 8193, 200_001, 5_000_003:
-        (path := tmp_path / "a.txt").write_bytes(data := rng.randbytes(size))
+        (path := tmp_path / "a.txt").write_bytes(data := rng.randbytes(size).hex()[:size].encode())
         *_, (file,) = sent_to_workers(path)
         assert file.stamp == str(path.stat().st_mtime)
         for other in (data + b" ", *(flipped(data, rng.randrange(size)) for _ in range(3)), data):
@@ -55,7 +55,7 @@ def test_in_a_small_corpus_any_other_byte_is_noticed(keeps_time, tmp_path, rng):
 
 def test_a_large_corpus_is_sampled(tmp_path, monkeypatch, rng):
     monkeypatch.setattr(copies, "SAMPLE_BYTES", 800_000)
-    data, read = rng.randbytes(2_000_000), []
+    data, read = rng.randbytes(1_000_000).hex().encode(), []
     (tmp_path / "a.txt").write_bytes(data)
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(data, 0, mtime=0))
     monkeypatch.setattr(os, "pread", lambda *a, pread=os.pread: read.append(a[1]) or pread(*a))

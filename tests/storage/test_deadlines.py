@@ -14,7 +14,7 @@ import pytest
 
 from ray_bpe import heartbeat
 from ray_bpe.errors import PassingStorageError
-from ray_bpe.storage import attempts, exchanges, lease, requests
+from ray_bpe.storage import attempts, http_hooks, lease, requests
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.streams import read_whole
 
@@ -146,7 +146,7 @@ def noting(method, seconds):
 def test_a_slow_upload_is_not_cut_off(store, root, tells_progress, monkeypatch, caplog):
     monkeypatch.setattr(attempts, "SILENCE_SECONDS", 3 * PATIENCE)
     if not tells_progress:
-        monkeypatch.setattr(exchanges._AiohttpExchange, "_acked", lambda _: 0)
+        monkeypatch.setattr(http_hooks._AiohttpExchange, "_acked", lambda _: 0)
     elif isinstance(store, stores.Azure):  # whose library times the reply from too early on
         root = Location.of(f"{store.root}/d", store.options | {"read_timeout": 2 * PATIENCE})
     store.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 50_000)

@@ -13,7 +13,7 @@ from fsspec.asyn import sync
 
 from ray_bpe.storage.drivers.base import Info, ObjectStore
 from ray_bpe.storage.drivers.download import Body, Download, check_status
-from ray_bpe.storage.exchanges import connect_timeout
+from ray_bpe.storage.http_hooks import connect_timeout
 
 # Or Python would print the traceback that gcsfs logs with each error.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())

@@ -16,7 +16,7 @@ from fsspec.asyn import sync
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage.drivers.base import Driver, Info, stamp_of
 from ray_bpe.storage.drivers.download import Body, Download, check_status
-from ray_bpe.storage.exchanges import connect_timeout
+from ray_bpe.storage.http_hooks import connect_timeout
 
 _VALIDATORS = ("ETag", "Last-Modified")
 _INDEX_TYPES = ("text/html", "application/json", "application/xml", "text/xml")

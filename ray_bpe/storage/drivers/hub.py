@@ -14,7 +14,7 @@ from typing import Any
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage.drivers.base import Driver, Info
 from ray_bpe.storage.drivers.download import Body, Download, Target, check_status
-from ray_bpe.storage.exchanges import watch_httpx
+from ray_bpe.storage.http_hooks import watch_httpx
 
 _SHA256_DIGITS = 64  # a file with such a stamp is a large one, which a mirror serves
 _EXPIRED = (400, 401, 403, 404, 410)

@@ -53,7 +53,7 @@ class _AiohttpExchange(Exchange):
         """aiohttp begins to wait for a reply while an upload is still in the system's buffers."""
 
         def wait_anew() -> None:
-            if not self._body() and (protocol := self._connection.protocol):
+            if not self._body() and (protocol := self._connection.protocol) is not None:
                 protocol.start_timeout()
 
         self._loop.call_soon_threadsafe(wait_anew)
