@@ -1,6 +1,9 @@
 """How much longer `train` takes if one of three nodes is unplugged and replaced every 20 s.
 
-python benchmarks/churn.py [--gigabytes 6] [-- FLAG OF TRAIN ...]
+python benchmarks/churn.py [--gigabytes 2] [--copies 11] [-- FLAG OF TRAIN ...]
+
+The corpus is copies of generated text, whose vocabulary grows much faster than that of real text.
+By default it has 22 GB and 8 million distinct pretokens, and small rounds prolong the merging.
 
 The head, the nodes and S3 are hosts on this machine (tests/network), so it needs root, and memory
 for the corpus. They share its cores: a node that is gone leaves its share to the others, and one
@@ -23,11 +26,12 @@ CALM_SECONDS = 120
 FILE_BYTES = 64 << 20
 
 
-def store_corpus(network, gigabytes):
+def store_corpus(network, gigabytes, copies):
     files = max(1, round(gigabytes * 1e9 / FILE_BYTES))
     with generated.GeneratedFileSystem().open(f"{files * FILE_BYTES}.txt") as text:
         for number in range(files):
-            network.s3.put(f"corpus/{number:04}.txt", text.read(FILE_BYTES))
+            keys = [f"corpus/{copy}/{number:04}.txt" for copy in range(copies)]
+            network.s3.put_copies(keys, text.read(FILE_BYTES))
 
 
 def timed_run(network, name, flags, period, limit):
@@ -54,7 +58,7 @@ def timed_run(network, name, flags, period, limit):
 
 def main(arguments):
     with private_network() as network:
-        store_corpus(network, arguments.gigabytes)
+        store_corpus(network, arguments.gigabytes, arguments.copies)
         calm, calm_row, expected = timed_run(network, "calm", arguments.flags, None, float("inf"))
         limit = arguments.give_up_at * calm
         seconds, row, files = timed_run(network, "churn", arguments.flags, arguments.period, limit)
@@ -64,15 +68,16 @@ def main(arguments):
         sys.exit("The two runs wrote different files.")
     print(f"\nThe files are the same, and churn takes {seconds / calm:.2f} times as long.")
     if calm < CALM_SECONDS:
-        print(f"The calm run should take at least {CALM_SECONDS} s: raise --gigabytes.")
+        print(f"The calm run should take at least {CALM_SECONDS} s: raise --copies.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flags", nargs="*", help="for both runs")
-    parser.add_argument("--gigabytes", type=float, default=6, help="of generated text")
+    parser.add_argument("flags", nargs="*", default=["--hot-pair-window-size", 2500])
+    parser.add_argument("--gigabytes", type=float, default=2, help="of generated text")
+    parser.add_argument("--copies", type=int, default=11)
     parser.add_argument("--period", type=float, default=20, help="seconds between replacements")
-    parser.add_argument("--give-up-at", type=float, default=5, help="times the calm run")
+    parser.add_argument("--give-up-at", type=float, default=3, help="times the calm run")
     parsed = parser.parse_args()
     if reason := namespaces.missing():
         sys.exit(reason)

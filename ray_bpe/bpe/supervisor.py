@@ -14,7 +14,7 @@ from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.shard_server import Inventory, ShardServer
 from ray_bpe.counts.files import DamagedPartError
 from ray_bpe.counts.loaded_counts import LoadedCounts
-from ray_bpe.errors import FormatError, MissingFileError
+from ray_bpe.errors import ClusterError, FormatError, MissingFileError
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.logs import log, plural
@@ -27,6 +27,7 @@ Worker = Actor[ShardServer]
 
 # The wait for workers that have a place but have not started yet: at first, and after a loss.
 SETTLE_SECONDS, REPLACEMENT_SECONDS = 20.0, 5.0
+MOST_LOSSES_A_ROUND = 20  # of any number of shards at once
 _OVERLOADED = 1.5  # times what a worker would hold if those who have come since took their part
 
 
@@ -72,7 +73,7 @@ class ShardSupervisor:
         self._assigned: dict[Worker, list[HashRange]] = {}
         self._loaded: dict[Worker, list[HashRange]] = {}
         self._is_attached = False
-        self._calls = 0
+        self._calls = self._losses = 0
         pool.on_loss.append(self._interrupt)
 
     def call(
@@ -82,7 +83,7 @@ class ShardSupervisor:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> R:
-        self._calls += 1
+        self._calls, self._losses = self._calls + 1, 0
         self._relieve_the_overloaded()
         while True:
             try:
@@ -192,6 +193,12 @@ class ShardSupervisor:
         for worker, loss in lost:
             if ranges := self._assigned.pop(worker):
                 self._pool.note_setback(worker, loss, (*ranges, self._calls), _name_of(ranges))
+        self._losses += bool(lost)
+        if self._losses >= MOST_LOSSES_A_ROUND:
+            raise ClusterError(
+                f"shards were lost {self._losses} times within one round ({lost[0][1]}), faster "
+                "than they load: run again to resume, on steadier nodes or more --merge-workers"
+            )
         return bool(lost)
 
     def _result(self, future: Future[R]) -> R:

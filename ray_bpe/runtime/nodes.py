@@ -21,7 +21,7 @@ from ray_bpe.runtime.base import Departures
 Address = tuple[str, int]
 
 PROBE_SECONDS = 1.0
-SILENT_PROBES = 6  # in a row
+SILENT_PROBES = 4  # in a row
 # When no node answers, the fault is probably our own link's, and there is nobody to turn to.
 _SILENT_PROBES_OF_ALL = 45
 _TRIES_OF_A_SUSPECT = 4  # at once, so that a lossy link does not pass for silence

@@ -53,7 +53,7 @@ class Pool(Generic[W_co]):
         self.engine = engine
         self.ready: list[Actor[W_co]] = []
         self.wanted = 0
-        self.lost = self.most_ready = 0
+        self.lost = self.most_ready = self._told_of = 0
         self.actors: list[Actor[Any]] = []  # all that have ever been ready
         self.on_loss: list[Callable[[Actor[W_co]], object]] = []
         self.options, self._demand = options, demand
@@ -223,7 +223,8 @@ class Pool(Generic[W_co]):
                 break
             self.wait(())
         self._await_a_worker()
-        if len(self.ready) < count:
+        if len(self.ready) < count and self._told_of != len(self.ready):
+            self._told_of = len(self.ready)
             log.info("Going on with %d of %d workers.", len(self.ready), count)
 
     def _await_a_worker(self) -> None:

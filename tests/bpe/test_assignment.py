@@ -9,8 +9,9 @@ from ray_bpe.bpe import supervisor
 from ray_bpe.bpe.assignment import fill_gaps
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.errors import ClusterError
 from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
-from ray_bpe.runtime.base import WorkerLostError
+from ray_bpe.runtime.base import DepartedError, WorkerLostError
 from ray_bpe.runtime.starter import Starter
 from ray_bpe.runtime.threads import ThreadEngine
 
@@ -94,3 +95,12 @@ def test_survivors_take_a_lost_range_and_share_it_with_a_latecomer(
     ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
     assert loads[:3] == [0.5, 0.5, 0.5] and len(loads) == 5
     assert tokenizer_files(tmp_path / "out") == clean_files
+
+
+def test_a_run_whose_shards_never_last_a_round_ends(corpus, started, tmp_path, monkeypatch):
+    def depart(_):
+        started[-1].kill(DepartedError("its node went silent"))
+
+    before_each_round(monkeypatch, depart)
+    with pytest.raises(ClusterError, match=r"20 times within one round \(its node went silent"):
+        ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", workers=1)

@@ -18,6 +18,12 @@ from urllib.parse import unquote
 PORT, SOCKET, BUCKET = 9000, "/run/store", "test"
 
 
+def shallow(key):
+    """`copy.copy` would go through moto's pickling, which copies the content."""
+    (copy := object.__new__(type(key))).__dict__.update(vars(key))
+    return copy
+
+
 class Store:
     def __init__(self):
         from moto.core import DEFAULT_ACCOUNT_ID
@@ -32,6 +38,13 @@ class Store:
     def put(self, key, data):
         """Return the ETag, which would otherwise be worked out while a job waits."""
         return self._backend.put_object(BUCKET, key, data).etag
+
+    def put_copies(self, keys, data):
+        """They share their memory."""
+        self.put(keys[0], data)
+        for key in keys[1:]:
+            self._bucket.keys[key] = copy = shallow(self._backend.get_object(BUCKET, keys[0]))
+            copy.name = key
 
     def get(self, prefix):
         """Return the objects whose keys start so, by the rest of the key."""
