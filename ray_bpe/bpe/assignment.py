@@ -10,6 +10,7 @@ from ray_bpe.runtime.base import R
 # Shards send mostly the same fragments, so each costs some time whatever it holds. The best number
 # grows about as the root of the words' bytes, in units of this.
 _BYTES_FOR_ONE_SHARD = 500_000
+_MOST_BYTES_A_SHARD = 25_000_000  # a round on more takes longer than its messages do
 # The sum of P count files has about P to this power times the rows of one, as Heaps' law has it.
 _GROWTH_OF_A_SUM = 0.7
 _MEMORY_A_BYTE = 2  # within which a shard need not stream
@@ -20,7 +21,8 @@ _NOT_WORTH_TAKING = 0.9  # a worker that holds this part of what the others will
 def shards_wanted(files: Sequence[CountRef], cpus: int, memory: int | None) -> int:
     """Return the shards that pay for themselves in speed, or more if `memory` needs them."""
     size = sum(ref.file.size for ref in files) * max(len(files), 1) ** (_GROWTH_OF_A_SUM - 1)
-    for_speed = min(math.ceil(math.sqrt(size / _BYTES_FOR_ONE_SHARD)), cpus)
+    paying = max(math.sqrt(size / _BYTES_FOR_ONE_SHARD), size / _MOST_BYTES_A_SHARD)
+    for_speed = min(math.ceil(paying), cpus)
     return max(for_speed, math.ceil(size * _MEMORY_A_BYTE / memory) if memory else 1, 1)
 
 

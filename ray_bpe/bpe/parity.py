@@ -11,7 +11,6 @@ are too many for the window narrow the shards, with the thresholds of all langua
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -19,7 +18,8 @@ import numpy as np
 from ray_bpe.bpe.coordinator_server import Shards
 from ray_bpe.bpe.core import coordinator
 from ray_bpe.bpe.core.chunk import Packing
-from ray_bpe.bpe.core.coordinator import Coordinator, Round, RoundStats, sum_arrays, sum_fragments
+from ray_bpe.bpe.core.coordinator import Coordinator, Round, RoundStats, sum_arrays
+from ray_bpe.bpe.core.fragment_sum import FragmentSum
 from ray_bpe.bpe.core.history import History, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
 from ray_bpe.bpe.core.ranking import Threshold
@@ -186,7 +186,7 @@ class InTurns:
         for text in self._texts:
             left = max(budget - symbols, 0)
             arguments = request.history, text.floors, keys, thresholds, left
-            total = partial(sum_fragments, most_bytes=left * packing.width)
+            total = FragmentSum(left * packing.width)
             if (fragments := text.total_of(total, Call(Shard.fragments, arguments, {}))) is None:
                 symbols = budget + 1
             else:

@@ -10,7 +10,7 @@ from ray_bpe.settings.inputs import ReadOptions
 
 _LARGEST_DEFAULT_SPLIT = 64_000_000
 _SMALLEST_DEFAULT_SPLIT = 1_000_000
-_MANY_SPLITS = 4096
+_MANY_SPLITS = 2000
 # Opening a file costs about as much as reading this many bytes of it.
 _OPENING_COST = 4096
 # A split is sent to its worker, so it names only so many files. A segment takes its path, and this.
@@ -67,7 +67,7 @@ def default_split_size(files: Sequence[File]) -> int:
     """
     size = sum(file.size for file in files)
     usual = min(max(size // 64, _SMALLEST_DEFAULT_SPLIT), _LARGEST_DEFAULT_SPLIT)
-    return min(max(usual, size // _MANY_SPLITS), 4 * _LARGEST_DEFAULT_SPLIT)
+    return min(max(usual, size // _MANY_SPLITS), 8 * _LARGEST_DEFAULT_SPLIT)
 
 
 def whole_files(files: Iterable[File]) -> list[Segment]:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ray_bpe.counts.buckets import Bucketed, into_buckets, rows_for, within
 from ray_bpe.counts.files import CountFile, NewFile, read_counts
 from ray_bpe.jit import Int64s
+from ray_bpe.kernels.buckets import Bucketed, into_buckets, rows_for, within
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Peer, PeerLostError

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_bpe.counts.buckets import Bucketed, rows_for, within
 from ray_bpe.errors import FormatError, RayBpeError
 from ray_bpe.jit import MutBytes
 from ray_bpe.kernels.arrow import int64_array, int64s_of, string_array, strings_of
+from ray_bpe.kernels.buckets import Bucketed, rows_for, within
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.utf8 import is_utf8

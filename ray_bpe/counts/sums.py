@@ -7,13 +7,13 @@ from itertools import chain
 import numpy as np
 
 from ray_bpe import heartbeat
-from ray_bpe.counts.buckets import into_buckets, within
 from ray_bpe.counts.count_cache import CountCache, CountRef, rows_in
 from ray_bpe.jit import Int64s
+from ray_bpe.kernels.buckets import into_buckets, within
 from ray_bpe.kernels.hash_range import HashRange
-from ray_bpe.kernels.strings import Counts, Strings, offsets_of
+from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import Tally
-from ray_bpe.runtime.exchange import LARGE_READ_BYTES, Read
+from ray_bpe.runtime.exchange import Read
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.storage.requests import side_by_side
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
@@ -29,7 +29,7 @@ _MOST_PASSES_FOR_SPEED = 64  # each pass reads from every run
 _MOST_PASSES = 1 << 16
 _FILES_READ_IN_EVERY_PASS = 4  # more are read once, into local runs
 _LARGEST_RUN_BYTES = 512 << 20
-READS_AHEAD = 8
+_MOST_READS_AT_ONCE = 8
 
 
 def summed_words(
@@ -48,12 +48,14 @@ def summed_words(
     # A power of two keeps the passes within whole buckets.
     passes = 1 << (math.ceil(min(wanted, _MOST_PASSES)) - 1).bit_length()
     if passes > 1 and len(reads) > _FILES_READ_IN_EVERY_PASS:
-        runs = list(_runs(_read_all(cache, reads), cache.spill_store, hashes, passes, memory))
+        runs = list(
+            _runs(_read_all(cache, reads, memory), cache.spill_store, hashes, passes, memory)
+        )
         inputs: Iterable[Iterable[Counts]] = (
             (rows_in(kept, range(at[i], at[i + 1])) for kept, at in runs) for i in range(passes)
         )
     else:
-        inputs = (_read_all(cache, reads_of(some)) for some in hashes.divide(passes))
+        inputs = (_read_all(cache, reads_of(some), memory) for some in hashes.divide(passes))
     ignored, edges = into_buckets(within(ignored, hashes), passes, hashes)
     for number, batches in enumerate(inputs):
         unwanted = ignored.between(edges[number], edges[number + 1]).strings.to_list()
@@ -85,27 +87,26 @@ def _runs(
             gathered.append(counts)
             size += _table_bytes(counts.strings.size, counts.strings.total_bytes)
         if gathered and (counts is None or size > min(memory, _LARGEST_RUN_BYTES)):
-            (strings, numbers), starts = into_buckets(_joined(gathered), passes, hashes)
+            (strings, numbers), starts = into_buckets(Counts.joined(gathered), passes, hashes)
             yield spill_store.keep((*strings, numbers), cold=True), starts
             gathered, size = [], 0.0
-
-
-def _joined(batches: Sequence[Counts]) -> Counts:
-    data = np.concatenate([counts.strings.joined() for counts in batches])
-    offsets = offsets_of(np.concatenate([counts.strings.lengths() for counts in batches]))
-    return Counts(Strings(data, offsets), np.concatenate([counts.counts for counts in batches]))
 
 
 def _is_near(ref: CountRef) -> bool:
     return ref.holder.is_near if ref.holder else bool(ref.folder and ref.folder.is_local)
 
 
-def _read_all(cache: CountCache, reads: Sequence[Read[CountRef]]) -> Iterator[Counts]:
+def reads_at_once(largest: float, memory: int) -> int:
+    return int(min(_MOST_READS_AT_ONCE, max(memory / 4 / (largest or 1), 1)))
+
+
+def _read_all(cache: CountCache, reads: Sequence[Read[CountRef]], memory: int) -> Iterator[Counts]:
     largest = max((ref.file.size * fraction for ref, fraction, _, _ in reads), default=0)
-    if all(_is_near(read.source) for read in reads) or largest > LARGE_READ_BYTES:
+    at_once = reads_at_once(largest, memory)
+    if at_once == 1 or all(_is_near(read.source) for read in reads):
         batches = chain.from_iterable(map(cache.read, reads))
-    else:  # remote reads are small and many, so their round trips must overlap
-        batches = chain.from_iterable(side_by_side(lambda r: [*cache.read(r)], reads, READS_AHEAD))
+    else:  # the round trips must overlap
+        batches = chain.from_iterable(side_by_side(lambda r: [*cache.read(r)], reads, at_once))
     for counts in batches:
         heartbeat.beat(rows_read=counts.strings.size)
         yield counts

@@ -21,11 +21,11 @@ from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.objects import Objects
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.totals import Batch, Totals
-from ray_bpe.counts.buckets import bucket_count, hashes_of, into_buckets
 from ray_bpe.counts.files import CountFile, NewFile
 from ray_bpe.counts.store import SOURCE_FILE
 from ray_bpe.counts.worker import added_spellings
 from ray_bpe.errors import ClusterError, ConfigError, PassingStorageError, RayBpeError, StorageError
+from ray_bpe.kernels.buckets import bucket_count, hashes_of, into_buckets
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.logs import log, size_text

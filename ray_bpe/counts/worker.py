@@ -17,7 +17,6 @@ from ray_bpe import heartbeat
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.counts.buckets import bucket_count, into_buckets
 from ray_bpe.counts.count_cache import CountCache, CountRef
 from ray_bpe.counts.files import CountFile, DamagedPartError, NewFile, read_counts
 from ray_bpe.counts.parts import Covered, Part
@@ -25,6 +24,7 @@ from ray_bpe.counts.store import SOURCE_FILE, UsersTable
 from ray_bpe.counts.sums import summed_words
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s
+from ray_bpe.kernels.buckets import bucket_count, into_buckets
 from ray_bpe.kernels.strings import Counts
 from ray_bpe.kernels.tally import ONE_EACH, Tally, add_up
 from ray_bpe.pretokenize.counter import PretokenCounter

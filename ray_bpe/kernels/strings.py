@@ -1,7 +1,7 @@
 """Many byte strings in two arrays, laid out as Arrow lays them out."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -84,6 +84,12 @@ class Counts(NamedTuple):
 
     strings: Strings
     counts: Int64s
+
+    @staticmethod
+    def joined(batches: Sequence["Counts"]) -> "Counts":
+        data = np.concatenate([strings.joined() for strings, _ in batches])
+        offsets = offsets_of(np.concatenate([strings.lengths() for strings, _ in batches]))
+        return Counts(Strings(data, offsets), np.concatenate([counts for _, counts in batches]))
 
     def between(self, first: int, end: int) -> "Counts":
         return Counts(self.strings.between(first, end), self.counts[first:end])

@@ -23,9 +23,10 @@ from ray_bpe.jit.ahead import kernel_bundle
 from ray_bpe.logs import log_to_stderr
 from ray_bpe.runtime.base import Actor, Departures, Placement, R, W
 from ray_bpe.runtime.connection import connected
+from ray_bpe.runtime.groups import Branch, RayGroup, relay
 from ray_bpe.runtime.host import Call, Host, Place, Vitals
 from ray_bpe.runtime.nodes import NodeWatch, living_nodes
-from ray_bpe.runtime.peers import RayGroup, RayPeer, relay, translate, value_of
+from ray_bpe.runtime.peers import RayPeer, translate, value_of
 
 # Threads beside the one that runs an actor's calls.
 _SIDE_THREADS = {"watching": 1, "peeking": 1}
@@ -53,10 +54,10 @@ class _RayHost:
     def run(self, number: float, call: Call) -> Any:
         return self._host.run(number, call)
 
-    def relay(self, below: RayGroup[Any], total: Any, call: Call) -> Any:
+    def relay(self, branch: Branch, total: Any, call: Call) -> Any:
         """Only the driver numbers and cancels calls, so this has a number that it never reaches."""
         return self._host.run(
-            math.inf, Call(relay, (below, total, call), {}), f"sum of {call.name}"
+            math.inf, Call(relay, (branch, total, call), {}), f"sum of {call.name}"
         )
 
     @ray.method(concurrency_group="peeking")
@@ -127,12 +128,12 @@ class RayEngine:
     def __init__(self, address: str) -> None:
         with contextlib.ExitStack() as stack:
             self._environment = stack.enter_context(connected(address))
-            self._kernels = ray.put(kernel_bundle())
+            self._kernels = kernel_bundle()
             self._gauges = Gauges()
             stack.callback(self._gauges.close)
             self._watch = stack.enter_context(contextlib.closing(NodeWatch()))
             self._stack = stack.pop_all()
-        self._stored_once = functools.cache(ray.put)
+        self._stored = functools.lru_cache(4)(lambda value, _: ray.put(value))
 
     def slots(self, placement: Placement) -> int:
         avoided = self._avoided(placement)
@@ -176,8 +177,13 @@ class RayEngine:
     def _avoided(self, placement: Placement) -> frozenset[str]:
         return placement.avoided_nodes.union(*self.departures())
 
+    def _stored_once(self, value: object) -> Any:
+        """Ray would wait 10 s for the copy on a silent node, so after each there is a new one."""
+        return self._stored(value, self.departures().silent)
+
     def _start(self, options: Any, make: Any) -> Actor[Any]:
-        actor = RayActor[Any](options.remote(make, self._environment, self._kernels), self._watch)
+        handle = options.remote(make, self._environment, self._stored_once(self._kernels))
+        actor = RayActor[Any](handle, self._watch)
         self._stack.callback(actor.kill)
         return actor
 

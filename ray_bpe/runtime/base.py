@@ -144,6 +144,23 @@ class Group(Protocol[W_co]):
     def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R: ...
 
 
+class Divisible(abc.ABC, Generic[R]):
+    """A total of large replies, whose pieces can be summed apart. Any None makes it None."""
+
+    @abc.abstractmethod
+    def __call__(self, replies: Iterable[R | None]) -> R | None: ...
+
+    @abc.abstractmethod
+    def divide(self, reply: R, count: int) -> Sequence[R]: ...
+
+    @abc.abstractmethod
+    def of_one_in(self, count: int) -> "Divisible[R]":
+        """Return the total for one of so many pieces."""
+
+    @abc.abstractmethod
+    def join(self, totals: Iterable[R | None]) -> R | None: ...
+
+
 class Shared(Protocol[R_co]):
     """A large value that many calls need. It is sent to each node once."""
 

@@ -21,7 +21,7 @@ from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange, coalesced, gaps_be
 T = TypeVar("T")
 
 _FEW_READS = 256  # so many cost less than a level does
-LARGE_READ_BYTES = 2 << 20  # its request costs little beside its content
+_LARGE_READ_BYTES = 2 << 20  # its request costs little beside its content
 
 
 class Level(NamedTuple):
@@ -45,7 +45,7 @@ class Read(NamedTuple, Generic[T]):
 def plan(inputs: int, size: float, wanted: Sequence[HashRange], workers: int) -> list[Level]:
     """`size` is the bytes of all inputs, and `wanted` has the readers' ranges, in order."""
     fraction, reads = sum(hashes.fraction for hashes in wanted), inputs * len(wanted)
-    are_large = size * fraction >= reads * LARGE_READ_BYTES
+    are_large = size * fraction >= reads * _LARGE_READ_BYTES
     if (len(wanted) * 2 > workers) if are_large else (reads <= _FEW_READS):
         return []
     levels = []

@@ -1,12 +1,10 @@
 """Calls between Ray actors. None waits for ever: a node that does not answer is given up."""
 
-import copy
 import functools
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import ray
 from ray import exceptions
@@ -14,10 +12,9 @@ from ray import exceptions
 from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
 from ray_bpe.runtime import nodes
-from ray_bpe.runtime.base import Group, PeerLostError, R, UnreachableError, W, WorkerLostError
-from ray_bpe.runtime.host import BEAT_SECONDS, Call, recording, wait_on_others
+from ray_bpe.runtime.base import PeerLostError, UnreachableError, WorkerLostError
+from ray_bpe.runtime.host import BEAT_SECONDS, Call, wait_on_others
 
-FAN_IN = 4  # the replies that one actor of a tree sums, beside its own
 _LOSSES = (
     exceptions.RayActorError,
     exceptions.OutOfMemoryError,
@@ -53,7 +50,7 @@ class RayPeer(NamedTuple):
     def peek(self, call: Call) -> Any:
         if time.monotonic() < _shunned_until.get(self.node, 0):
             raise self.unreachable()
-        (reply,) = _as_they_arrive({self.handle.peek.remote(call): self})
+        (reply,) = as_they_arrive({self.handle.peek.remote(call): self})
         return reply
 
     def unreachable(self) -> UnreachableError:
@@ -62,57 +59,12 @@ class RayPeer(NamedTuple):
         return UnreachableError(message, ray.get_runtime_context().get_node_id(), self.node)
 
 
-class RayGroup(Group[W]):
-    """A tree: each actor passes the call on, makes it itself, and sums those replies with its own.
-
-    The peers must be in order of age. Then an actor waits only for younger ones, and a call that is
-    left over from an earlier tree cannot deadlock with a new one.
-    """
-
-    def __init__(self, peers: Sequence[RayPeer]) -> None:
-        self._peers, self._fan_in, self._first = ray.put(peers), FAN_IN, 0
-
-    def total_of(self, total: Callable[[Iterable[R]], R], call: Call) -> R:
-        with recording(f"sum of {call.name}"):
-            return total(self.replies(total, call))
-
-    @property
-    def is_empty(self) -> bool:
-        return self._first >= len(_fetched(self._peers))
-
-    def replies(self, total: Callable[[Iterable[R]], R], call: Call) -> Iterator[R]:
-        """Send the call now, and return an iterator that waits.
-
-        Each gets its own copy. Ray would fetch a shared one from any node that has it, and wait
-        10 s for one that is cut off.
-        """
-        replies, peers = {}, _fetched(self._peers)
-        for place in range(len(peers))[self._first : self._first + self._fan_in]:
-            below = copy.copy(self)
-            below._first = self._fan_in * (place + 1)
-            replies[peers[place].handle.relay.remote(below, total, call)] = peers[place]
-        return _as_they_arrive(replies)
-
-
-def relay(worker: W, below: RayGroup[W], total: Callable[[Iterable[R]], R], call: Call) -> R:
-    replies = below.replies(total, call)
-    with recording(call.name):
-        own: R = call.on(worker)
-        heartbeat.beat(reply_bytes=_bytes_in(own))
-    return own if below.is_empty else total(chain([own], replies))
-
-
 @functools.lru_cache(1 << 12)
 def _unpickled(handle: bytes) -> Any:
     return pickle.loads(handle)
 
 
-@functools.lru_cache(1)
-def _fetched(peers: Any) -> Sequence[RayPeer]:
-    return cast(Sequence[RayPeer], value_of(peers))
-
-
-def _as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
+def as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
     prober, probed = nodes.Prober(), time.monotonic()
     while replies:
         ready, _ = ray.wait(list(replies), timeout=BEAT_SECONDS)
@@ -123,7 +75,7 @@ def _as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
                 reply = value_of(reference)
             except WorkerLostError as error:
                 raise PeerLostError(*error.args) from None
-            heartbeat.beat(peer_requests=1, peer_bytes=_bytes_in(reply))
+            heartbeat.beat(peer_requests=1, peer_bytes=bytes_in(reply))
             yield reply
         if not ready and time.monotonic() - probed >= nodes.PROBE_SECONDS:
             probed = time.monotonic()
@@ -134,10 +86,10 @@ def _as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
                     raise peer.unreachable()
 
 
-def _bytes_in(reply: Any) -> int:
+def bytes_in(reply: Any) -> int:
     """Count those of its arrays."""
     if isinstance(reply, tuple | list) and not hasattr(reply, "nbytes"):
-        return sum(map(_bytes_in, reply))
+        return sum(map(bytes_in, reply))
     return getattr(reply, "nbytes", 0)
 
 

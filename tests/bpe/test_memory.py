@@ -12,9 +12,9 @@ import ray_bpe
 from ray_bpe import RayBpeError, limits
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.core.shard import Shard
-from ray_bpe.counts.buckets import into_buckets
 from ray_bpe.counts.files import NewFile, read_counts
 from ray_bpe.counts.worker import UndoableCounter
+from ray_bpe.kernels.buckets import into_buckets
 from ray_bpe.kernels.hash_range import ALL_HASHES
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime import memory

@@ -58,7 +58,7 @@ def test_a_cluster_with_too_few_cpus_uses_those_it_has(cluster, corpus, clean_fi
     assert tokenizer_files(tmp_path / "o") == clean_files
 
 
-def test_a_connected_program_uses_its_ray_and_sums_in_a_tree(cluster, tmp_path):
+def test_a_connected_program_uses_its_ray(cluster, tmp_path):
     (path := tmp_path / "text.txt").write_text(
         "中文 é 文字 ab 七 中文 字 丁 " * 40 + "上 下", "utf-8"
     )
@@ -66,8 +66,6 @@ def test_a_connected_program_uses_its_ray_and_sums_in_a_tree(cluster, tmp_path):
     settings["merge_workers"] = 3
     program = f"""
 import ray, ray_bpe
-from ray_bpe.runtime import peers
-peers.FAN_IN = 2
 ray.init({cluster.address!r})
 ray_bpe.train({str(path)!r}, output={str(tmp_path / "ray")!r}, **{settings!r})
 assert ray.is_initialized()
@@ -79,6 +77,20 @@ assert ray.is_initialized()
         "ray",
         3,
     )
+
+
+def test_ten_shards_sum_in_a_tree_and_a_grid(corpus, tmp_path):
+    """The grid has three columns and a shard to spare. Some windows pass the bound, and narrow."""
+    settings = {"vocab_size": 3000, "worker_memory": "1MB"}
+    with running_cluster(num_cpus=10) as cluster:
+        flags = "--address", cluster.address, "--workers", 10, "--merge-workers", 10
+        flags += "--vocab-size", 3000, "--worker-memory", "1MB"
+        run_cli("train", corpus, "-o", tmp_path / "ray", *flags)
+    ray_bpe.train(corpus, output=tmp_path / "threads", **settings)
+    assert tokenizer_files(tmp_path / "ray") == tokenizer_files(tmp_path / "threads")
+    record = run_record(tmp_path / "ray")
+    assert record["shards"] == 10 and record["calls"]["sum of _piece"]["peer_bytes"]
+    assert any(round["depth"] for round in record["round_details"])
 
 
 def test_bad_data_on_a_worker_is_one_line(cluster, tmp_path):

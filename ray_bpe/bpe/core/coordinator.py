@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from ray_bpe.bpe.core.chunk import Packing
+from ray_bpe.bpe.core.fragment_sum import FragmentSum
 from ray_bpe.bpe.core.history import NO_TURNS, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
 from ray_bpe.bpe.core.ranking import Threshold
@@ -26,8 +27,6 @@ from ray_bpe.bpe.core.window import learn_in_window
 from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.pair_table import split_keys
-from ray_bpe.kernels.strings import Counts
-from ray_bpe.kernels.tally import Tally
 from ray_bpe.runtime.base import Group
 from ray_bpe.tokenizer.words import NO_MERGES, Merges, Words
 
@@ -162,7 +161,7 @@ class Coordinator:
     ) -> _Window | None:
         stats.extractions += 1
         packing = Packing.of(request.history)
-        total = functools.partial(sum_fragments, most_bytes=budget * packing.width)
+        total = FragmentSum(budget * packing.width)
         arguments = request.history, self._floor(request), hot.keys, hot.threshold, budget
         fragments = self._shards.reduce(total, Shard.fragments, *arguments)
         if fragments is None:
@@ -191,19 +190,6 @@ class Coordinator:
         symbols = np.column_stack(split_keys(hot.keys)).astype(np.int32).ravel()
         words = Words(symbols, np.arange(0, len(symbols) + 1, 2))
         return _Window(words, counts, replace(request, wanted=1), hot.threshold)
-
-
-def sum_fragments(replies: Iterable[Counts | None], most_bytes: int) -> Counts | None:
-    tally = Tally()
-    for fragments in replies:
-        if fragments is None:
-            return None
-        if len(tally) == 0:  # the others share most of their fragments with the first
-            tally.reserve(len(fragments.counts) * 3 // 2, fragments.strings.total_bytes * 2)
-        tally.add(*fragments)
-        if tally.strings().total_bytes > most_bytes:
-            return None
-    return tally.counts()
 
 
 def _sum_characters(replies: Iterable[tuple[Int64s, ...]]) -> tuple[Int64s, ...]:
