@@ -1,17 +1,31 @@
-"""What each kind of call costs at any size of corpus, from the records of two real runs.
+"""What each kind of call costs at any size of corpus, from the records of real runs.
 
-One run is large, with two shards. The other is a tenth of that, with eight, so that its shards are
-as small as those of a large cluster. Whatever grows with the corpus is taken to go on growing as
-the power of its size that it showed between the two.
+One run is large, with two shards. Another is a tenth of that, with nine, so that its shards are as
+small as those of a large cluster. Words and windows are taken to go on growing as the power of the
+size that they showed between the two.
+
+On a huge corpus the bound on a window makes rounds narrow. So for each such size, the small run's
+counts are merged again, under a bound that is as much smaller as the windows would be larger.
 """
 
 import json
 import math
+import statistics
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
-from ray_bpe.bpe.core.bounds import CoordinatorBounds
+import numpy as np
 
-ASKED = "Shard.leading_pairs", "Shard.fragments", "Shard.exact_pairs", "Shard.pair_counts"
+LEADING, FRAGMENTS = "Shard.leading_pairs", "Shard.fragments"
+_BYTES_A_MERGE, _BYTES_A_HOT_PAIR = 40, 8  # in a request
+
+
+class Summing(NamedTuple):
+    """The CPU seconds of an actor that passes a call on, and sums the replies."""
+
+    fixed: float
+    a_reply: float
+    a_byte: float
 
 
 class Run:
@@ -19,30 +33,42 @@ class Run:
 
     def __init__(self, folder):
         record = json.loads((folder / "out/run.json").read_text())
-        self.bytes, self.shards, self.rounds = (
-            record["bytes"],
-            record["shards"],
-            record["round_details"],
-        )
+        self.bytes, self.rounds = record["bytes"], record["round_details"]
+        self.workers, self.shards = record["workers"], record["shards"]
         self.calls, self.phases = defaultdict(Counter), defaultdict(Counter)
+        self.each_call = defaultdict(list)
         events = json.loads((folder / "trace.json").read_text())["traceEvents"]
         driver = next(e["pid"] for e in events if e["args"].get("name") == "driver")
         for event in (event for event in events if event["ph"] == "X"):
-            totals = self.phases if event["pid"] == driver else self.calls
-            totals[event["name"]].update(event["args"], calls=1, seconds=event["dur"] / 1e6)
-        self.workers, self.words = record["workers"], self.calls["ShardServer.load"]["rows_made"]
+            costs = Counter(event["args"], calls=1, seconds=event["dur"] / 1e6)
+            (self.phases if event["pid"] == driver else self.calls)[event["name"]].update(costs)
+            self.each_call[event["name"]].append(costs)
+        self.words = self.calls["ShardServer.load"]["rows_made"]
         self.window_symbols = sum(round["window_symbols"] for round in self.rounds)
         self.window_bytes = sum(
-            2 * r["window_symbols"] + 16 * r["window_words"] for r in self.rounds
+            2 * round["window_symbols"] + 16 * round["window_words"] for round in self.rounds
         )
 
     def per(self, name, cost, unit="calls"):
         return self.calls[name][cost] / max(self.calls[name][unit], 1)
 
+    def summing(self, name):
+        """By least squares. What follows the time alone is polling, and delays nothing."""
+        calls, causes = self.each_call[f"sum of {name}"], ("peer_requests", "peer_bytes", "seconds")
+        rows = [[1, *(call[cause] for cause in causes)] for call in calls]
+        fitted = np.linalg.lstsq(rows, [call["cpu_seconds"] for call in calls], rcond=None)[0]
+        return Summing(*fitted[:3].clip(0))
+
+    def request_bytes(self):
+        known = np.cumsum([0, *(round["merges"] for round in self.rounds[:-1])])
+        hot = statistics.mean(round["hot_pairs"] for round in self.rounds)
+        return known.mean() * _BYTES_A_MERGE + hot * _BYTES_A_HOT_PAIR
+
 
 class Costs:
     def __init__(self, small, large):
         self.small, self.large = small, large
+        self._by_size = {small.bytes: (small, 1), large.bytes: (large, 1)}
         flushes, counts = large.calls["CountWorker.flush"], large.calls["CountWorker.count"]
         self.save_a_row = large.per("CountWorker.flush", "cpu_seconds", "rows_made")
         self.stored_bytes_a_row = large.per("CountWorker.flush", "written_bytes", "rows_made")
@@ -53,50 +79,55 @@ class Costs:
         self.bytes_a_part = large.bytes / (parts - large.workers / 2)  # the last are half full
         self.driver_a_task = large.phases["counting"]["cpu_seconds"] / counts["calls"]
         self.worker_start = large.per("start", "cpu_seconds")
-        # The small run's calls to pass on a request, and to sum a short reply.
-        self.call = small.per("ShardServer.release_copies", "cpu_seconds")
+        learning = large.calls["CoordinatorServer.round"]["cpu_seconds"]
+        self.learn_a_symbol = learning / large.window_symbols
+        dividing = small.calls[f"pieces of {FRAGMENTS}"]["cpu_seconds"]
+        self.divide_a_byte = dividing / small.calls[FRAGMENTS]["reply_bytes"]
+        self.of_pieces, self.of_joining = small.summing("_piece"), small.summing(FRAGMENTS)
+        self.in_a_tree = {LEADING: small.summing(LEADING), FRAGMENTS: large.summing(FRAGMENTS)}
 
-    def grown(self, of_run, size):
-        small, large = of_run(self.small), of_run(self.large)
-        if not (small and large):
-            return large
-        power = math.log(large / small) / math.log(self.large.bytes / self.small.bytes)
-        return large * (size / self.large.bytes) ** max(power, 0)
+    def add_narrowed(self, size, run):
+        self._by_size[size] = run, self.window_growth(size)
+
+    def window_growth(self, size):
+        """Over the small run's, by the rounds that both runs made with the same K."""
+        pairs = zip(self.small.rounds, self.large.rounds, strict=False)
+        same = [pair for pair in pairs if pair[0]["window_size"] == pair[1]["window_size"]]
+        small, large = (sum(r["window_symbols"] for r in own) for own in zip(*same, strict=True))
+        return self._grown(1, large / small, size)
 
     def words(self, size):
-        return self.grown(lambda run: run.words, size)
+        return self._grown(self.small.words, self.large.words, size)
 
     def times_asked(self, name, size):
-        return self.grown(lambda run: run.calls[name]["calls"] / run.shards, size)
-
-    def shard_seconds(self, name, words):
-        """For one call. It has a fixed part, and one that follows the shard's words."""
-        (x0, y0), (x1, y1) = (
-            (run.words / run.shards, run.per(name, "cpu_seconds"))
-            for run in (self.small, self.large)
-        )
-        slope = max((y1 - y0) / (x1 - x0), 0)
-        return max(y0 - slope * x0, 0) + slope * words
+        return self._at(size, lambda run, _: run.calls[name]["calls"] / run.shards)
 
     def window_symbols(self, size):
-        """Of all rounds together. None passes the coordinator's bound."""
-        most = self.grown(lambda run: len(run.rounds), size) * CoordinatorBounds().window_symbols
-        return min(self.grown(lambda run: run.window_symbols, size), most)
+        """Of all rounds together."""
+        return self._at(size, lambda run, growth: run.window_symbols * growth)
 
-    def coordinator_seconds(self, size):
-        a_symbol = (
-            self.large.calls["CoordinatorServer.round"]["cpu_seconds"] / self.large.window_symbols
-        )
-        return a_symbol * self.window_symbols(size)
+    def request_bytes(self, size):
+        return self._at(size, lambda run, _: run.request_bytes())
+
+    def shard_seconds(self, name, size):
+        """Of one call on all shards. More rounds do not add to the work, since they narrow."""
+        a_word = max(run.calls[name]["cpu_seconds"] / run.words for run in (self.small, self.large))
+        return a_word * self.words(size) / self.times_asked(name, size)
 
     def reply_bytes(self, name, size, share):
         """Of one call, summed over that share of all shards. Only fragments follow the share."""
-        if name != "Shard.fragments":
+        if name == LEADING:
             return self.large.per(name, "reply_bytes")
-        small, large = self.small, self.large
+        small = self.small
         overlap = math.log(small.window_bytes * small.shards / small.calls[name]["reply_bytes"])
-        whole = large.window_bytes * self.window_symbols(size) / large.window_symbols
+        whole = self.window_symbols(size) * self.large.window_bytes / self.large.window_symbols
         return whole / self.times_asked(name, size) * share ** (overlap / math.log(small.shards))
 
-    def sum_a_byte(self, name):
-        return self.large.per(f"sum of {name}", "cpu_seconds", "peer_bytes")
+    def _grown(self, small, large, size):
+        power = math.log(large / small) / math.log(self.large.bytes / self.small.bytes)
+        return small * (size / self.small.bytes) ** power
+
+    def _at(self, size, of_run):
+        sizes = sorted(self._by_size)
+        values = [of_run(*self._by_size[each]) for each in sizes]
+        return math.exp(np.interp(math.log(size), np.log(sizes), np.log(values)))
