@@ -59,6 +59,10 @@ class Run:
         fitted = np.linalg.lstsq(rows, [call["cpu_seconds"] for call in calls], rcond=None)[0]
         return Summing(*fitted[:3].clip(0))
 
+    def report_bytes(self):
+        received = sum(round["received_bytes"] for round in self.rounds) - self.window_bytes
+        return received * self.shards / self.calls[LEADING]["calls"]
+
     def request_bytes(self):
         known = np.cumsum([0, *(round["merges"] for round in self.rounds[:-1])])
         hot = statistics.mean(round["hot_pairs"] for round in self.rounds)
@@ -117,7 +121,7 @@ class Costs:
     def reply_bytes(self, name, size, share):
         """Of one call, summed over that share of all shards. Only fragments follow the share."""
         if name == LEADING:
-            return self.large.per(name, "reply_bytes")
+            return self._at(size, lambda run, _: run.report_bytes())
         small = self.small
         overlap = math.log(small.window_bytes * small.shards / small.calls[name]["reply_bytes"])
         whole = self.window_symbols(size) * self.large.window_bytes / self.large.window_symbols

@@ -53,6 +53,7 @@ class World(NamedTuple):
     shares_cores: bool = False  # whether the head runs on the workers' cores
 
 
+FREE_HEAD = World(head_bandwidth=math.inf, starts=math.inf, introduction=0)
 THIS_MACHINE = World(math.inf, 0, math.inf, math.inf, 0, math.inf, 0, shares_cores=True)
 
 
@@ -246,15 +247,15 @@ def check(arguments):
 def draw(arguments):
     costs, curves, rows = costs_in(arguments.folder), {}, []
     for name, size in SIZES.items():
-        for cores in CORES:
+        free = [sum(Replay(costs, size, cores, FREE_HEAD).seconds().values()) for cores in CORES]
+        for cores, if_free in zip(CORES, free, strict=True):
             steps = (replay := Replay(costs, size, cores, World())).seconds()
             whole = curves.setdefault(name, {})[cores] = sum(steps.values())
             times = (f"{seconds:,.0f}" for seconds in (*steps.values(), whole))
-            rows.append(
-                [name, cores, replay.shards, *times, f"{curves[name][CORES[0]] / whole:.1f}"]
-            )
+            gains = (f"{gain:.1f}" for gain in (curves[name][CORES[0]] / whole, free[0] / if_free))
+            rows.append([name, cores, replay.shards, *times, *gains])
     header = ["Simulated", "Cores", "Shards", "Start s", "Count s", "Load s", "Merge s", "Whole s"]
-    harness.print_table([*header, "Speed-up"], rows)
+    harness.print_table([*header, "Speed-up", "With no limits on the head"], rows)
     if arguments.svg:
         arguments.svg.write_text(chart.render_curves(curves, "Simulated time to train", "cores"))
 

@@ -25,7 +25,7 @@ from ray_bpe.runtime.peers import RayPeer, as_they_arrive, bytes_in, value_of
 
 Total = Callable[[Iterable[R]], R]
 
-FAN_IN = 4  # the replies that one actor of a tree sums, beside its own
+FAN_IN = 6  # the replies that one actor of a tree sums, beside its own
 _FEWEST_COLUMNS = 3
 _held: dict[bytes, Sequence[Any]] = {}  # the pieces of this actor's last reply, by the call's key
 

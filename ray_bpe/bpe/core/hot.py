@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.bpe.core.history import Request
+from ray_bpe.bpe.core.history import History, Request
 from ray_bpe.bpe.core.ranking import Report, Threshold, joined, sum_reports, tie_order
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.jit import Int64s
@@ -27,6 +27,16 @@ class Hot(NamedTuple):
     is_exact: bool  # whether the keys are just those admitted
 
 
+class _Asked(NamedTuple):
+    history: History
+    floor: Threshold
+    size: int
+
+    def covers(self, other: "_Asked") -> bool:
+        is_wider = self.floor.strictness <= other.floor.strictness and self.size >= other.size
+        return is_wider and self.history is other.history
+
+
 class HotPairFinder:
     def __init__(self, shards: Group[Shard]) -> None:
         self.received_bytes = 0
@@ -35,6 +45,7 @@ class HotPairFinder:
         self.passed_over: Int64s = np.empty(0, np.int64)
         self._shards = shards
         self._exact_ranges = 1
+        self._last: tuple[_Asked, Report] | None = None
         self._reports_failed = False  # in the last round
 
     def find(self, request: Request, floor: Threshold, size: int, *, exactly: bool) -> Hot:
@@ -46,10 +57,7 @@ class HotPairFinder:
         most = request.rules.bounds.reported_pairs
         report_size = min(_REPORT_SIZE_PER_PAIR * size + len(self.passed_over), most)
         while True:
-            total = functools.partial(sum_reports, size=report_size)
-            arguments = request.history, floor, report_size
-            report = self._shards.reduce(total, Shard.leading_pairs, *arguments)
-            self.received_bytes += report.nbytes
+            report = self._report(_Asked(request.history, floor, report_size))
             threshold = floor.stricter(Threshold(self._candidates(report).threshold(size)))
             hot = report.keys[threshold.admits(report.keys, report.at_most)]
             is_last_try = report_size == most or self._reports_failed
@@ -60,6 +68,14 @@ class HotPairFinder:
                 self._reports_failed = not is_complete
                 return Hot(hot, threshold, False) if is_complete else None
             report_size = min(2 * report_size, most)
+
+    def _report(self, asked: _Asked) -> Report:
+        """The report before a narrowing serves within it too, which spares a call."""
+        if not (self._last and self._last[0].covers(asked)):
+            total = functools.partial(sum_reports, size=asked.size)
+            self._last = asked, self._shards.reduce(total, Shard.leading_pairs, *asked)
+            self.received_bytes += self._last[1].nbytes
+        return self._last[1]
 
     def _from_exact_counts(self, request: Request, floor: Threshold, size: int) -> Hot:
         most = request.rules.bounds.reported_pairs

@@ -253,9 +253,9 @@ class Shard:
         """They come in the history's packing. `budget` is in symbols, and fragments that pass it
         are kept for a higher floor.
         """
-        return self._level(history, floor, may_narrow=False).fragments(hot, threshold, budget)
+        return self._level(history, floor).fragments(hot, threshold, budget)
 
-    def _level(self, history: History, floor: Threshold, may_narrow: bool = True) -> Level:
+    def _level(self, history: History, floor: Threshold) -> Level:
         """Return the smallest level that serves, up to date."""
         levels, self._levels = self._levels, []  # a call that fails leaves no half-merged level
         if levels and not history.continues(levels[-1].history):
@@ -264,7 +264,7 @@ class Shard:
             levels.pop()
         if not levels:
             levels.append(Level(self._chunks(history), history, self._bounds, Threshold(0)))
-        elif may_narrow and (narrowed := levels[-1].narrowed(history, floor)):
+        elif narrowed := levels[-1].narrowed(history, floor):
             levels.append(narrowed)
         levels[-1].catch_up(history)
         self._levels = levels
