@@ -1,4 +1,4 @@
-"""This benchmark times the driver's own work on a simulated large run: python benchmarks/driver.py
+"""Times the driver's own work on a simulated large run: python benchmarks/driver.py
 
 The files and the parts' records are real, on the local disk. The workers are only names, the input
 files are sparse, and the count files are empty, since the driver reads none of those.

@@ -1,4 +1,4 @@
-"""This module generates text whose vocabulary never stops growing, as files at `generated://`.
+"""Text whose vocabulary never stops growing, as files at `generated://`.
 
 Words are drawn by rank from an unbounded Zipf law with exponent 1.25, so distinct words grow as a
 power of the size (about 0.8, faster than in natural text). A word spells its rank in syllables of
@@ -10,6 +10,7 @@ import io
 import fsspec
 import numba
 import numpy as np
+from fsspec.implementations.local import LocalFileSystem
 
 _CONSONANTS = np.frombuffer(b"tttnnnsssrrhhddllcmwfgypbvkjxqzt", np.uint8)
 _VOWELS = np.frombuffer(b"eeeaaooiiuyeaoei", np.uint8)
@@ -76,6 +77,17 @@ class GeneratedFileSystem(fsspec.AbstractFileSystem):
         return _Text(self.info(path)["size"])
 
 
+class RemoteFileSystem(LocalFileSystem):
+    """This machine's files at `remote://`, which are read as those of an object store are."""
+
+    protocol, async_impl, mirror_sync_methods = "remote", True, False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("remote://")
+
+
+fsspec.register_implementation("remote", RemoteFileSystem, clobber=True)
 fsspec.register_implementation("generated", GeneratedFileSystem, clobber=True)
 
 if __name__ == "__main__":

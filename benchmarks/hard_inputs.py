@@ -1,4 +1,4 @@
-"""This benchmark runs generated inputs that are hard on memory or time, with one worker thread.
+"""Runs generated inputs that are hard on memory or time, with one worker thread.
 
     python benchmarks/hard_inputs.py [CASE...]
 

@@ -1,4 +1,4 @@
-"""This module holds what the benchmarks share: timing a process, a Ray on loopback, and tables."""
+"""What the benchmarks share: timing a process, a Ray on loopback, and tables."""
 
 import compileall
 import contextlib

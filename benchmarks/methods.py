@@ -1,4 +1,4 @@
-"""This benchmark measures what superwords and parity cost, and what they do for held-out text.
+"""What superwords and parity cost, and what they do for held-out text.
 
     python benchmarks/methods.py superwords-speed text.txt
     python benchmarks/methods.py superwords-effect text.txt

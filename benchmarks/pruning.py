@@ -1,4 +1,4 @@
-"""This benchmark measures what pruning costs: the tokens that held-out text then takes.
+"""What pruning costs: the tokens that held-out text then takes.
 
     python benchmarks/pruning.py tokenizer.model text.txt cjk.txt --pattern llama3
 

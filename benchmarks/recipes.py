@@ -1,4 +1,4 @@
-"""This benchmark times whole training runs under each recipe, as multiples of a run under `gpt2`.
+"""Times whole training runs under each recipe, as multiples of a run under `gpt2`.
 
     python benchmarks/recipes.py text.txt code.txt
 

@@ -1,4 +1,4 @@
-"""This benchmark shows how time, memory and disk follow the shards, the limit and the corpus.
+"""How time, memory and disk follow the shards, the limit and the corpus.
 
 python benchmarks/scaling.py shards text.txt
 python benchmarks/scaling.py requests 64 1024
@@ -21,7 +21,7 @@ import generated
 import harness
 import psutil
 
-_PART_BYTES = 2 << 20
+_PART_BYTES = 1 << 20
 
 
 def in_turn(corpus, variants, repeats):
@@ -62,7 +62,7 @@ def requests(arguments):
             flags = ["--split-size", _PART_BYTES, "--checkpoint-interval", 0, "-o", counts]
             harness.measure([*program, "count", f"generated://{count * _PART_BYTES}.txt", *flags])
             flags = ["--workers", count, "--merge-workers", count]
-            harness.train(f"--counts={counts}", output, *flags, size=258)
+            harness.train(f"--counts=remote://{counts}", output, *flags, size=258, program=program)
             calls = harness.run_record(output)["calls"]
             loading = [calls["_sum"], calls["ShardServer.load"]]
             made = [sum(c.get(key, 0) for c in loading) for key in ("requests", "peer_requests")]

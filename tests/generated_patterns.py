@@ -1,4 +1,4 @@
-"""This module generates regular expressions over a few characters, and texts for them to match."""
+"""Random regular expressions over a few characters, and texts for them to match."""
 
 LETTERS = "aab  1Aé中\n!"
 _CHARACTERS = [

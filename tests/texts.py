@@ -1,4 +1,4 @@
-"""This module makes text of what scanners and readers get wrong, and says how it should divide."""
+"""Text of what scanners and readers get wrong, and how it should divide."""
 
 from itertools import pairwise
 

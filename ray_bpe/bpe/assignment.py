@@ -10,7 +10,7 @@ from ray_bpe.runtime.base import R
 # Shards send mostly the same fragments, so each costs some time whatever it holds. The best number
 # grows about as the root of the words' bytes, in units of this.
 _BYTES_FOR_ONE_SHARD = 500_000
-_MOST_BYTES_A_SHARD = 25_000_000  # a round on more takes longer than its messages do
+_MOST_BYTES_A_SHARD = 40_000_000  # a round on more takes longer than its messages do
 # The sum of P count files has about P to this power times the rows of one, as Heaps' law has it.
 _GROWTH_OF_A_SUM = 0.7
 _MEMORY_A_BYTE = 2  # within which a shard need not stream

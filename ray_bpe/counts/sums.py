@@ -27,7 +27,7 @@ _COPIES_OF_TEXT = 3
 _ROWS_A_PASS = 1 << 17  # so that the table stays in the cache
 _MOST_PASSES_FOR_SPEED = 64  # each pass reads from every run
 _MOST_PASSES = 1 << 16
-_FILES_READ_IN_EVERY_PASS = 4  # more are read once, into local runs
+_FILES_READ_IN_EVERY_PASS = 4  # more are read once, into local runs, unless this process has them
 _LARGEST_RUN_BYTES = 512 << 20
 _MOST_READS_AT_ONCE = 8
 
@@ -42,12 +42,16 @@ def summed_words(
     reads = reads_of(hashes)
     rows = sum(read.source.file.rows * read.fraction for read in reads)
     text_bytes = sum(read.source.file.bytes * read.fraction for read in reads)
-    wanted = max(
-        _table_bytes(rows, text_bytes) / memory, min(rows / _ROWS_A_PASS, _MOST_PASSES_FOR_SPEED), 1
-    )
+    for_speed = min(rows / _ROWS_A_PASS, _MOST_PASSES_FOR_SPEED)
+    is_direct = len(reads) <= _FILES_READ_IN_EVERY_PASS
+    if not is_direct and all(ref.holder and ref.holder.is_near for ref, *_ in reads):
+        buckets = min(read.source.file.buckets for read in reads) * hashes.fraction
+        is_direct = _table_bytes(rows, text_bytes) / memory <= buckets
+        for_speed = min(for_speed, buckets) if is_direct else for_speed
+    wanted = max(_table_bytes(rows, text_bytes) / memory, for_speed, 1)
     # A power of two keeps the passes within whole buckets.
     passes = 1 << (math.ceil(min(wanted, _MOST_PASSES)) - 1).bit_length()
-    if passes > 1 and len(reads) > _FILES_READ_IN_EVERY_PASS:
+    if passes > 1 and not is_direct:
         runs = list(
             _runs(_read_all(cache, reads, memory), cache.spill_store, hashes, passes, memory)
         )
