@@ -1,9 +1,9 @@
 """How much longer `train` takes if one of three nodes is unplugged and replaced every 20 s.
 
-python benchmarks/churn.py [--gigabytes 2] [--copies 11] [-- FLAG OF TRAIN ...]
+python benchmarks/churn.py [--gigabytes 2] [--copies 15] [-- FLAG OF TRAIN ...]
 
 The corpus is copies of generated text, whose vocabulary grows much faster than that of real text.
-By default it has 22 GB and 8 million distinct pretokens, and small rounds prolong the merging.
+By default it has 30 GB and 8 million distinct pretokens.
 
 The head, the nodes and S3 are hosts on this machine (tests/network), so it needs root, and memory
 for the corpus. They share its cores: a node that is gone leaves its share to the others, and one
@@ -73,9 +73,9 @@ def main(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("flags", nargs="*", default=["--hot-pair-window-size", 2500])
+    parser.add_argument("flags", nargs="*", help="for both runs")
     parser.add_argument("--gigabytes", type=float, default=2, help="of generated text")
-    parser.add_argument("--copies", type=int, default=11)
+    parser.add_argument("--copies", type=int, default=15)
     parser.add_argument("--period", type=float, default=20, help="seconds between replacements")
     parser.add_argument("--give-up-at", type=float, default=3, help="times the calm run")
     parsed = parser.parse_args()

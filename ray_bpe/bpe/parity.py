@@ -23,7 +23,7 @@ from ray_bpe.bpe.core.fragment_sum import FragmentSum
 from ray_bpe.bpe.core.history import History, Request
 from ray_bpe.bpe.core.hot import Hot, HotPairFinder
 from ray_bpe.bpe.core.ranking import Threshold
-from ray_bpe.bpe.core.shard import Shard, counts_in
+from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.bpe.parity_window import NOBODY, Balance, Turns, learn_in_turns
 from ray_bpe.errors import ConfigError
 from ray_bpe.jit import Int64s
@@ -72,7 +72,7 @@ class TextShard(Shard):
     def weighted_length(self, history: History) -> int:
         """Return the number of tokens that the text takes. This merges every word anew."""
         table, length = MergeTable(history.merges), 0
-        for strings, counts in map(counts_in, self._inventory):
+        for strings, counts in self.words():
             length += int(np.diff(table.apply(history.alphabet.spell(strings)).offsets) @ counts)
         return length
 

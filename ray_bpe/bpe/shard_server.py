@@ -10,16 +10,19 @@ from typing import NamedTuple
 from ray_bpe.bpe.core.bounds import STORE_FRACTION, ShardBounds
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.counts.count_cache import CountRef
-from ray_bpe.counts.sums import summed_words
+from ray_bpe.counts.files import NewFile
+from ray_bpe.counts.sums import gathered, summed_words
 from ray_bpe.counts.worker import CountWorker
-from ray_bpe.errors import InputError
+from ray_bpe.errors import InputError, StorageError
+from ray_bpe.kernels.buckets import MOST_BUCKETS, into_buckets
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts
-from ray_bpe.logs import size_text
+from ray_bpe.logs import log, size_text
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import Shared
 from ray_bpe.runtime.exchange import Exchange
 from ray_bpe.runtime.memory import Allowance
+from ray_bpe.storage.location import Location
 
 _BYTES_A_SYMBOL_OF_ONE_WORD = 100
 _ALWAYS_ALLOWED_BYTES = 1 << 20
@@ -76,6 +79,19 @@ class ShardServer(CountWorker):
             self.unload()  # or another try would add some words twice
             raise
         self.shards, self._ranges = self.shards or loaded, set(ranges)
+
+    def store_sums(self, folder: Location) -> list[list[CountRef]] | None:
+        """Store each shard's words, which then load much faster than from the parts."""
+
+        def stored(words: Counts) -> CountRef:
+            (new := NewFile(into_buckets(words, MOST_BUCKETS))).write(folder)
+            return CountRef(new.file, folder, None, ranges=sorted(self._ranges))
+
+        try:
+            return [[*map(stored, gathered(shard.words(), self._room()))] for shard in self.shards]
+        except StorageError as error:
+            log.info("Going on without stored sums: %s.", error)
+            return None
 
     def unload(self) -> None:
         self.shards, self._ranges = [], set()

@@ -1,8 +1,9 @@
 """Keeping every range of hashes loaded on a worker, and a coordinator over them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
@@ -39,25 +40,33 @@ class Layout(NamedTuple):
     apart: Sequence[str] = ()  # if any, a worker has one shard for each of these sources instead
 
 
-class _Load(NamedTuple):
-    ranges: list[HashRange]
+class _Chore(NamedTuple):
     description: str
     stored_bytes: int = 0
 
 
-class _Loading(TaskRunner[ShardServer, _Load, None]):
-    """Each load is a chore, since only its own worker can do it."""
+class _Chores(TaskRunner[ShardServer, _Chore, R]):
+    """Each of these workers makes one call on its own ranges, unless it is lost first."""
 
-    def __init__(self, pool: Pool[ShardServer], inventory: Inventory, loads: dict[Worker, _Load]):
-        shared = pool.engine.share(inventory)
-        super().__init__(pool, lambda w, load: w.call(ShardServer.load, shared, load.ranges))
-        self.loads = loads
+    def __init__(
+        self,
+        pool: Pool[ShardServer],
+        ranges: Mapping[Worker, Sequence[HashRange]],
+        start: Callable[[Worker], Future[R]],
+    ) -> None:
+        super().__init__(pool, lambda worker, _: start(worker))
+        self._left = {worker: _Chore(_name_of(own)) for worker, own in ranges.items()}
 
-    def chore_for(self, worker: Worker, is_idle: bool) -> _Load | None:
-        return self.loads.get(worker)
+    def results(self) -> Iterator[tuple[Worker, R]]:
+        for worker, _, result, _ in self:
+            del self._left[worker]
+            yield worker, result
+
+    def chore_for(self, worker: Worker, is_idle: bool) -> _Chore | None:
+        return self._left.get(worker)
 
     def has_chores(self) -> bool:
-        return any(not worker.loss for worker in self.loads)
+        return any(not worker.loss for worker in self._left)
 
 
 class ShardSupervisor:
@@ -69,10 +78,11 @@ class ShardSupervisor:
         self.shards = 0  # how many are wanted, once the counts are known
         self._pool, self._counts, self._layout = pool, counts, layout
         self._ignored = Counts(Strings.of(ignored), np.ones(len(ignored), np.int64))
+        self._names: Sequence[str | None] = layout.apart or (None,)
         self._coordinator = pool.start_coordinator(CoordinatorServer)
         self._assigned: dict[Worker, list[HashRange]] = {}
         self._loaded: dict[Worker, list[HashRange]] = {}
-        self._is_attached = False
+        self._is_attached, self._may_store_sums = False, True
         self._calls = self._losses = 0
         pool.on_loss.append(self._interrupt)
 
@@ -93,12 +103,18 @@ class ShardSupervisor:
                 return self._result(self._coordinator.call(method, *args, **kwargs))
             except (WorkerLostError, PeerLostError, CallCancelledError) as error:
                 self._find_the_lost(error)
-            except DamagedPartError as error:
-                if not self._counts.counting.forget(error.args[1], error):
-                    raise FormatError(f"{error}: run `ray-bpe count` again to mend it") from None
-            except MissingFileError as error:
-                if not self._counts.counting.forget(getattr(error.location, "name", ""), error):
-                    raise
+            except (DamagedPartError, MissingFileError) as error:
+                self._do_without(error)
+
+    def _do_without(self, error: DamagedPartError | MissingFileError) -> None:
+        counts = self._counts
+        if counts.sums:
+            counts.sums = {}
+        elif isinstance(error, MissingFileError):
+            if not counts.counting.forget(getattr(error.location, "name", ""), error):
+                raise error
+        elif not counts.counting.forget(error.args[1], error):
+            raise FormatError(f"{error}: run `ray-bpe count` again to mend it") from None
 
     def _prepare(self) -> None:
         """Take one step towards an attached coordinator. Any step may lose a worker."""
@@ -111,8 +127,9 @@ class ShardSupervisor:
             return
         self._assign()
         self._load()
-        if self._loaded == self._assigned and self._counts.is_complete:
-            self._attach()
+        for step in (self._store_sums, self._attach):
+            if self._loaded == self._assigned and self._counts.is_complete:
+                step()
 
     def _assign(self) -> None:
         pool, options = self._pool, self._pool.options
@@ -137,13 +154,23 @@ class ShardSupervisor:
         wanted = sorted(h for w in stale for h in stale[w] if h not in self._loaded.get(w, ()))
         if not stale:
             return
-        names: Sequence[str | None] = self._layout.apart or (None,)
-        exchanges = [self._counts.exchange(name, wanted) for name in names]
-        inventory = Inventory(exchanges, self._ignored, self._layout.shard)
-        loads = {worker: _Load(ranges, _name_of(ranges)) for worker, ranges in stale.items()}
-        for worker, load, _, _ in (loading := _Loading(self._pool, inventory, loads)):
-            self._loaded[worker] = load.ranges
-            del loading.loads[worker]
+        exchanges = [self._counts.exchange(name, wanted) for name in self._names]
+        inventory = self._pool.engine.share(Inventory(exchanges, self._ignored, self._layout.shard))
+        loads = _Chores(self._pool, stale, lambda w: w.call(ShardServer.load, inventory, stale[w]))
+        for worker, _ in loads.results():
+            self._loaded[worker] = stale[worker]
+
+    def _store_sums(self) -> None:
+        """A run that has lost a worker will probably lose more, and a calm one pays nothing."""
+        counts, folder = self._counts, self._counts.sums_folder
+        if folder and self._pool.lost and not counts.sums and self._may_store_sums:
+            store = ShardServer.store_sums
+            writes = _Chores(self._pool, self._assigned, lambda worker: worker.call(store, folder))
+            replies = [files for _, files in writes.results()]
+            self._may_store_sums = None not in replies
+            if len(stored := [*filter(None, replies)]) == len(self._assigned):
+                by_name = zip(self._names, zip(*stored, strict=True), strict=True)
+                counts.sums = {name: [*chain.from_iterable(files)] for name, files in by_name}
 
     def _attach(self) -> None:
         """The workers that merging does not need go back to the cluster."""

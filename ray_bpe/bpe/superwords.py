@@ -11,8 +11,7 @@ import numpy as np
 
 from ray_bpe.bpe.core.chunk import Chunk, Packing
 from ray_bpe.bpe.core.history import History
-from ray_bpe.bpe.core.ranking import Threshold
-from ray_bpe.bpe.core.shard import Level, Shard, counts_in
+from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.bits import unsigned
 from ray_bpe.kernels.strings import Strings
@@ -25,16 +24,13 @@ from ray_bpe.tokenizer.words import Alphabet, Merges
 class SentenceShard(Shard):
     """Differs from a `Shard` only in how it first applies the merges."""
 
-    def _all_words(self, history: History) -> Level:
-        return Level(self._chunks(history), history, self._bounds, Threshold(0))
-
     def _chunks(self, history: History) -> Iterator[Chunk]:
         assert history.word_limit
         earlier, later = np.split(history.merges, [history.word_limit.earlier_merges])
         alphabet, superwords = history.alphabet, MergeTable(later)
         is_divisible = _divisible_pairs(alphabet, earlier)
         cache = Cache(Merger.of(alphabet, earlier), {}, self._bounds.fragment_table_bytes)
-        for sentences, counts in map(counts_in, self._inventory):
+        for sentences, counts in self.words():
             edges = np.empty(sentences.total_bytes + 1, np.int64)
             fragments = Strings(sentences.data, edges[: _divide(*sentences, is_divisible, edges)])
             words = cache.encode_divided(sentences, fragments)

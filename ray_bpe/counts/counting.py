@@ -135,7 +135,7 @@ class Counting:
         self, corpora: Sequence[Corpus], store: Store | None, pool: Workers, interval: float
     ) -> None:
         """`interval` is the seconds between a worker's saves."""
-        self.corpora, self._store, self._pool = corpora, store, pool
+        self.corpora, self.store, self._pool = corpora, store, pool
         self.scheduler = Scheduler(corpora, pool, interval if store else math.inf)
 
     def run(self, progress: Progress) -> None:
@@ -183,7 +183,7 @@ class Counting:
         return False
 
     def _resume(self, corpus: Corpus, progress: Progress) -> Coverage:
-        store, record = self._store, corpus.record
+        store, record = self.store, corpus.record
         if cap := corpus.source.max_bytes:
             same = (old for old in corpus.earlier.values() if old.fingerprint == record.fingerprint)
             sample = next((old.sample for old in same), None) or self._sample(corpus, cap, progress)

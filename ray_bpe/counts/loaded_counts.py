@@ -15,6 +15,8 @@ from ray_bpe.runtime.base import PeerLostError, Shared
 from ray_bpe.runtime.exchange import Cell, Exchange, plan
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
+from ray_bpe.storage.location import Location
+from ray_bpe.storage.requests import side_by_side, tidy_up
 
 
 class LoadedCounts:
@@ -25,6 +27,9 @@ class LoadedCounts:
     ) -> None:
         self.counting = counting
         self.multipliers: Mapping[str, int] = {}  # by source, once the counts are known
+        # All files of a source, or of all, summed by the shards. They are only a shortcut.
+        self.sums: dict[str | None, list[CountRef]] = {}
+        self.sums_folder = counting.store and counting.store.root / "sums"
         self._stored, self._pool = stored, pool
         self._copies: dict[StoredFile, tuple[Worker, list[CountFile]]] = {}
 
@@ -63,6 +68,8 @@ class LoadedCounts:
 
     def exchange(self, source: str | None, wanted: Sequence[HashRange]) -> Exchange[CountRef]:
         """Have the workers sum the files as far as that helps the readers of these ranges."""
+        if source in self.sums:
+            return Exchange(self.sums[source], [], {})
         pool, files = self._pool, self.files(source)
         size, workers = sum(ref.file.size for ref in files), max(pool.at_once, len(wanted))
         levels = plan(len(files), size, wanted, workers)
@@ -77,6 +84,11 @@ class LoadedCounts:
             for worker, task, file, _ in run_tasks(pool, _sum, _sums(exchange, level, shared)):
                 made[task.cell] = worker, file
         return so_far()
+
+    def close(self) -> None:
+        """Delete the sums, and any that a killed run has left."""
+        if folder := self.sums_folder:
+            tidy_up(lambda: [*side_by_side(Location.delete, folder.children())])
 
     def _counted(self) -> Iterator[tuple[str, CountRef]]:
         holders = self.counting.scheduler.holders

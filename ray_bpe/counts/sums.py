@@ -79,21 +79,27 @@ def _table_bytes(rows: float, text_bytes: float) -> float:
     return rows * _BYTES_A_ROW + text_bytes * _COPIES_OF_TEXT
 
 
+def gathered(batches: Iterable[Counts], memory: int) -> Iterator[Counts]:
+    """Join batches, as far as their copies fit."""
+    some, size = list[Counts](), 0.0
+    for counts in batches:
+        stop_if_cancelled()
+        some.append(counts)
+        size += _table_bytes(counts.strings.size, counts.strings.total_bytes)
+        if size > min(memory, _LARGEST_RUN_BYTES):
+            joined, some, size = Counts.joined(some), [], 0.0
+            yield joined
+    if some:
+        yield Counts.joined(some)
+
+
 def _runs(
     batches: Iterable[Counts], spill_store: SpillStore, hashes: HashRange, passes: int, memory: int
 ) -> Iterator[tuple[InMemory | OnDisk, Int64s]]:
     """Copy many files' rows into a few local runs, each with the row at which each pass starts."""
-    gathered: list[Counts] = []
-    size = 0.0
-    for counts in chain(batches, [None]):
-        stop_if_cancelled()
-        if counts is not None:
-            gathered.append(counts)
-            size += _table_bytes(counts.strings.size, counts.strings.total_bytes)
-        if gathered and (counts is None or size > min(memory, _LARGEST_RUN_BYTES)):
-            (strings, numbers), starts = into_buckets(Counts.joined(gathered), passes, hashes)
-            yield spill_store.keep((*strings, numbers), cold=True), starts
-            gathered, size = [], 0.0
+    for counts in gathered(batches, memory):
+        (strings, numbers), starts = into_buckets(counts, passes, hashes)
+        yield spill_store.keep((*strings, numbers), cold=True), starts
 
 
 def _is_near(ref: CountRef) -> bool:

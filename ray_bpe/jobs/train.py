@@ -105,6 +105,7 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
         with self.workers(make, demand_of(stage.corpora, stage.stored)) as pool:
             counting = Counting(stage.corpora, stage.store, pool, spec.checkpoint_interval)
             counts = LoadedCounts(counting, stage.stored, pool)  # these, and any of `--counts`
+            self.until_the_end.callback(counts.close)
             shards = ShardSupervisor(pool, counts, goal.whole_words, stage.layout)  # idle for now
 
             # Files are divided into splits. A worker (`CountWorker.count`) reads a split's bytes as

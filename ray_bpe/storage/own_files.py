@@ -51,7 +51,9 @@ COUNTS = Kind(
     r"counts(?:/[^/]+-[0-9a-f]{16})?",
     ("_counts.json", STATUS_FILE),
 )
-CHECKPOINT = COUNTS._replace(files=rf"(?:superwords/)?(?:{COUNTS.files}|merges/\w+\.json)")
+CHECKPOINT = COUNTS._replace(
+    files=rf"(?:superwords/)?(?:{COUNTS.files}|merges/\w+\.json|sums/part-\w+\.parquet)"
+)
 SHARDS = Kind(
     r"manifest\.json|_receipts/\w+\.json"
     r"|shard-\d+-\d+\.(?:bin|idx|parquet|ds(?:\.index|\.metadata)?)",

@@ -9,6 +9,7 @@ from ray_bpe.bpe import supervisor
 from ray_bpe.bpe.assignment import fill_gaps
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.shard_server import ShardServer
+from ray_bpe.counts import count_cache
 from ray_bpe.errors import ClusterError
 from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
 from ray_bpe.runtime.base import DepartedError, WorkerLostError
@@ -104,3 +105,41 @@ def test_a_run_whose_shards_never_last_a_round_ends(corpus, started, tmp_path, m
     before_each_round(monkeypatch, depart)
     with pytest.raises(ClusterError, match=r"20 times within one round \(its node went silent"):
         ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", workers=1)
+
+
+def test_a_run_goes_on_if_its_sums_cannot_be_stored(
+    corpus, clean_files, started, tmp_path, monkeypatch
+):
+    def strike(number):
+        if number == 1:
+            (tmp_path / "out.checkpoint/sums").write_text("in the way")
+            started[0].kill(WorkerLostError("it was killed"))
+
+    before_each_round(monkeypatch, strike)
+    ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", workers=1)
+    assert tokenizer_files(tmp_path / "out") == clean_files
+    assert run_record(tmp_path / "out")["calls"]["ShardServer.store_sums"]["calls"] == 1
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", "damaged"])
+def test_after_one_loss_shards_load_from_stored_sums(
+    fate, corpus, clean_files, started, tmp_path, monkeypatch
+):
+    folders, read, sums = [], count_cache.read_counts, tmp_path / "out.checkpoint/sums"
+
+    def strike(number):
+        assert any(sums.glob("*")) == (number > 1)
+        if number == 3:
+            folders.clear()
+            for file in sums.iterdir() if fate != "kept" else ():
+                file.unlink() if fate == "deleted" else file.write_bytes(b"PAR1")
+        if number in (1, 3):
+            started[number // 2].kill(WorkerLostError("it was killed"))
+
+    noting = lambda folder, *args: folders.append(folder.name) or read(folder, *args)  # noqa: E731
+    monkeypatch.setattr(count_cache, "read_counts", noting)
+    before_each_round(monkeypatch, strike)
+    settings = {"workers": 2, "merge_workers": 2, "hot_pair_window_size": 20, "split_size": "50kB"}
+    ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
+    assert folders[0] == "sums" and (folders == ["sums"]) == (fate == "kept")
+    assert tokenizer_files(tmp_path / "out") == clean_files and not any(sums.iterdir())

@@ -228,10 +228,13 @@ class Shard:
             levels[0].extend(other._chunks(levels[0].history))
         self._levels = levels
 
+    def words(self) -> Iterator[Counts]:
+        return map(counts_in, self._inventory)
+
     def character_counts(self) -> tuple[Int64s, Int64s]:
         """Return the code points beyond ASCII, and their counts."""
         totals = np.zeros(CODE_POINTS, np.int64)
-        for strings, counts in map(counts_in, self._inventory):
+        for strings, counts in self.words():
             _count_characters(*strings, counts, totals)
         code_points = np.flatnonzero(totals)
         return code_points, totals[code_points]
@@ -271,7 +274,7 @@ class Shard:
         return levels[-1]
 
     def _chunks(self, history: History) -> Iterator[Chunk]:
-        chunks = (Chunk.of(counts_in(stored), history) for stored in self._inventory)
+        chunks = (Chunk.of(words, history) for words in self.words())
         if len(history.merges):
             table = MergeTable(history.merges)
             chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)
