@@ -1,5 +1,6 @@
 """The count files that shards load: those of this run, and stored ones."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import side_by_side, tidy_up
+
+_SUM_OR_DRAFT = re.compile(r"part-[0-9a-f]{16}\.parquet|\.[0-9a-f]{16}\.tmp")
 
 
 class LoadedCounts:
@@ -86,9 +89,14 @@ class LoadedCounts:
         return so_far()
 
     def close(self) -> None:
-        """Delete the sums, and any that a killed run has left."""
-        if folder := self.sums_folder:
-            tidy_up(lambda: [*side_by_side(Location.delete, folder.children())])
+        """Delete the sums, and any that a killed run has left. Other files there are a user's."""
+
+        def delete_sums(folder: Location) -> None:
+            ours = (file for file in folder.children() if _SUM_OR_DRAFT.fullmatch(file.name))
+            list(side_by_side(Location.delete, ours))
+
+        if self.sums_folder:
+            tidy_up(partial(delete_sums, self.sums_folder))
 
     def _counted(self) -> Iterator[tuple[str, CountRef]]:
         holders = self.counting.scheduler.holders

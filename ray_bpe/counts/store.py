@@ -6,6 +6,7 @@
     counts/NAME-SETTINGS/_part-*.json     which bytes of which files some counts cover
     counts/NAME-SETTINGS/part-*.parquet   the counts
     merges/FINGERPRINT.json               the merges so far
+    sums/part-*.parquet                   the shards' words, from a worker's loss to the run's end
 
 SETTINGS is a digest of all that decides the pretokens of clean text, so counts with other settings
 never mix in. Tools that read a folder of Parquet pass over names with "_".

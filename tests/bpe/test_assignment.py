@@ -143,3 +143,11 @@ def test_after_one_loss_shards_load_from_stored_sums(
     ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
     assert folders[0] == "sums" and (folders == ["sums"]) == (fate == "kept")
     assert tokenizer_files(tmp_path / "out") == clean_files and not any(sums.iterdir())
+
+
+def test_only_sums_are_deleted_from_their_folder(corpus, tmp_path):
+    (sums := tmp_path / "checkpoint/sums").mkdir(parents=True)
+    for name in ("corpus.md5", "part-0.parquet", "part-0123456789abcdef.parquet"):
+        (sums / name).write_text("kept?")
+    ray_bpe.train(corpus, vocab_size=260, output=tmp_path / "out", checkpoint=sums.parent)
+    assert sorted(file.name for file in sums.iterdir()) == ["corpus.md5", "part-0.parquet"]
