@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ray_bpe.counts.files import CountFile, NewFile, read_counts
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.buckets import Bucketed, into_buckets, rows_for, within
-from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
+from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Peer, PeerLostError
 from ray_bpe.runtime.exchange import Read
@@ -26,7 +26,7 @@ class CountRef(NamedTuple):
     folder: Location | None
     holder: Peer | None
     multiplier: int = 1
-    ranges: Sequence[HashRange] = (ALL_HASHES,)  # it has no rows outside them
+    ranges: Sequence[HashRange] = ()  # if any, its rows lie within them, however unevenly
 
 
 class _Held(NamedTuple):
@@ -65,7 +65,7 @@ class CountCache:
     def read(self, read: Read[CountRef]) -> Iterator[Counts]:
         """Yield weighted counts: from a holder while it answers, and the rest from elsewhere."""
         ref, fraction, hashes, instead = read
-        if not any(map(hashes.overlap, ref.ranges)):
+        if ref.ranges and not any(map(hashes.overlap, ref.ranges)):
             return
         for some in hashes.divide(1 + int(ref.file.size * fraction / _LARGEST_REPLY_BYTES)):
             if (

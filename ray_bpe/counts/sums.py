@@ -111,8 +111,8 @@ def reads_at_once(largest: float, memory: int) -> int:
 
 
 def _read_all(cache: CountCache, reads: Sequence[Read[CountRef]], memory: int) -> Iterator[Counts]:
-    largest = max((ref.file.size * fraction for ref, fraction, _, _ in reads), default=0)
-    at_once = reads_at_once(largest, memory)
+    sizes = (ref.file.size * (1 if ref.ranges else fraction) for ref, fraction, _, _ in reads)
+    at_once = reads_at_once(max(sizes, default=0), memory)
     if at_once == 1 or all(_is_near(read.source) for read in reads):
         batches = chain.from_iterable(map(cache.read, reads))
     else:  # the round trips must overlap

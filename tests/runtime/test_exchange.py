@@ -1,14 +1,19 @@
 """An exchange gives each reader every input once, in few reads, whatever is lost."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import ray_bpe
+from ray_bpe.counts import sums
+from ray_bpe.counts.count_cache import CountRef
+from ray_bpe.counts.files import CountFile
 from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
 from ray_bpe.runtime.base import PeerLostError
 from ray_bpe.runtime.exchange import Exchange, plan
 from ray_bpe.runtime.threads import ThreadActor
+from ray_bpe.storage.location import Location
 
 from helpers import run_record, tokenizer_files
 
@@ -33,6 +38,16 @@ def test_every_input_is_read_once_whichever_results_are_missing(rng):
         assert sum(read.hashes.size for read in reads) == inputs * hashes.size
         for source in range(inputs):
             assert coalesced(read.hashes for read in reads if read.source == source) == [hashes]
+
+
+def test_a_narrow_range_may_take_all_of_a_stored_sum_into_memory(monkeypatch):
+    held, hashes, memory = [], ALL_HASHES.divide(1000)[0], 1 << 20
+    file = CountFile("sum", 0, memory // 10)
+    files = [CountRef(file, Location.of("memory://sums"), None, ranges=[hashes])] * 9
+    monkeypatch.setattr(sums, "side_by_side", lambda _, __, at_once: held.append(at_once) or ())
+    cache = SimpleNamespace(read=lambda _: ())
+    list(sums.summed_words(cache, Exchange(files, [], {}).reads, hashes, memory))
+    assert 0 < max(held) * file.size <= memory / 4
 
 
 @pytest.fixture(scope="module")
