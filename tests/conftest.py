@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import ray_bpe
+from ray_bpe.runtime.threads import ThreadEngine
 
 import loopback
 from helpers import END, running_cluster, tokenizer_files
@@ -49,6 +50,16 @@ def cluster():
     """A Ray head with three CPUs, whose workers can import the modules of this folder."""
     with running_cluster(num_cpus=3) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """All workers, in the order of their starts."""
+    workers, start = [], ThreadEngine.start_worker
+    monkeypatch.setattr(
+        ThreadEngine, "start_worker", lambda *args: workers.append(start(*args)) or workers[-1]
+    )
+    return workers
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,6 @@ from ray_bpe.errors import ClusterError
 from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
 from ray_bpe.runtime.base import DepartedError, WorkerLostError
 from ray_bpe.runtime.starter import Starter
-from ray_bpe.runtime.threads import ThreadEngine
 
 from helpers import run_record, tokenizer_files
 
@@ -41,15 +40,6 @@ def test_a_lost_shard_goes_to_a_few_of_many():
     held = fill_gaps(dict.fromkeys(range(200), ()))
     del held[7]
     assert Counter(map(len, fill_gaps(held).values())) == {1: 195, 2: 4}
-
-
-@pytest.fixture
-def started(monkeypatch):
-    workers, start = [], ThreadEngine.start_worker
-    monkeypatch.setattr(
-        ThreadEngine, "start_worker", lambda *args: workers.append(start(*args)) or workers[-1]
-    )
-    return workers
 
 
 def before_each_round(monkeypatch, function):
@@ -96,6 +86,36 @@ def test_survivors_take_a_lost_range_and_share_it_with_a_latecomer(
     ray_bpe.train(corpus, vocab_size=500, output=tmp_path / "out", **settings)
     assert loads[:3] == [0.5, 0.5, 0.5] and len(loads) == 5
     assert tokenizer_files(tmp_path / "out") == clean_files
+
+
+@pytest.mark.parametrize("method", [{}, {"parity": True}, {"superwords_after": 290}])
+def test_survivors_absorb_stored_sums_with_any_method(
+    method, real_documents, started, tmp_path, monkeypatch
+):
+    sources, request = [], Starter.request
+    for number, document in enumerate(real_documents[:2], 1):
+        (path := tmp_path / f"{number}.txt").write_text(document[:5000], "utf-8")
+        share = {"parity_ratio" if "parity" in method else "weight": number}
+        sources.append({"name": f"s{number}", "paths": path, **share})
+    settings = {"sources": sources, "vocab_size": 320, **method}
+    ray_bpe.train(output=tmp_path / "clean", workers=1, **settings)
+
+    def strike(number):
+        if number % 2 and len(alive := [worker for worker in started if not worker.loss]) > 1:
+            alive[0].kill(WorkerLostError("it was killed"))
+
+    def once(self, count):
+        self.request = lambda _: None
+        request(self, count)
+
+    monkeypatch.setattr(supervisor, "REPLACEMENT_SECONDS", 0)
+    monkeypatch.setattr(Starter, "request", once)
+    before_each_round(monkeypatch, strike)
+    running = {"workers": 3, "merge_workers": 3, "hot_pair_window_size": 8}
+    ray_bpe.train(output=tmp_path / "out", worker_memory="100kB", **running, **settings)
+    stages = 2 if "superwords_after" in method else 1
+    assert run_record(tmp_path / "out")["workers_lost"] == 2 * stages
+    assert tokenizer_files(tmp_path / "out") == tokenizer_files(tmp_path / "clean")
 
 
 def test_a_run_whose_shards_never_last_a_round_ends(corpus, started, tmp_path, monkeypatch):

@@ -143,16 +143,6 @@ def test_storage_that_stays_throttled_names_the_split(run, before, monkeypatch):
         run()
 
 
-@pytest.fixture
-def started(monkeypatch):
-    """All workers, in the order of their starts."""
-    workers, start = [], ThreadEngine.start_worker
-    monkeypatch.setattr(
-        ThreadEngine, "start_worker", lambda *args: workers.append(start(*args)) or workers[-1]
-    )
-    return workers
-
-
 def test_many_different_workers_may_be_lost_within_one_round(run, started, monkeypatch):
     round, victims = CoordinatorServer.round, iter(range(10))
 
