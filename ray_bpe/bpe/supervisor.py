@@ -21,14 +21,13 @@ from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.logs import log, plural
 from ray_bpe.runtime.base import Actor, P, PeerLostError, R, UnreachableError, WorkerLostError
 from ray_bpe.runtime.host import CallCancelledError
-from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.pool import MOST_DEPARTURES, Pool
 from ray_bpe.runtime.tasks import TaskRunner
 
 Worker = Actor[ShardServer]
 
 # The wait for workers that have a place but have not started yet: at first, and after a loss.
 SETTLE_SECONDS, REPLACEMENT_SECONDS = 20.0, 5.0
-MOST_LOSSES_A_ROUND = 20  # of any number of shards at once
 _OVERLOADED = 1.5  # times what a worker would hold if those who have come since took their part
 
 
@@ -221,7 +220,7 @@ class ShardSupervisor:
             if ranges := self._assigned.pop(worker):
                 self._pool.note_setback(worker, loss, (*ranges, self._calls), _name_of(ranges))
         self._losses += bool(lost)
-        if self._losses >= MOST_LOSSES_A_ROUND:
+        if self._losses >= MOST_DEPARTURES:
             raise ClusterError(
                 f"shards were lost {self._losses} times within one round ({lost[0][1]}), faster "
                 "than they load: run again to resume, on steadier nodes or more --merge-workers"

@@ -121,6 +121,7 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
             if self._interval < math.inf:
                 self._interval = min(self._interval, max(age / 4, _SHORTEST_INTERVAL_SECONDS))
         for task in self._unstored.pop(worker, {}).values():
+            self._pool.note_departure(task.description, task.description)
             self.waiting.appendleft(task)
             self._counted_bytes -= task.stored_bytes
         for name in [name for name, holder in self.holders.items() if holder is worker]:

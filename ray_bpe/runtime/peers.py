@@ -70,11 +70,14 @@ def as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
         ready, _ = ray.wait(list(replies), timeout=BEAT_SECONDS)
         wait_on_others()
         for reference in ready:
-            del replies[reference]
+            peer = replies.pop(reference)
             try:
-                reply = value_of(reference)
-            except WorkerLostError as error:
-                raise PeerLostError(*error.args) from None
+                reply = ray.get(reference)
+            except exceptions.ActorUnavailableError:  # as when a firewall bars only its port
+                raise _shunned(peer) from None
+            except exceptions.RayError as error:
+                is_loss = isinstance(cause := translate(error), WorkerLostError)
+                raise PeerLostError(*cause.args) if is_loss else cause from None
             heartbeat.beat(peer_requests=1, peer_bytes=bytes_in(reply))
             yield reply
         if not ready and time.monotonic() - probed >= nodes.PROBE_SECONDS:
@@ -82,8 +85,12 @@ def as_they_arrive(replies: dict[Any, RayPeer]) -> Iterator[Any]:
             prober.probe({peer.address for peer in replies.values() if peer.address})
             for peer in replies.values():
                 if not peer.address or prober.misses[peer.address] >= _SILENT_PROBES:
-                    _shunned_until[peer.node] = time.monotonic() + _SHUNNED_SECONDS
-                    raise peer.unreachable()
+                    raise _shunned(peer)
+
+
+def _shunned(peer: RayPeer) -> UnreachableError:
+    _shunned_until[peer.node] = time.monotonic() + _SHUNNED_SECONDS
+    return peer.unreachable()
 
 
 def bytes_in(reply: Any) -> int:

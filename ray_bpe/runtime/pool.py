@@ -27,6 +27,7 @@ from ray_bpe.settings.running import RunOptions
 REST_SECONDS = 5.0  # for a worker whose storage failed, times the failures of that work
 # A machine takes minutes to come up, so an autoscaler is asked for a worker only for so much work.
 BYTES_A_NEW_WORKER = 2_000_000_000
+MOST_DEPARTURES = 20
 _AVOIDED_SECONDS = 600.0
 _RECORDS_SECONDS = 1.0  # the wait for the records of workers that are about to end
 _POLL_SECONDS = 0.5
@@ -65,6 +66,7 @@ class Pool(Generic[W_co]):
         self._has_shrunk, self._departures = False, Departures()
         self._avoided_until: dict[str, float] = {}
         self._succeeded_at: dict[str, float] = {}  # by node
+        self._departed_with: Counter[Hashable] = Counter()  # by work
         self._partitions: Counter[str] = Counter()  # by node
         self._refill()
 
@@ -131,7 +133,7 @@ class Pool(Generic[W_co]):
         if isinstance(error, WorkerLostError):
             self.lose(actor, error)
         if isinstance(actor.loss, DepartedError):
-            return  # the work is not to blame
+            return self.note_departure(work, name)
         times = self.charge(work, name, actor.loss or error, failure)
         if not is_loss:
             log.warning("Storage failed for %s, which will be tried again: %s.", name, error)
@@ -140,6 +142,15 @@ class Pool(Generic[W_co]):
             self._avoid(suspect, f"{name} fails on one node alone")
         elif not is_loss and self._is_cut_off(node, began):
             self._avoid(node, f"storage fails for {actor.place.description} alone")
+
+    def note_departure(self, work: Hashable, name: str) -> None:
+        """The work is not to blame if its node left, but it must outlast one in the end."""
+        self._departed_with[work] += 1
+        if self._departed_with[work] > MOST_DEPARTURES:
+            raise ClusterError(
+                f"{name} was lost with over {MOST_DEPARTURES} nodes, which leave before it is "
+                "stored: run again with a checkpoint and smaller files, or on steadier nodes"
+            )
 
     def note_partition(self, error: UnreachableError) -> None:
         """Of two nodes that cannot reach each other, leave the one that was more often one."""

@@ -1,5 +1,6 @@
 """Merging takes the shards that pay, and a loss moves only what was lost."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ from ray_bpe.bpe.assignment import fill_gaps
 from ray_bpe.bpe.coordinator_server import CoordinatorServer
 from ray_bpe.bpe.shard_server import ShardServer
 from ray_bpe.counts import count_cache
+from ray_bpe.counts.worker import CountWorker
 from ray_bpe.errors import ClusterError
 from ray_bpe.kernels.hash_range import ALL_HASHES, coalesced
 from ray_bpe.runtime.base import DepartedError, WorkerLostError
@@ -171,3 +173,16 @@ def test_only_sums_are_deleted_from_their_folder(corpus, tmp_path):
         (sums / name).write_text("kept?")
     ray_bpe.train(corpus, vocab_size=260, output=tmp_path / "out", checkpoint=sums.parent)
     assert sorted(file.name for file in sums.iterdir()) == ["corpus.md5", "part-0.parquet"]
+
+
+def test_counts_that_never_outlast_their_node_end_the_run(corpus, started, monkeypatch):
+    count, calls = CountWorker.count, itertools.count(1)
+
+    def departing(*args):
+        if next(calls) % 3 == 0:
+            started[-1].kill(DepartedError("its node went silent"))
+        return count(*args)
+
+    monkeypatch.setattr(CountWorker, "count", departing)
+    with pytest.raises(ClusterError, match="lost with over 20 nodes.*with a checkpoint"):
+        ray_bpe.train(corpus, vocab_size=500, no_checkpoint=True, workers=1, split_size="50kB")

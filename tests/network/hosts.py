@@ -80,7 +80,7 @@ class Network:
         taken = {address for address, host in self._hosts.items() if host.is_up}
         return self._boot(next(address for address in self._addresses if address not in taken))
 
-    def start_cluster(self, nodes):
+    def start_cluster(self, nodes, cpus=1):
         """End the last cluster and its faults, and start one whose head has no CPU.
 
         That is quicker than waiting for Ray to notice what the last one lost.
@@ -91,7 +91,7 @@ class Network:
         self.s3.reset()
         self._ray_nodes, self.head = {}, self.add_host()
         self._start_ray(self.head, cpus=0).await_output()
-        for node in [self.add_node() for _ in range(nodes)]:
+        for node in [self.add_node(cpus) for _ in range(nodes)]:
             self._ray_nodes[node].await_output()
 
     def add_node(self, cpus=1):
@@ -110,6 +110,12 @@ class Network:
     def cut(self, one, other):
         _tell(f"{one} is cut from {other}")
         self._drop(f"ip saddr {{ {one}, {other} }} ip daddr {{ {one}, {other} }}")
+
+    def bar_workers(self, one, other):
+        """As a firewall would that lets only the raylets through."""
+        _tell(f"the workers of {one} are cut from those of {other}")
+        both = f"{{ {one}, {other} }}"
+        self._drop(f"ip saddr {both} ip daddr {both} tcp dport 10002-19999")
 
     def lose_packets(self, percent):
         _tell(f"{percent}% of all packets are lost")

@@ -40,10 +40,11 @@ class Jobs:
         for path in [*folder.glob("corpus/*"), *folder.glob("tokenizer/*")]:
             network.s3.put(str(path.relative_to(folder)), path.read_bytes())
 
-    def start(self, name, *flags):
+    def start(self, name, *flags, cpus=1):
         """Start the job on a new cluster, with a new output."""
         self._expected = self._local_result(name)  # first, since it also compiles the kernels
-        self._network.start_cluster(NODES)
+        self._network.start_cluster(NODES, cpus)
+        self._workers = NODES * cpus
         self._runs += 1
         self._name, self._flags = name, flags
         return self.start_again()
@@ -57,7 +58,7 @@ class Jobs:
 
     def start_again(self):
         command = _command(self._name, "s3://test", self.url)
-        flags = ["--merge-workers", NODES] if self._name == "train" else []
+        flags = ["--merge-workers", self._workers] if self._name == "train" else []
         self._run = self._network.ray_bpe(*command, *flags, *self._flags)
         return self._run
 

@@ -31,6 +31,8 @@ settings = RayParams(
     node_ip_address=address,
     num_cpus=int(cpus),
     object_store_memory=500 << 20,
+    min_worker_port=10002,
+    max_worker_port=19999,
     no_monitor=True,
     runtime_env_agent_port=7000,  # or the raylet waits for that too
     **({"gcs_server_port": 6379} if address == head else {"gcs_address": f"{head}:6379"}),

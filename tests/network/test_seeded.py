@@ -141,3 +141,12 @@ def test_seeded_faults(seed, network, jobs, record_property):
     jobs.check()
     ending = "a true cause, and the same bytes on a rerun" if code else "the same bytes"
     record_property("network", f"jobs: {ending}")
+
+
+@pytest.mark.parametrize("fault", ["cut", "bar_workers"])
+def test_a_grid_of_shards_goes_on_without_one_of_two_nodes_that_are_apart(fault, network, jobs):
+    run = jobs.start("train", cpus=3)
+    assert run.reach(MERGING)
+    getattr(network, fault)(*network.nodes[:2])
+    jobs.check()
+    assert "cannot reach each other" in run.program.log
