@@ -184,5 +184,5 @@ def test_counts_that_never_outlast_their_node_end_the_run(corpus, started, monke
         return count(*args)
 
     monkeypatch.setattr(CountWorker, "count", departing)
-    with pytest.raises(ClusterError, match="lost with over 20 nodes.*with a checkpoint"):
+    with pytest.raises(ClusterError, match=r"lost with over 20 nodes.*with a checkpoint"):
         ray_bpe.train(corpus, vocab_size=500, no_checkpoint=True, workers=1, split_size="50kB")
