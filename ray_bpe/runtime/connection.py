@@ -15,8 +15,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants
 
 from ray_bpe.errors import ClusterError
 
@@ -105,10 +106,16 @@ def _check_reachable(address: str) -> None:
 def _check_is_node(address: str) -> None:
     """A driver needs a node of the cluster on its own machine. Ray waits a minute for one."""
     end = time.monotonic() + _NODE_STARTING_SECONDS
-    while re.fullmatch(r"[^/]+:\d+", address) and not services.find_gcs_addresses():
+    while re.fullmatch(r"[^/]+:\d+", address) and not _runs_ray():
         if time.monotonic() > end:
             raise _no_node(address)
         time.sleep(0.25)
+
+
+def _runs_ray() -> bool:
+    """A starting head answers for many seconds before its raylet is there."""
+    names = {process.info["name"] for process in psutil.process_iter(["name"])}
+    return not names.isdisjoint({"raylet", "gcs_server"})
 
 
 def _no_node(address: str) -> ClusterError:

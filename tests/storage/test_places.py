@@ -34,7 +34,7 @@ def test_a_machine_that_is_no_node_is_pointed_to_submit(monkeypatch):
 
     monkeypatch.setattr(connection, "_NODE_STARTING_SECONDS", 0)
     monkeypatch.setattr(connection.ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(connection.services, "find_gcs_addresses", set)  # other tests run nodes
+    monkeypatch.setattr(connection, "_runs_ray", lambda: False)  # other tests run nodes
     with socket.create_server(("127.0.0.1", 0)) as head:
         monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{head.getsockname()[1]}")
         for given in address, "auto":
