@@ -10,17 +10,29 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from ray_bpe.api import count, evaluate, load, tokenize, train
+    from ray_bpe.api import convert, count, evaluate, load, prune, status, submit, tokenize, train
     from ray_bpe.compat.model import BpeModel
     from ray_bpe.compat.textbook import load_merges, save_merges, train_bpe
     from ray_bpe.compat.trainer import BpeTrainer
     from ray_bpe.compat.words import PreTokenizer, WordCounter
     from ray_bpe.errors import RayBpeError
+    from ray_bpe.jobs.submitted import Job
     from ray_bpe.settings.config import Config
     from ray_bpe.tokenizer.tokenizer import Tokenizer
 
 _HOMES = {
-    "api": ("count", "evaluate", "load", "tokenize", "train"),
+    "api": (
+        "convert",
+        "count",
+        "evaluate",
+        "load",
+        "prune",
+        "status",
+        "submit",
+        "tokenize",
+        "train",
+    ),
+    "jobs.submitted": ("Job",),
     "compat.model": ("BpeModel",),
     "compat.textbook": ("load_merges", "save_merges", "train_bpe"),
     "compat.trainer": ("BpeTrainer",),
@@ -34,15 +46,20 @@ __all__ = [
     "BpeModel",
     "BpeTrainer",
     "Config",
+    "Job",
     "PreTokenizer",
     "RayBpeError",
     "Tokenizer",
     "WordCounter",
+    "convert",
     "count",
     "evaluate",
     "load",
     "load_merges",
+    "prune",
     "save_merges",
+    "status",
+    "submit",
     "tokenize",
     "train",
     "train_bpe",

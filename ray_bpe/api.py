@@ -1,18 +1,38 @@
-"""The functions that do what the commands do, and `ray_bpe.load`."""
+"""The functions that do what the commands do, and `ray_bpe.load`.
+
+With `dry_run=True`, the function of any job returns what `--dry-run --json` prints.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 
-from ray_bpe.errors import ConfigError
+from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.logs import visible_log
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.config import make_config, make_spec
-from ray_bpe.settings.specs import FEW_DOCUMENTS, CountSpec, EvalSpec, TokenizeSpec, TrainSpec
+from ray_bpe.settings.config import make_config, make_options, make_spec
+from ray_bpe.settings.fields import settings_of
+from ray_bpe.settings.specs import (
+    FEW_DOCUMENTS,
+    SPECS,
+    CountSpec,
+    EvalSpec,
+    PruneSpec,
+    TokenizeSpec,
+    TrainSpec,
+)
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ray_bpe.jobs.lifecycle import BaseJob
+    from ray_bpe.jobs.submitted import Job
+
+T = TypeVar("T")
 
 
 def train(
@@ -36,7 +56,7 @@ def train(
 
     with visible_log():
         spec = make_spec(TrainSpec, config, inputs=inputs, **settings)
-        return Tokenizer((Train(spec) if texts is None else TrainOnTexts(spec, texts)).run())
+        return _run(Train(spec) if texts is None else TrainOnTexts(spec, texts), Tokenizer)
 
 
 def count(
@@ -52,7 +72,7 @@ def count(
 
     with visible_log():
         spec = make_spec(CountSpec, config, inputs=inputs, **settings)
-        (Count(spec) if texts is None else CountTexts(spec, texts)).run()
+        return _run(Count(spec) if texts is None else CountTexts(spec, texts), lambda _: None)
 
 
 def evaluate(
@@ -75,7 +95,7 @@ def evaluate(
     settings |= {"rare_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
     with visible_log():
         spec = make_spec(EvalSpec, config, inputs=inputs, **settings)
-        return _as_dict(Evaluate(spec, named).run())
+        return _run(job := Evaluate(spec, named), job.summary)
 
 
 def tokenize(
@@ -87,6 +107,7 @@ def tokenize(
 ) -> dict[str, Any]:
     """Write a corpus as token shards, as `ray-bpe tokenize` does, and return their manifest."""
     from ray_bpe.jobs.tokenize import Tokenize
+    from ray_bpe.token_shards.folder import Manifest
 
     if not isinstance(tokenizer, str | os.PathLike):
         raise ConfigError(
@@ -95,7 +116,79 @@ def tokenize(
         )
     with visible_log():
         spec = make_spec(TokenizeSpec, config, tokenizer=tokenizer, inputs=inputs, **settings)
-        return _as_dict(Tokenize(spec).run())
+        return _run(Tokenize(spec), Manifest.as_dict)
+
+
+def prune(
+    tokenizer: Url,
+    inputs: Url | Sequence[Url] | None = None,
+    *,
+    config: Url | None = None,
+    **settings: Any,
+) -> Tokenizer:
+    """Write a smaller tokenizer to `output`, as `ray-bpe prune` does, and return it."""
+    from ray_bpe.jobs.prune import Prune
+
+    with visible_log():
+        spec = make_spec(PruneSpec, config, tokenizer=tokenizer, inputs=inputs, **settings)
+        return _run(Prune(spec), Tokenizer)
+
+
+def submit(
+    command: str,
+    /,
+    *arguments: Any,
+    address: str,
+    config: Url | None = None,
+    no_install: bool = False,
+    wheels: Url | None = None,
+    **settings: Any,
+) -> "Job":
+    """Start a job on the cluster whose job server is at `address`, and return at once.
+
+    `command` is train, count, tokenize, eval or prune, and the other arguments are those of its
+    function. If a job with the same settings is alive, that one is returned.
+    """
+    from ray_bpe.jobs.submitted import Submission
+
+    if not (kind := SPECS.get("eval" if command == "evaluate" else command)):
+        raise ConfigError(f"there is no job {command!r}; {did_you_mean(command, SPECS)}")
+    keys = ("tokenizer", "tokenizers", "inputs")
+    free = [key for key in keys if key in settings_of(kind) and key not in settings]
+    if len(arguments) > len(free):
+        raise ConfigError(f"{command} takes {' and '.join(free) or 'nothing more'} by position")
+    if kind is EvalSpec and "min_documents" in settings:
+        settings["rare_documents"] = settings.pop("min_documents")
+    with visible_log():
+        spec = make_spec(kind, config, **dict(zip(free, arguments, strict=False)), **settings)
+        return Submission(spec, address, no_install, Path(wheels) if wheels else None).send()
+
+
+def status(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return what `ray-bpe status --json` prints of a run's output, checkpoint or status folder."""
+    from ray_bpe.jobs.status import read_status
+
+    found: dict[str, Any] = msgspec.to_builtins(read_status(os.fspath(url), storage_options or {}))
+    return found
+
+
+def convert(
+    source: Url,
+    dest: Url,
+    format: str,
+    *,
+    source_format: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> list[str]:
+    """Write a tokenizer in another format, as `ray-bpe convert` does, and return the files."""
+    from ray_bpe.jobs.convert import convert
+
+    places = Location.of(source, storage_options), Location.of(dest, storage_options)
+    with visible_log():
+        given = make_options(RecipeOptions, **settings)
+        return list(map(str, convert(*places, format, given, source_format, overwrite)))
 
 
 def load(
@@ -121,6 +214,5 @@ def load(
     return Tokenizer(read_model(location, pattern=recipe, specials=specials, special_ids=ids))
 
 
-def _as_dict(result: msgspec.Struct) -> dict[str, Any]:
-    """The structs are not public. What their JSON holds is."""
-    return msgspec.json.decode(msgspec.json.encode(result), type=dict[str, Any])
+def _run(job: "BaseJob[Any, Any, Any]", public: Callable[[Any], T]) -> T:
+    return cast(T, job.dry_run()) if job.spec.dry_run else public(job.run())

@@ -1,6 +1,7 @@
 """The `ray-bpe` command. It imports heavy libraries only inside the commands."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -9,15 +10,17 @@ from typing import NoReturn
 
 import click
 
-from ray_bpe import __version__
+from ray_bpe import __version__, errors
+from ray_bpe.cli.cluster import cancel, status, submit
 from ray_bpe.cli.jobs import JOBS
-from ray_bpe.cli.tools import convert, decode, encode, status, warm
-from ray_bpe.errors import ConfigError, RayBpeError
-from ray_bpe.logs import log_to_stderr, one_line
+from ray_bpe.cli.output import print_json, wishes_in
+from ray_bpe.cli.tools import convert, decode, encode, warm
+from ray_bpe.errors import ConfigError, RayBpeError, StoppedError
+from ray_bpe.logs import log, log_events, log_to_stderr
 
 
 @click.group(
-    commands=[*JOBS, status, encode, decode, convert, warm],
+    commands=[*(job.local for job in JOBS), submit, status, cancel, encode, decode, convert, warm],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="ray-bpe")
@@ -28,28 +31,44 @@ def cli() -> None:
 class _Stopped(BaseException):
     """Unwinds the run, so that its workers end and its status is written."""
 
+    def __str__(self) -> str:
+        return f"it got {signal.Signals(self.args[0]).name}"
+
 
 def main() -> NoReturn:
     # Imports and lists of tokens make many objects, and none of them is garbage.
     gc.set_threshold(200_000)
     # NumPy would start a thread a core for linear algebra, which we never use.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    log_to_stderr()
+    as_json, as_events = wishes_in(sys.argv[1:])
+    log_events() if as_events else log_to_stderr()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+
+    def fail(error: BaseException, message: str, code: int, level: int = logging.ERROR) -> int:
+        log.log(level, "%s", message)
+        if as_json:
+            print_json({"error": errors.as_json(error, message, code)})
+        return code
+
     try:
         code = cli.main(prog_name="ray-bpe", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         code = error.exit_code
     except click.ClickException as error:
-        code = _fail(f"{error.format_message()} See --help.", error.exit_code)
+        code = fail(ConfigError(), f"{error.format_message()} See --help.", error.exit_code)
     except RayBpeError as error:
-        code = _fail(str(error), 2 if isinstance(error, ConfigError) else 1)
+        code = fail(error, str(error), error.exit_code)
     except _Stopped as stop:
-        click.echo("Stopped. The same command resumes from any checkpoint.", err=True)
+        message = "Stopped. The same command resumes from any checkpoint."
         # Threads may still be inside kernels, so the interpreter must not be torn down.
-        os._exit(128 + stop.args[0])
+        os._exit(fail(StoppedError(), message, 128 + stop.args[0], logging.INFO))
+    except Exception as error:  # a bug, whose traceback follows
+        from ray_bpe.storage.credentials import redact
+
+        fail(error, redact(f"{type(error).__name__}: {error}"), 1)
+        raise
     # Spares the collector a last walk over everything.
     gc.freeze()
     sys.exit(code)
@@ -58,8 +77,3 @@ def main() -> NoReturn:
 def _stop(number: int, _frame: FrameType | None) -> None:
     signal.signal(number, signal.SIG_DFL)
     raise _Stopped(number)
-
-
-def _fail(message: str, code: int) -> int:
-    click.echo(f"Error: {one_line(message)}", err=True)
-    return code

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.settings.config import S, make_config, make_spec
+from ray_bpe.settings.config import S, make_options, make_spec
 from ray_bpe.settings.fields import Group, Setting, settings_of
 from ray_bpe.settings.vocabulary import TOKEN_LISTS, RecipeOptions, check_is_one_token
 from ray_bpe.storage.credentials import literal_secrets
@@ -60,10 +60,7 @@ def spec_of(kind: type[S], given: dict[str, Any]) -> S:
 
 
 def recipe_options_of(given: dict[str, Any]) -> RecipeOptions:
-    """For the commands that only open a tokenizer, whose `--pattern` may be an expression too."""
-    if given["pattern"] and not (given["steps"] or given["regex"]):
-        given = given | {"pattern": None, "steps": given["pattern"]}
-    return make_config(**_without_unset(given)).as_group(RecipeOptions)
+    return make_options(RecipeOptions, **_without_unset(given))
 
 
 def input_flag(about: str) -> Flag:

@@ -1,4 +1,4 @@
-"""The commands that run no job: `encode`, `decode`, `convert`, `status` and `warm`."""
+"""The commands that run no job: `encode`, `decode`, `convert` and `warm`."""
 
 import io
 import sys
@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import click
-import msgspec
 
 from ray_bpe.cli.flags import flags, flags_of, recipe_options_of, storage_flag
 from ray_bpe.errors import StorageError
 from ray_bpe.formats.table import FORMATS, WRITABLE
-from ray_bpe.logs import one_line, plural
+from ray_bpe.logs import log, plural
 from ray_bpe.settings.config import make_config
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.running import RunOptions
@@ -21,7 +20,6 @@ from ray_bpe.settings.vocabulary import RecipeOptions
 if TYPE_CHECKING:
     from ray_bpe.storage.location import Location
     from ray_bpe.tokenizer.model import Model
-from ray_bpe.logs import log
 
 _READ_BYTES = 1 << 20
 _ARGUMENTS = [
@@ -77,29 +75,7 @@ def convert(
 
     places, options = (Location.of(source), Location.of(dest)), recipe_options_of(given)
     for file in convert(*places, format, options, source_format, overwrite):
-        click.echo(f"Wrote {one_line(str(file))}", err=True)
-
-
-@click.command()
-@click.argument("url")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@storage_flag("--storage-option storage_options", "URL")
-def status(url: str, as_json: bool, storage_options: dict[str, Any]) -> None:
-    """Show the phase and progress of the run whose output, checkpoint or --status is URL."""
-    from ray_bpe.jobs.status import read_status
-
-    found = read_status(url, storage_options)
-    if as_json:
-        click.echo(msgspec.json.encode(found))
-        return
-    line = found.phase
-    if found.total:
-        line += f": {found.amounts()} ({found.done / found.total:.0%})"
-    if found.message:
-        line += f": {one_line(found.message)}"
-    notes = {"as of": found.updated, "run": found.run, "job": found.job}
-    known = ", ".join(one_line(f"{name} {value}") for name, value in notes.items() if value)
-    click.echo(f"{line} ({known})" if known else line)
+        log.info("Wrote %s", file)
 
 
 @click.command()

@@ -74,6 +74,7 @@ def whole(context: SegmentContext) -> Iterator[Any]:
     with context.open() as stream:
         stream.expect([range(context.file.size)])
         buffered = io.BufferedReader(stream, BUFFER_BYTES)
+        context.follow(buffered.tell)
         yield buffered
 
 

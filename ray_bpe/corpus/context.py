@@ -1,6 +1,7 @@
 """What a format's reader is given: where its records come from, and how to read them."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -51,6 +52,12 @@ class ReadContext:
         )
 
 
+class Cursor:
+    """How far into its stored file the batches of a segment have come."""
+
+    tell: Callable[[], int] = int
+
+
 @dataclass(frozen=True)
 class SegmentContext(ReadContext):
     """The same for one segment of a file."""
@@ -58,6 +65,7 @@ class SegmentContext(ReadContext):
     segment: Segment
     text_cuts: TextCuts  # for plain text
     cache: dict[File, Any] = field(default_factory=dict)  # for the reader's next segment
+    cursor: Cursor = field(default_factory=Cursor)
     member: io.BufferedIOBase | None = None  # the content, if the file is in an archive
     copy: File | None = None  # of such a member, on disk, for a reader that must seek
 
@@ -72,7 +80,13 @@ class SegmentContext(ReadContext):
     def open(self, end: int | None = None) -> Stream:
         """Open the listed version of the file. Use it in a `with` block, whose end checks that."""
         file = self.copy or self.file
-        return Stream(file.location, file.size, end, file.stamp)
+        stream = Stream(file.location, file.size, end, file.stamp)
+        self.follow(stream.tell)
+        return stream
+
+    def follow(self, tell: Callable[[], int]) -> None:
+        if not (self.member or self.copy):
+            self.cursor.tell = tell
 
     def tolerate(self, problem: str, remedy: str) -> None:
         """If the file was rewritten meanwhile, that is the error, and not its bytes."""

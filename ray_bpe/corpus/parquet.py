@@ -50,6 +50,7 @@ def read_parquet(context: SegmentContext) -> Iterator[Batch]:
         columns = Columns(schema, context)
         groups = [group for group in groups if not _is_ruled_out(table, group, columns)]
         stream.expect(_stored_ranges(table, [index for index, _, _ in groups], columns.leaves))
+        context.follow(lambda: context.file.size * row // (table.metadata.num_rows or end))
         for index, row, end in groups:
             pages.begin_row_group()
             try:

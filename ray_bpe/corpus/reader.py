@@ -19,7 +19,7 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
-from ray_bpe.corpus.context import SegmentContext
+from ray_bpe.corpus.context import Cursor, SegmentContext
 from ray_bpe.corpus.files import File, Kind, NoColumnError, no_fields_error
 from ray_bpe.corpus.splits import Segment, Split
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, TextBatch, Totals
@@ -66,6 +66,7 @@ class Reader:
         self._cuts = functools.cache(functools.partial(TextCuts, pretokenizer))
         self._space = NO_SPACE  # for a batch's offsets
         self._cache: dict[File, Any] = {}
+        self.cursor = Cursor()
 
     def batches(
         self, segment: Segment, options: ReadOptions, totals: Totals, keep: Sequence[str] = ()
@@ -86,8 +87,8 @@ class Reader:
         name, fields = str(segment.file.location), tuple(dict.fromkeys(keep))
         cuts = self._cuts(options.separator, at_specials_only=segment.cut_at_specials)
         self._cache = self._cache if segment.file in self._cache else {}
-        limit, cache = self._record_limit, self._cache
-        context = SegmentContext(name, options, totals, limit, fields, segment, cuts, cache)
+        limit, own = self._record_limit, (segment, cuts, self._cache, self.cursor)
+        context = SegmentContext(name, options, totals, limit, fields, *own)
         return read_segment(context)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:

@@ -43,7 +43,7 @@ class TokenizerFolder(TokenizerFiles):
     ) -> None:
         """`template` is the file that the chat template is read from, which stays if it is here."""
         super().__init__(folder, overwrite)
-        self._fingerprint, name = fingerprint, "chat_template.jinja"
+        self.fingerprint, name = fingerprint, "chat_template.jinja"
         self._spared = {name} if str(template) == str(folder / name) else set()
 
     def refuse_source(self, file: Location) -> None:
@@ -63,19 +63,26 @@ class TokenizerFolder(TokenizerFiles):
         if not (present := self.present()):
             return None
         run = read_run(self.folder)
-        if run and run.fingerprint == self._fingerprint:
+        if run and run.fingerprint == self.fingerprint:
             names = present - {RUN_FILE} if run.complete else ()
             if all(digest((self.folder / name).read()) == run.files.get(name) for name in names):
                 return None
         return "another tokenizer, from other inputs or settings or edited since"
 
+    def summary(self, vocab_size: int) -> dict[str, Any]:
+        return {
+            "tokenizer": str(self.folder),
+            "vocab_size": vocab_size,
+            "fingerprint": self.fingerprint,
+        }
+
     def publish(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
         """`about` names the inputs and may quote them, so a repository does not get it."""
         digests = {name: digest(files[name]) for name in files}
-        record = {"fingerprint": self._fingerprint, "complete": True, "files": digests}
+        record = {"fingerprint": self.fingerprint, "complete": True, "files": digests}
         record |= {} if self.folder.is_repository else about
         whole = versioned.dump("run", VERSION, record)
-        claim = versioned.dump("run", VERSION, RunRecord(self._fingerprint, complete=False))
+        claim = versioned.dump("run", VERSION, RunRecord(self.fingerprint, complete=False))
         with self.held() as folder:
             self.commit(folder, ChainMap({RUN_FILE: whole}, cast(Any, files)), claim=claim)
 

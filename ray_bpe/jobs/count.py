@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ray_bpe.counts.counting import Counting
 from ray_bpe.counts.sources import demand_of, find_sources
 from ray_bpe.counts.store import CountedSource, CountFolder, Store
 from ray_bpe.counts.worker import CountWorker
+from ray_bpe.jobs.estimate import Estimate
 from ray_bpe.jobs.goal import pretokenizer_of
-from ray_bpe.jobs.lifecycle import Job
+from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.settings.specs import CountSpec
 from ray_bpe.storage import own_files
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.location import Location
 
 
-class Count(Job[CountSpec, list[CountedSource], None]):
+class Count(BaseJob[CountSpec, list[CountedSource], list[CountedSource]]):
     def status_folder(self) -> Location:
         return self.to_write(self.spec.output)
 
@@ -30,6 +32,9 @@ class Count(Job[CountSpec, list[CountedSource], None]):
         self._output = CountFolder(root, spec.overwrite, [c.record for c in self._corpora])
         return [self._output]
 
+    def estimate(self) -> Estimate:
+        raise NotImplementedError
+
     def work(self) -> list[CountedSource]:
         self._folder = self.until_the_end.enter_context(self._output.held())
         make = partial(CountWorker, self._pretokenizer, self.allowance)
@@ -40,5 +45,9 @@ class Count(Job[CountSpec, list[CountedSource], None]):
             counting.verify_resumed()
         return [corpus.stored().counted for corpus in self._corpora]
 
-    def commit(self, made: list[CountedSource]) -> None:
+    def commit(self, made: list[CountedSource]) -> list[CountedSource]:
         self._output.publish(self._folder, made)
+        return made
+
+    def summary(self, result: list[CountedSource]) -> dict[str, Any]:
+        return super().summary(result) | {"sources": {each.name: each.totals for each in result}}

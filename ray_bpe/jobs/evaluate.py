@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 from ray_bpe.corpus.splits import Split, whole_files
 from ray_bpe.errors import ConfigError
@@ -15,6 +18,7 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import EvalSpec
+from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.tokenizer.tokenizer import Tokenizer
@@ -23,12 +27,17 @@ _TITLE = b"<title>Tokenizer evaluation</title>"
 
 
 class Evaluate(Measuring[EvalSpec, Report]):
-    def __init__(
-        self, spec: EvalSpec, tokenizers: Sequence[str | Tokenizer], recipes: Sequence[Recipe] = ()
-    ) -> None:
-        """`recipes` are for the tokenizers that store none, in order. By default, the spec's."""
+    def __init__(self, spec: EvalSpec, tokenizers: Sequence[str | Tokenizer] = ()) -> None:
+        """`tokenizers` stand in place of the spec's, and may be in memory."""
         super().__init__(spec)
-        self._given, self._recipes = tokenizers, recipes or [Recipe.given_in(spec)]
+        self._given = tokenizers or spec.tokenizers
+        recipes = [recipe.as_group(RecipeOptions) for recipe in spec.recipes] or [spec]
+        self._recipes = list(map(Recipe.given_in, recipes))
+
+    def summary(self, result: Report) -> dict[str, Any]:
+        """It is the same in every run."""
+        report: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(result))
+        return report
 
     def status_folder(self) -> None:
         """There is no folder of ours, so only the setting `status` can name one."""

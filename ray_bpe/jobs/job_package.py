@@ -20,6 +20,7 @@ from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import Spec
 from ray_bpe.storage.credentials import literal_secrets, redact
 from ray_bpe.storage.location import EXTRAS, Location
+from ray_bpe.storage.versioned import fingerprint
 
 SETTINGS_FILE = "settings.yaml"
 
@@ -28,9 +29,14 @@ _JOB_FOLDER = "/runtime_resources/working_dir_files/"
 _VARIABLE_REMEDY = "${VARIABLE}, and set that variable on the cluster's head"
 
 
-def entrypoint(command: str) -> str:
+def name_of(spec: Spec) -> str:
+    """Jobs with the same settings have the same name."""
+    return f"ray-bpe-{spec.command}-{fingerprint(_settings(spec))}"
+
+
+def entrypoint(spec: Spec) -> str:
     """It holds none of the user's text: the cluster gives it to a shell, and shows it to all."""
-    return f"python -m ray_bpe {command} --config {SETTINGS_FILE}"
+    return f"python -m ray_bpe {spec.command} --config {SETTINGS_FILE} --json --log-format json"
 
 
 def check_portable(spec: Spec) -> None:
@@ -83,12 +89,16 @@ def pack(spec: Spec, folder: Path) -> None:
 
     ignore = shutil.ignore_patterns("__pycache__", ".*")
     shutil.copytree(_PACKAGE, folder / "ray_bpe", ignore=ignore)
+    (folder / SETTINGS_FILE).write_text(yaml.safe_dump(_settings(spec)), "utf-8")
+
+
+def _settings(spec: Spec) -> dict[str, Any]:
     # With no address, a job's driver joins the cluster that runs it.
-    settings = msgspec.to_builtins(replace(spec, address=None))
+    settings: dict[str, Any] = msgspec.to_builtins(replace(spec, address=None))
     # Whether a text field was given decides how a CSV is read, so the default is not sent.
     if not spec.names_fields:
         del settings["text_field"]
-    (folder / SETTINGS_FILE).write_text(yaml.safe_dump(settings), "utf-8")
+    return settings
 
 
 def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
@@ -97,6 +107,8 @@ def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
 
     protocols = {protocol for _, url in _urls(spec) for protocol, _ in _links(url)}
     extras = {EXTRAS[protocol] for protocol in protocols if protocol in EXTRAS}
+    if getattr(spec, "tokenizers", ()) and not wheels:  # some may need their own libraries
+        extras.add("compare")
     packages = []
     for requirement in map(Requirement, metadata.requires("ray-bpe") or ()):
         # Any other marker speaks of the cluster's Python, and is left to its pip.

@@ -13,7 +13,8 @@ from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError
 from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
-from ray_bpe.jobs.lifecycle import Job, S
+from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.lifecycle import BaseJob, S
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.base import R
 from ray_bpe.runtime.memory import release_unused_memory
@@ -55,7 +56,7 @@ def _loaded(kept: InMemory | OnDisk) -> SparseUsage:
 Usages = Sequence[Mapping[str, Usage]]  # by tokenizer, and then by source
 
 
-class Measuring(Job[S, Usages, R]):
+class Measuring(BaseJob[S, Usages, R]):
     def plan_sources(self, own_urls: str | None, sources: Sequence[Source] = ()) -> None:
         """By default they are the spec's, and each plain input is one, named by its path."""
         plain = [Source(name=redact(url), paths=(url,)) for url in self.spec.inputs]
@@ -74,6 +75,9 @@ class Measuring(Job[S, Usages, R]):
         self.separators = sorted({*specials, *given})
         for model in filter(None, (vocabulary.model for vocabulary in self.vocabularies)):
             Pretokenizer(model.recipe, ())  # so that its tables and kernels are made once, here
+
+    def estimate(self) -> Estimate:
+        raise NotImplementedError
 
     def work(self) -> Usages:
         """Count every token's uses and documents."""

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ray_bpe.counts import mix
 from ray_bpe.counts.parts import version_of
@@ -85,6 +86,9 @@ class Prune(Measuring[PruneSpec, Model]):
             *(plural(len(model.tokens), "token"), output),
         )
         return model
+
+    def summary(self, result: Model) -> dict[str, Any]:
+        return super().summary(result) | self._output.summary(len(result.tokens))
 
     def _checked_size(self) -> int:
         least, in_use = len(self._tree.fixed_ids()), sum(map(bool, self._tree.model.tokens))

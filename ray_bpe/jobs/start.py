@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ray_bpe.counts.store import read_index
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, made_special, with_entries
 from ray_bpe.formats.found import read_text
@@ -59,7 +60,8 @@ def spare_names(used: set[bytes]) -> Iterator[str]:
 
 def _from_nothing(spec: TrainSpec) -> Start:
     given = Recipe.given_in(spec)
-    like = Model.untrained(Recipe(steps_of("gpt2")))
+    counted = None if given.steps else _recipe_of_counts(spec)
+    like = Model.untrained(counted or Recipe(steps_of("gpt2")))
     if spec.like:
         like = _open(spec, spec.like, overriding=True)
     recipe = Recipe(given.steps or like.recipe.steps, given.normalize or like.recipe.normalize)
@@ -75,6 +77,13 @@ def _from_nothing(spec: TrainSpec) -> Start:
     base = with_entries(empty, _closed_up(first))
     tokens = (*base.tokens, *byte_tokens(spec.initial_alphabet or "raw"))
     return Start(replace(base, tokens=tokens), tuple(last))
+
+
+def _recipe_of_counts(spec: TrainSpec) -> Recipe | None:
+    """A user's table has none. Counts that disagree with the first are refused later."""
+    places = (Location.of(url, spec.input_storage_options) for url in spec.counts)
+    sources = (source for at in places if at.is_folder() for source in read_index(at) or ())
+    return next((Recipe.of_counts(source.settings) for source in sources), None)
 
 
 def _extending(spec: TrainSpec) -> Start:

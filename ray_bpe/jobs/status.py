@@ -5,7 +5,7 @@ from typing import Any
 
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.formats.folder import read_run
-from ray_bpe.runtime.progress import VERSION, Status
+from ray_bpe.runtime.status import VERSION, Status, now
 from ray_bpe.settings.specs import PruneSpec, TrainSpec
 from ray_bpe.storage import versioned
 from ray_bpe.storage.location import Location
@@ -39,7 +39,11 @@ def read_status(url: str, options: Mapping[str, Any]) -> Status:
     folder = Location.of(url, options)
     for location in (folder / STATUS_FILE, _beside(folder) / STATUS_FILE):
         if location.exists():
-            return versioned.parse("status", VERSION, location.read(), Status, location)
+            status = versioned.parse("status", VERSION, location.read(), Status, location)
+            if status.expires and status.expires < now():
+                cause = "the run has long stopped writing its status, so it was probably killed"
+                status.end("failed", f"{cause}: run it again to resume", retryable=True)
+            return status
     if run := read_run(folder):
         return Status("done" if run.complete else "publishing", updated=run.finished, run=run.run)
     raise MissingFileError(f"no run is stored at {folder}: give its --output or --checkpoint URL")

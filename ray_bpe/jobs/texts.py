@@ -19,8 +19,9 @@ from ray_bpe.counts.sources import stored_settings
 from ray_bpe.counts.store import CountedSource, CountFolder, SourceRecord, Store
 from ray_bpe.counts.texts import NAME, Counted, TextCounting, is_ray_dataset, map_blocks
 from ray_bpe.errors import ConfigError, StorageError
+from ray_bpe.jobs.estimate import Estimate
 from ray_bpe.jobs.goal import pretokenizer_of
-from ray_bpe.jobs.lifecycle import Job
+from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.jobs.train import Train
 from ray_bpe.limits import usable_cpus
@@ -34,10 +35,11 @@ from ray_bpe.storage.location import Location
 from ray_bpe.storage.requests import waiting_out_outages
 
 _OF_TEXTS = re.compile(rf"{store.INDEX_FILE}|counts/{NAME}-[0-9a-f]{{16}}/")
+_NO_DRY_RUN = "a dry run cannot know the size of texts: save them as files"
 _MOST_THREADS = 8  # one thread iterates, and it cannot feed more
 
 
-class CountTexts(Job[CountSpec, CountedSource, None]):
+class CountTexts(BaseJob[CountSpec, CountedSource, None]):
     def __init__(self, spec: CountSpec, texts: Any) -> None:
         super().__init__(spec)
         self._texts = texts
@@ -51,6 +53,9 @@ class CountTexts(Job[CountSpec, CountedSource, None]):
         self._source = _source_of(self._texts, self.spec)
         self._output = CountFolder(self.status_folder(), self.spec.overwrite, ())
         return [self._output]
+
+    def estimate(self) -> Estimate:
+        raise ConfigError(_NO_DRY_RUN)
 
     def work(self) -> CountedSource:
         self._folder = self.until_the_end.enter_context(self._output.held())
@@ -68,6 +73,8 @@ class TrainOnTexts(Train):
         self._texts = texts
         if spec.superwords_after:
             raise ConfigError("superwords_after reads the corpus twice: save the texts as files")
+        if spec.dry_run:
+            raise ConfigError(_NO_DRY_RUN)
 
     def stored_counts(self) -> list[Location]:
         source = _source_of(self._texts, self.spec)
@@ -77,7 +84,7 @@ class TrainOnTexts(Train):
                 f"{root} holds the counts of {min(others)!r}: choose another checkpoint for texts"
             )
         check_writable(root)
-        self.progress.publish()
+        self.progress.store()
         with (output := CountFolder(root, True, ())).held() as folder:
             counted = _count(self._texts, source, self.spec, folder)
             of_files = (path for path in output.present() if not _OF_TEXTS.match(path))

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -17,7 +18,8 @@ from ray_bpe.corpus.splits import Split, make_splits, segments_of
 from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.formats.reading import read_given
-from ray_bpe.jobs.lifecycle import Job
+from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.pool import Demand
@@ -176,7 +178,7 @@ def _fingerprint(
     return versioned.fingerprint(settings, source, in_order, segments, *newer)
 
 
-class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
+class Tokenize(BaseJob[TokenizeSpec, list[Outcome], Manifest]):
     def status_folder(self) -> Location:
         return self.to_write(self.spec.output)
 
@@ -198,6 +200,9 @@ class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
         log.info("Each document ends with %r, id %d.", eos, rules.eos_id)
         if eos != rules.model.roles.get("eos_token"):
             log.info("Give Megatron a tokenizer with that eos_token, for it to find the ends.")
+
+    def estimate(self) -> Estimate:
+        raise NotImplementedError
 
     def work(self) -> list[Outcome]:
         """Return the outcome of each split, in the plan's order."""
@@ -223,3 +228,6 @@ class Tokenize(Job[TokenizeSpec, list[Outcome], Manifest]):
             *(plural(manifest.documents, "document"), plural(len(manifest.shards), "shard")),
         )
         return manifest
+
+    def summary(self, result: Manifest) -> dict[str, Any]:
+        return super().summary(result) | result.as_dict()

@@ -3,7 +3,7 @@
 files ─▶ splits ─▶ pretokens ─▶ count files ─▶ shards ─▶ rounds ─▶ merges ─▶ tokenizer
 └─── plan ────┘    └──────── count ───────┘    └─────── learn ──────────┘    └ commit ┘
 
-`Job.run` calls `plan`, `work` and `commit` in turn. `_run_stage` is the heart of it.
+`BaseJob.run` calls `plan`, `work` and `commit` in turn. `_run_stage` is the heart of it.
 """
 
 import gc
@@ -24,8 +24,9 @@ from ray_bpe.counts.store import Store
 from ray_bpe.formats.export import warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
 from ray_bpe.formats.reading import locate, read_model
+from ray_bpe.jobs.estimate import Estimate
 from ray_bpe.jobs.goal import Goal
-from ray_bpe.jobs.lifecycle import Job
+from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.jobs.stages import ParityStage, Stage, SuperwordStage
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.logs import log, plural
@@ -42,7 +43,7 @@ class Learned(NamedTuple):
     record: dict[str, Any]  # for `run.json`
 
 
-class Train(Job[TrainSpec, dict[int, Learned], Model]):
+class Train(BaseJob[TrainSpec, dict[int, Learned], Model]):
     def status_folder(self) -> Location | None:
         return checkpoint_of(self.spec)
 
@@ -81,6 +82,9 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
         if self._sizes and checkpoint:
             check_writable(checkpoint)
         return [folder for size, folder in self._folders.items() if size not in done]
+
+    def estimate(self) -> Estimate:
+        raise NotImplementedError
 
     def work(self) -> dict[int, Learned]:
         """Without superwords, every size is early: one that the first stage reaches."""
@@ -175,6 +179,10 @@ class Train(Job[TrainSpec, dict[int, Learned], Model]):
             self._second.delete_sentences()
         largest = max(self._goal.sizes)
         return models.get(largest) or read_model(self._folders[largest].folder)
+
+    def summary(self, result: Model) -> dict[str, Any]:
+        largest = self._folders[max(self._goal.sizes)]
+        return super().summary(result) | largest.summary(len(result.tokens))
 
     def _fingerprint(self, size: int) -> str:
         is_late = size > self._goal.ordinary_size

@@ -1,5 +1,6 @@
 """A recipe is the data that says how text becomes pretokens."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from ray_bpe.pretokenize.patterns import (
@@ -78,3 +79,14 @@ class Recipe(NamedTuple):
             return {"pattern": self.version_1_preset or self.version_1_pattern}
         steps = usual_spellings(self.steps)
         return {"pattern": self.preset or list(steps), "steps": list(steps)}
+
+    @staticmethod
+    def of_counts(settings: Mapping[str, Any]) -> "Recipe":
+        """The inverse of `stored_steps`, with the normaliser that such settings name."""
+        pattern = settings.get("pattern")
+        if "steps" in settings:
+            steps = tuple(settings["steps"])
+        else:
+            is_preset = pattern in VERSION_1_PRESETS
+            steps = steps_of(str(pattern)) if is_preset else Recipe.from_version_1(pattern).steps
+        return Recipe(steps, settings.get("normalize"))

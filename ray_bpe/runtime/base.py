@@ -2,16 +2,13 @@
 
 import abc
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from ray_bpe.runtime.host import (
-    Call,
-    Place,
-    Vitals,
-)
+from ray_bpe.runtime.host import Call, Place, Vitals
 from ray_bpe.runtime.trace import Record
 
 P = ParamSpec("P")
@@ -58,7 +55,8 @@ class Actor(abc.ABC, Generic[W_co]):
         self.place = Place("", "not started yet")
         self.last_heard = 0.0  # when it was last known to be alive
         self.loss: WorkerLostError | None = None  # set once it is killed
-        self.records: list[Record] = []
+        self._records: list[Record] = []
+        self._clock_lag = math.inf  # behind the driver's, as its quickest reply has shown
         self._calls = 0
         self._pending: set[Future[Any]] = set()
 
@@ -75,6 +73,10 @@ class Actor(abc.ABC, Generic[W_co]):
     def vitals(self) -> Future[Vitals]:
         """The answer comes once the actor has started, and does not wait for its calls."""
         return self._track(self._vitals())
+
+    def records(self) -> list[Record]:
+        """Return those that `vitals` has brought, by the driver's clock."""
+        return [record._replace(began=record.began + self._clock_lag) for record in self._records]
 
     def cancel(self) -> None:
         """Ask the calls made so far to stop with a `CallCancelledError`."""
@@ -116,7 +118,8 @@ class Actor(abc.ABC, Generic[W_co]):
             if not isinstance(error, WorkerLostError):
                 self.last_heard = time.monotonic()
             if not error and isinstance(vitals := reply.result(), Vitals):
-                self.records += vitals.records
+                self._clock_lag = min(self._clock_lag, time.time() - vitals.time)
+                self._records += vitals.records
             with contextlib.suppress(InvalidStateError):
                 tracked.set_exception(error) if error else tracked.set_result(reply.result())
 

@@ -7,7 +7,6 @@ import re
 import secrets
 import signal
 import site
-import socket
 import tempfile
 import threading
 import time
@@ -19,7 +18,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 
-from ray_bpe.errors import ClusterError
+from ray_bpe.errors import ClusterSetupError
 
 _NODE_STARTING_SECONDS = 2
 _PRIVATE = {
@@ -40,7 +39,6 @@ def connected(address: str) -> Iterator[dict[str, str]]:
         if address == "local":
             yield _start_private(stack)
         else:
-            _check_reachable(address)
             _check_is_node(os.environ.get("RAY_ADDRESS", "") if address == "auto" else address)
             _init(stack, address)
             yield {}
@@ -53,7 +51,7 @@ def _start_private(stack: contextlib.ExitStack) -> dict[str, str]:
     """
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray_bpe-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    stack.enter_context(_environment(_PRIVATE))
+    stack.enter_context(environment(_PRIVATE))
     stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
     # Ray reads its token once a process, so this one stays for any later Ray.
@@ -61,7 +59,7 @@ def _start_private(stack: contextlib.ExitStack) -> dict[str, str]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     else:
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray/auth_token"))
-    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+    with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
         _init(stack, "local", include_dashboard=False, _node_ip_address="127.0.0.1")
     return {"HOME": str(Path.home())}
 
@@ -75,7 +73,7 @@ def _init(stack: contextlib.ExitStack, address: str, **options: Any) -> None:
         if "No node info found" in str(error.__cause__):  # it is a node of another cluster
             raise _no_node(address) from None
         cause = str(error).strip().partition("\n")[0]
-        raise ClusterError(
+        raise ClusterSetupError(
             f"cannot use Ray at {address!r} ({cause}): check --address, RAY_AUTH_TOKEN, and that "
             "the cluster runs this version of Ray and Python"
         ) from None
@@ -83,24 +81,6 @@ def _init(stack: contextlib.ExitStack, address: str, **options: Any) -> None:
         # Ray puts in a handler of its own. Where there was none, Ray's is better: it unwinds.
         if callable(on_terminate) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)
-
-
-def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
-    if address == "auto":
-        return
-    host, _, port = address.rpartition(":")
-    if "://" in address or not (host and port.isdigit() and int(port) < 65536):
-        raise ClusterError(
-            f"the address {address!r} is not local, auto or HOST:PORT: to send a job to a "
-            "cluster's http:// address, use `ray-bpe submit`"
-        )
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-    except OSError as error:
-        raise ClusterError(
-            f"no Ray head answers at {address} ({error}): start one, or check --address"
-        ) from None
 
 
 def _check_is_node(address: str) -> None:
@@ -118,22 +98,27 @@ def _runs_ray() -> bool:
     return not names.isdisjoint({"raylet", "gcs_server"})
 
 
-def _no_node(address: str) -> ClusterError:
-    return ClusterError(
+def _no_node(address: str) -> ClusterSetupError:
+    return ClusterSetupError(
         f"this machine is no node of the cluster at {address}: run the command on its head, or "
         f"send it with `ray-bpe submit --address http://{address.rpartition(':')[0]}:8265`"
     )
 
 
 @contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """None takes a variable away."""
     before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
+    _set(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _set(before)
+
+
+def _set(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import os
+import socket
 import sys
 from collections.abc import Iterator
 
+from ray_bpe.errors import ClusterError, ClusterSetupError
 from ray_bpe.jit.ahead import compile_imported, finish_compiling
 from ray_bpe.logs import log
 from ray_bpe.runtime.base import Engine
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.runtime.threads import ThreadEngine
 from ray_bpe.settings.running import RunOptions
+from ray_bpe.storage.credentials import redact
 
 # Ray sets this for the driver of a submitted job.
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -33,6 +36,24 @@ def started_engine(address: str | None) -> Iterator[Engine]:
         finish_compiling()
 
 
+def check_reachable(address: str | None) -> None:
+    """Ray itself would keep trying for many minutes."""
+    if not address or address in ("local", "auto") or _is_connected():
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdigit() and int(port) < 65536):
+        raise ClusterSetupError(
+            f"the address {redact(address)!r} is not local, auto or HOST:PORT: to send a job to a "
+            "cluster's http:// address, use `ray-bpe submit`"
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise ClusterError(
+            f"no Ray head answers at {address} ({error}): start one, or check --address"
+        ) from None
+
+
 def uses_ray(address: str | None) -> bool:
     return _cluster_of(address) is not None
 
@@ -48,15 +69,20 @@ def job_id() -> str | None:
     return str(metadata.get("job_submission_id", "")) or None
 
 
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def _cluster_of(address: str | None) -> str | None:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_connected():
         return "the cluster that this program is connected to"
     if address:
-        return "a private local Ray" if address == "local" else f"the cluster at {address}"
+        return "a private local Ray" if address == "local" else f"the cluster at {redact(address)}"
     return "the cluster of this Ray job" if _JOB_VARIABLE in os.environ else None
 
 
 def _ray_engine(address: str | None) -> Engine:
+    check_reachable(address)
     # Under `uv run`, Ray would upload the current folder and start its workers through uv.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     from ray_bpe.runtime.actors import RayEngine

@@ -49,6 +49,7 @@ class Vitals(NamedTuple):
     events: int  # the calls begun and the beats of its heartbeat
     cpu_seconds: float  # of the thread that runs its calls
     clock_seconds: float
+    time: float  # since the epoch, by its node's clock
     records: list[Record]  # of the calls that have ended since the last reading
 
     def advanced_since(self, earlier: "Vitals") -> bool:
@@ -68,8 +69,8 @@ class Host:
     ) -> None:
         """`cpu_clock` gives the CPU time that its records count."""
         self._worker, self._place = make(), place
-        self._heartbeat, self._cpu_clock = heartbeat.Heartbeat(), time.CLOCK_PROCESS_CPUTIME_ID
-        self.recorder = Recorder(self._heartbeat, cpu_clock)
+        self.recorder = Recorder(cpu_clock)
+        self._heartbeat, self._cpu_clock = self.recorder.heartbeat, time.CLOCK_PROCESS_CPUTIME_ID
         self._running: float | None = None  # the number of the call
         self._cancelled_through = 0.0
 
@@ -97,8 +98,9 @@ class Host:
     def vitals(self) -> Vitals:
         is_busy = self._running is not None
         cpu_seconds = time.clock_gettime(self._cpu_clock) if is_busy else 0.0
-        events, now = self._heartbeat.beats, time.monotonic()
-        return Vitals(self._place, is_busy, events, cpu_seconds, now, self.recorder.take())
+        events, records = self._heartbeat.beats, self.recorder.take()
+        clocks = time.monotonic(), time.time()
+        return Vitals(self._place, is_busy, events, cpu_seconds, *clocks, records)
 
     def is_cancelled(self) -> bool:
         return self._running is not None and self._running <= self._cancelled_through

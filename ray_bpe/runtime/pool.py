@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, NamedTuple
 
-from ray_bpe.errors import ClusterError, StorageError
+from ray_bpe.errors import ClusterError, ClusterSetupError, StorageError
 from ray_bpe.logs import log, plural, size_text
 from ray_bpe.runtime.base import (
     Actor,
@@ -55,12 +55,14 @@ class Pool(Generic[W_co]):
         self.ready: list[Actor[W_co]] = []
         self.wanted = 0
         self.lost = self.most_ready = self._told_of = 0
-        self.actors: list[Actor[Any]] = []  # all that have ever been ready
+        # All that have ever been ready.
+        self.workers: list[Actor[Any]] = []
+        self.coordinators: list[Actor[Any]] = []
         self.on_loss: list[Callable[[Actor[W_co]], object]] = []
         self.options, self._demand = options, demand
         self._starter = Starter(engine, make, options.worker_memory)
         self._watchdog, self._failures = Watchdog(options.stall_timeout), Failures()
-        self._coordinators: set[Actor[Any]] = set()
+        self._live_coordinators: set[Actor[Any]] = set()
         self._resting_until: dict[Actor[W_co], float] = {}
         self._last_sized = -_POLL_SECONDS
         self._has_shrunk, self._departures = False, Departures()
@@ -111,8 +113,8 @@ class Pool(Generic[W_co]):
     def start_coordinator(self, make: Callable[[], R]) -> Actor[R]:
         """It is watched like a worker, but its owner replaces it."""
         coordinator = self.engine.start_coordinator(make)
-        self._coordinators.add(coordinator)
-        self.actors.append(coordinator)
+        self._live_coordinators.add(coordinator)
+        self.coordinators.append(coordinator)
         self._watchdog.add(coordinator)
         return coordinator
 
@@ -138,7 +140,7 @@ class Pool(Generic[W_co]):
         if not is_loss:
             log.warning("Storage failed for %s, which will be tried again: %s.", name, error)
             self._resting_until[actor] = failure.noticed + REST_SECONDS * times
-        if actor not in self._coordinators and (suspect := self._failures.suspect_node(work)):
+        if actor not in self._live_coordinators and (suspect := self._failures.suspect_node(work)):
             self._avoid(suspect, f"{name} fails on one node alone")
         elif not is_loss and self._is_cut_off(node, began):
             self._avoid(node, f"storage fails for {actor.place.description} alone")
@@ -160,11 +162,11 @@ class Pool(Generic[W_co]):
         if ours and self._avoid(max(ours, key=self._partitions.__getitem__), str(error)):
             return
         if self._failures.charge("partition", _NOBODYS) >= MAX_FAILURES:
-            raise ClusterError(f"{error}: open Ray's ports between all nodes, and run again")
+            raise ClusterSetupError(f"{error}: open Ray's ports between all nodes, and run again")
 
     def call_the_roll(self) -> None:
         """Wait until each actor has answered or is given up."""
-        probes = {actor.vitals(): actor for actor in (*self._coordinators, *self.ready)}
+        probes = {actor.vitals(): actor for actor in (*self._live_coordinators, *self.ready)}
         self.finish(probes)
         for probe, actor in probes.items():
             if isinstance(loss := probe.exception(), WorkerLostError):
@@ -212,9 +214,9 @@ class Pool(Generic[W_co]):
     def lose(self, actor: Actor[Any], error: WorkerLostError) -> None:
         """Give an actor up, unless that has happened already."""
         where = actor.place.description
-        if actor in self._coordinators:
+        if actor in self._live_coordinators:
             log.warning("The coordinator was lost (%s: %s); replacing it.", where, error)
-            self._coordinators.remove(actor)
+            self._live_coordinators.remove(actor)
             self._discard(actor, error)
         elif actor in self.ready:
             workers = self._workers_on(actor.place.node)
@@ -306,7 +308,7 @@ class Pool(Generic[W_co]):
     def _admit(self) -> None:
         for worker in self._starter.started(has_others=bool(self.ready)):
             self.ready.append(worker)
-            self.actors.append(worker)
+            self.workers.append(worker)
             self._watchdog.add(worker)
         self.most_ready = max(self.most_ready, len(self.ready))
         self._refill()

@@ -1,4 +1,4 @@
-"""A job's phase and progress: on standard error, in its status file, and as metrics."""
+"""A job's phase and progress: in its log, in its status file, and as metrics."""
 
 import contextlib
 import datetime
@@ -6,84 +6,82 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import PassingStorageError
-from ray_bpe.logs import log, size_text
+from ray_bpe.logs import log
 from ray_bpe.runtime.engines import job_id
-from ray_bpe.runtime.trace import Record
+from ray_bpe.runtime.phases import PhaseCosts, bottleneck
+from ray_bpe.runtime.status import VERSION, Status, now
+from ray_bpe.runtime.trace import Record, Recorder
 from ray_bpe.storage import versioned
 from ray_bpe.storage.background import BackgroundWriter
+from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import STATUS_FILE
 
-VERSION = 1
 _REPORT_SECONDS = 5.0
+_REFRESH_SECONDS = 15.0  # when nothing finishes
+_LIFETIME = datetime.timedelta(minutes=10)  # of a status. It outlasts an outage and a wrong clock
+_SECONDS_FOR_FAILING_STORAGE = 2.0
 _FIRST_ROUND = 8  # about the merges of a first round
-
-
-class Status(msgspec.Struct):
-    phase: str  # planning, those of the work, publishing, and then done, stopped or failed
-    done: int = 0
-    total: int = 0
-    unit: str | None = None
-    updated: datetime.datetime | None = None
-    message: str | None = None
-    # These tell a poller which run it reads of. Old files lack them.
-    run: str | None = None
-    job: str | None = None  # Ray's id for a submitted job
-    started: datetime.datetime | None = None
-
-    def amounts(self) -> str:
-        if self.unit == "bytes":
-            return f"{size_text(self.done)} of {size_text(self.total)}"
-        return f"{self.done:,} of {self.total:,} {self.unit}"
-
-
-def now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.UTC).replace(microsecond=0)
 
 
 class Progress:
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}  # by phase
+        self.run_id, self.writer = os.urandom(8).hex(), BackgroundWriter()
+        self.status = Status("planning", run=self.run_id, job=job_id(), started=now())
         self._exporter: Callable[[Mapping[str, float]], None] | None = None
         self._folder: Location | None = None
-        self._is_published = False
-        self.run_id = os.urandom(8).hex()
-        self._status = Status("planning", run=self.run_id, job=job_id(), started=now())
+        self._is_stored = False
         self._began = self._reported = time.monotonic()
         self._done_at_first = 0
         self._bar: Any = None
-        self.writer, self._phases = BackgroundWriter(), list[Record]()
-        self._cpu_seconds = 0.0
+        self._recorder = Recorder(time.process_time, time.process_time())
+        self._records: list[Record] = []
+        self._phase = contextlib.ExitStack()  # the driver's record of it
+        self._lock = threading.RLock()  # of the status
 
     @contextlib.contextmanager
-    def reporting_to(self, folder: Location | None) -> Iterator["Progress"]:
-        """Keep the status in a folder from `publish` on, and say there how the run ends.
-
-        An earlier run's status is replaced at once, so that it is not taken for this run's.
-        """
-        # A repository would keep every state of it.
-        self._folder = None if folder and folder.is_repository else folder
-        if self._folder and (self._folder / STATUS_FILE).exists():
-            self.publish()
+    def reporting(self, costs: Callable[[], dict[str, PhaseCosts]]) -> Iterator[None]:
+        """Surround a whole run, and say how it ends."""
+        token, ended = heartbeat.CURRENT.set(self._recorder.heartbeat), threading.Event()
+        threading.Thread(target=self._refresh, args=[ended], name="ray_bpe", daemon=True).start()
+        self.begin("planning")
+        error = None
         try:
-            yield self
-        except BaseException as error:
-            # Storage that has just failed would only delay the message.
-            if not isinstance(error, PassingStorageError):
-                phase = "failed" if isinstance(error, Exception) else "stopped"
-                self.begin(phase, message=str(error) or None)
+            yield
+        except BaseException as raised:
+            error = raised
             raise
-        else:
-            self.begin("done")
         finally:
-            self.writer.flush()
+            ended.set()
+            self._end(error, costs())
+            heartbeat.CURRENT.reset(token)
+
+    def keep_in(self, folder: Location, at_once: bool) -> None:
+        """Store the status from now on, or else from `store` on.
+
+        An earlier run's status is always replaced at once, so that it is not taken for this run's.
+        """
+        if not folder.is_repository:  # which would keep every state of it
+            self._folder = folder
+            if at_once or (folder / STATUS_FILE).exists():
+                self._is_stored = True
+                self._publish()
+
+    def store(self) -> None:
+        """Only this write is waited for. No work is held up yet."""
+        if not self._is_stored:
+            self._is_stored = True
+            self._publish()
+        self.writer.flush()
 
     @contextlib.contextmanager
     def exported(self, exporter: Callable[[Mapping[str, float]], None]) -> Iterator[None]:
@@ -91,26 +89,26 @@ class Progress:
         try:
             yield
         finally:
-            self.close()
+            self._close_line()
             self._exporter = None
 
     def records(self) -> list[Record]:
-        """Return one for each phase, with the CPU time of the driver's process."""
-        self.close()
-        return self._phases
+        """Return those of the phases so far, with the CPU time of the driver's process."""
+        self._record_anew()
+        self._records += self._recorder.take()
+        return self._records
 
-    def publish(self) -> None:
-        """Only this write is waited for. No work is held up yet."""
-        self._is_published = True
-        self._publish()
-        self.writer.flush()
-
-    def begin(self, phase: str, total: int = 0, done: int = 0, message: str | None = None) -> None:
-        self.close()
-        status = self._status
-        status.phase, status.done, status.total, status.message = phase, done, total, message
-        status.unit = ("tokens" if phase == "merging" else "bytes") if total else None
-        self._done_at_first = done
+    def begin(self, phase: str, total: int = 0, done: int = 0) -> None:
+        """Publishing keeps the amounts of the phase before."""
+        self._close_line()
+        with self._lock:
+            status = self.status
+            status.phase, status.rate, status.seconds_left = phase, None, None
+            if phase != "publishing":
+                status.done, status.total = done, total
+                status.unit = ("tokens" if phase == "merging" else "bytes") if total else None
+            self._began, self._done_at_first = time.monotonic(), status.done
+        self._record_anew()
         if total and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from tqdm import tqdm
 
@@ -119,57 +117,83 @@ class Progress:
         self._publish()
 
     def advance(self, more: int) -> None:
-        self.update(self._status.done + more)
+        self.update(self.status.done + more)
 
     def update(self, done: int) -> None:
-        self._status.done = done = min(done, self._status.total)
+        self.status.done = done = min(done, self.status.total)
         if self._bar is not None:
             self._bar.set_description_str(self._line(), refresh=False)
             self._bar.update(done - self._bar.n)
-        if time.monotonic() - self._reported >= _REPORT_SECONDS and done < self._status.total:
-            if self._bar is None:
-                log.info("%s", self._line())
-            self._publish()
+        if time.monotonic() - self._reported >= _REPORT_SECONDS and done < self.status.total:
+            self._publish(logging.INFO if self._bar is None else logging.DEBUG)
 
-    def close(self) -> None:
-        """End the current phase."""
-        phase, ended = self._status.phase, time.monotonic()
+    def _record_anew(self) -> None:
+        self._phase.close()
+        self._phase.enter_context(self._recorder.recording(self.status.phase))
+
+    def _close_line(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        elif self._status.done > self._done_at_first:
+        elif self.status.done > self._done_at_first:
             log.info("%s", self._line())
         self._export()
-        seconds, used = ended - self._began, time.process_time() - self._cpu_seconds
-        self._phases.append(Record(phase, time.time() - seconds, seconds, {"cpu_seconds": used}))
-        self._cpu_seconds += used
-        self.seconds[phase] = round(self.seconds.get(phase, 0) + seconds, 3)
-        self._bar, self._began, self._done_at_first = None, ended, self._status.done
+        self._bar, self._done_at_first = None, self.status.done
+
+    def _end(self, error: BaseException | None, phases: dict[str, PhaseCosts]) -> None:
+        self._close_line()
+        self._phase.close()
+        with self._lock:
+            self.status.phases, self.status.bottleneck = phases, bottleneck(phases)
+            if error is None:
+                self.status.end("done")
+            else:
+                phase = "failed" if isinstance(error, Exception) else "stopped"
+                message = redact(str(error) or type(error).__name__)
+                self.status.end(phase, message, getattr(error, "retryable", False))
+        self._publish()
+        # Storage that has just failed would only delay the message.
+        is_failing = isinstance(error, PassingStorageError)
+        self.writer.flush(_SECONDS_FOR_FAILING_STORAGE) if is_failing else self.writer.flush()
 
     def _line(self) -> str:
-        status, seconds = self._status, max(time.monotonic() - self._began, 1e-3)
-        line = f"{status.phase.capitalize()}: {status.amounts()}"
-        made, wanted = status.done - self._done_at_first, status.total - self._done_at_first
-        if made <= 0:
-            return line
-        if status.unit == "bytes":
-            line, fraction = f"{line}, {size_text(made / seconds)}/s", made / wanted
-        else:
-            # Rounds take about equal time, and each learns a multiple of those before it.
-            line = f"{line}, {made / seconds:,.0f}/s"
-            fraction = math.log1p(made / _FIRST_ROUND) / math.log1p(wanted / _FIRST_ROUND)
-        left = datetime.timedelta(seconds=round(seconds / fraction - seconds))
-        return f"{line}, {left} left" if made < wanted else line
+        """Bring the rate and the time left up to date, and describe the status."""
+        with self._lock:
+            status, seconds = self.status, max(time.monotonic() - self._began, 1e-3)
+            made, wanted = status.done - self._done_at_first, status.total - self._done_at_first
+            if made > 0:
+                fraction = made / wanted
+                if status.unit == "tokens":
+                    # Rounds take about equal time, and each learns a multiple of those before it.
+                    fraction = math.log1p(made / _FIRST_ROUND) / math.log1p(wanted / _FIRST_ROUND)
+                status.rate = round(made / seconds, 1)
+                status.seconds_left = round(seconds / fraction - seconds, 1)
+            line = status.line()
+        return line[0].upper() + line[1:]
+
+    def _refresh(self, ended: threading.Event) -> None:
+        while not ended.wait(1):
+            with self._lock:
+                if time.monotonic() - self._reported >= _REFRESH_SECONDS and not ended.is_set():
+                    self._is_stored = True
+                    self._publish()
 
     def _export(self) -> None:
-        status = self._status
+        status = self.status
         if status.unit and self._exporter:
             name = f"{status.phase}_{status.unit}"
             self._exporter({f"{name}_done": status.done, f"{name}_target": status.total})
 
-    def _publish(self) -> None:
-        self._reported = time.monotonic()
-        self._export()
-        if self._folder and self._is_published:
-            self._status.updated = now()
-            data = versioned.dump("status", VERSION, self._status)
-            self.writer.write(self._folder / STATUS_FILE, data, "The status is not up to date")
+    def _publish(self, level: int = logging.DEBUG) -> None:
+        """The log's copy is what a client of a submitted job reads."""
+        with self._lock:
+            self._reported, status, line = time.monotonic(), self.status, self._line()
+            status.updated = now()
+            status.expires = None if status.phases else status.updated + _LIFETIME
+            self._export()
+            log.log(level, "%s", line, extra={"fields": {"status": msgspec.to_builtins(status)}})
+            if self._folder and self._is_stored:
+                # While it plans, the job itself will name a folder that cannot be written.
+                is_checked = "planning" not in (status.phase, status.last_phase)
+                consequence = "The status is not up to date" if is_checked else ""
+                data = versioned.dump("status", VERSION, status)
+                self.writer.write(self._folder / STATUS_FILE, data, consequence)

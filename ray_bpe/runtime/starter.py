@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Generic
 
-from ray_bpe.errors import ClusterError
+from ray_bpe.errors import ClusterSetupError
 from ray_bpe.logs import log
 from ray_bpe.runtime.base import Actor, Engine, Placement, W, WorkerLostError
 from ray_bpe.runtime.failures import MAX_FAILURES
@@ -62,7 +62,7 @@ class Starter(Generic[W]):
             self.placement = self.placement._replace(spread=True)
         self._failures += 1
         if self.keeps_failing and not has_others:
-            raise ClusterError(
+            raise ClusterSetupError(
                 f"workers keep failing to start ({error}): check that every node has this version "
                 "of ray-bpe, or use `ray-bpe submit`"
             ) from None

@@ -13,7 +13,7 @@ import msgspec
 
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.settings import specs
-from ray_bpe.settings.fields import RIVALS, SIZE, check_distinct, settings_of
+from ray_bpe.settings.fields import RIVALS, SIZE, G, check_distinct, settings_of
 from ray_bpe.settings.filters import keep_as_typed
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, Spec
@@ -34,14 +34,23 @@ def make_spec(kind: type[S], file: str | os.PathLike[str] | None = None, /, **se
     config = make_config(file, **settings)
     for key in kind.cannot_obey:
         if getattr(config, key):
-            job = kind.__name__.removesuffix("Spec").lower()
-            raise ConfigError(f"{key} does not apply to {job}, and would be lost: remove it")
+            raise ConfigError(
+                f"{key} does not apply to {kind.command}, and would be lost: remove it"
+            )
     if config.superwords_after and not issubclass(kind, CountSpec):
         config = replace(config, pattern=None, regex=None, steps=())  # only the first stage's
     try:
         return config.as_group(kind)
     except ValueError as error:
         raise ConfigError(str(error)) from None
+
+
+def make_options(group: type[G], /, **settings: Any) -> G:
+    """For what is no job, and only opens a tokenizer. Its `pattern` may be an expression too."""
+    _check_keys(settings, group)
+    if settings.get("pattern") and not (settings.get("steps") or settings.get("regex")):
+        settings["steps"] = settings.pop("pattern")
+    return make_config(**settings).as_group(group)
 
 
 def make_config(file: str | os.PathLike[str] | None = None, /, **settings: Any) -> Config:

@@ -1,4 +1,4 @@
-"""The settings that say where a job runs and writes. None changes a result."""
+"""The settings that say where a job runs and writes. None changes what a result holds."""
 
 from typing import Annotated, Any
 
@@ -51,6 +51,7 @@ class RunOptions(Group):
     scratch: Name | None = setting(
         None, "A local folder for what passes a worker's memory.  [default: the system's]", "DIR"
     )
+    dry_run: bool = setting(False, "Check all that can be, and estimate the costs. Write nothing.")
     trace: Name | None = setting(None, "A file for the costs of each call.", "URL", is_url=True)
     status: Name | None = setting(
         None, "A folder for the status.  [default: the checkpoint or output]", "URL", is_url=True

@@ -13,7 +13,13 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.inputs import InputOptions, MixOptions, ReadOptions
 from ray_bpe.settings.running import CheckpointOptions, OutputOptions, RunOptions, SavingOptions
-from ray_bpe.settings.vocabulary import LearnOptions, MethodOptions, RecipeOptions, TokenOptions
+from ray_bpe.settings.vocabulary import (
+    LearnOptions,
+    MethodOptions,
+    Normalize,
+    RecipeOptions,
+    TokenOptions,
+)
 
 LayoutName = Literal["megatron", "datatrove", "parquet"]
 IDS_COLUMN = "input_ids"
@@ -44,14 +50,21 @@ class TokenizeOptions(Group):
             raise ValueError(f"the new ids take the column {IDS_COLUMN!r}: do not keep that field")
 
 
+class GivenRecipe(Group):
+    steps: tuple[Name, ...] = ()
+    normalize: Normalize | None = None
+
+
 class ReportOptions(Group):
     """What `eval` reports."""
 
+    tokenizers: tuple[Name, ...] = setting((), is_url=True)  # the command's arguments
+    recipes: tuple[GivenRecipe, ...] = ()  # for those that store none, if they differ
     parallel: bool = setting(False, "The sources are translations: compare their tokens.")
     rare_documents: Annotated[int, Meta(ge=0)] = setting(
         FEW_DOCUMENTS, "List the tokens that occur in fewer documents.", "N", "--min-documents"
     )
-    html: Name | None = setting(None, "Also write a self-contained page.", "URL")
+    html: Name | None = setting(None, "Also write a self-contained page.", "URL", is_url=True)
     samples: bool = setting(False, "Quote the start of each source in that page.")
 
 
@@ -62,7 +75,9 @@ class PruneOptions(Group):
 class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
     """What every job takes."""
 
+    command: ClassVar[str]
     required: ClassVar[tuple[str, ...]] = ()
+    required_of_commands: ClassVar[tuple[str, ...]] = ()  # a function has other ways
     cannot_obey: ClassVar[tuple[str, ...]] = ()
 
     def check(self) -> None:
@@ -75,13 +90,14 @@ class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
     def require(self, *keys: str) -> None:
         for key in keys:
             if not (getattr(self, key) or (key == "vocab_size" and getattr(self, "add", None))):
-                flag = "TOKENIZER" if key == "tokenizer" else "--" + key.replace("_", "-")
+                flag = "TOKENIZER" if "tokenizer" in key else "--" + key.replace("_", "-")
                 raise ConfigError(f"{key} is not set: pass {flag}, or set it in the config file")
 
 
 class CountSpec(SavingOptions, TokenOptions, Spec):
     """Counts are stored unweighted, for every source."""
 
+    command = "count"
     required: ClassVar[tuple[str, ...]] = ("output",)
 
     def check(self) -> None:
@@ -90,7 +106,7 @@ class CountSpec(SavingOptions, TokenOptions, Spec):
 
 
 class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, CountSpec):
-    required = ("vocab_size",)
+    command, required, required_of_commands = "train", ("vocab_size",), ("output",)
     counts: tuple[Name, ...] = setting((), "Stored counts, or a table of them.", "URL", is_url=True)
 
     def check(self) -> None:
@@ -111,6 +127,7 @@ class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, Coun
 
 
 class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
+    command = "tokenize"
     required, cannot_obey = ("tokenizer", "output", "layout"), ("add_bos",)
     eos_token: Name | None = setting(
         None, "The token after each document.  [default: the tokenizer's]", "TOKEN"
@@ -131,8 +148,11 @@ class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
 class EvalSpec(ReportOptions, Spec):
     """It writes no folder, so of the output's settings only the storage options matter."""
 
+    command, required_of_commands = "eval", ("tokenizers",)
+
 
 class PruneSpec(PruneOptions, CheckpointOptions, MixOptions, Spec):
+    command = "prune"
     required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
     tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
     vocab_size: tuple[int, ...] = setting((), "Prune down to this size.", "N", repeats=False)
@@ -142,3 +162,8 @@ class PruneSpec(PruneOptions, CheckpointOptions, MixOptions, Spec):
             raise ValueError("prune writes one tokenizer: give --vocab-size one size")
         if not (self.vocab_size or self.min_documents):
             raise ValueError("say how far to prune: pass --vocab-size, --min-documents or both")
+
+
+SPECS: dict[str, type[Spec]] = {
+    kind.command: kind for kind in (TrainSpec, CountSpec, TokenizeSpec, EvalSpec, PruneSpec)
+}

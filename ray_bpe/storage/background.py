@@ -18,16 +18,16 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
 
     def write(self, file: Location, data: bytes, consequence: str) -> None:
-        """`consequence` is what the user is told if it fails."""
+        """`consequence` is what the user is told if it fails. With none, nothing is said."""
         with self._lock:
             self._waiting[str(file)] = file, data, consequence
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="ray_bpe", daemon=True)
                 self._thread.start()
 
-    def flush(self) -> None:
+    def flush(self, seconds: float = _LAST_SECONDS) -> None:
         if thread := self._thread:
-            thread.join(_LAST_SECONDS)
+            thread.join(seconds)
         with self._lock:
             self._waiting.clear()
 
@@ -37,7 +37,8 @@ class BackgroundWriter:
             try:
                 file.write(data)
             except StorageError as error:
-                log.warning("%s: %s.", consequence, error)
+                if consequence:
+                    log.warning("%s: %s.", consequence, error)
 
     def _next(self) -> tuple[Location, bytes, str] | None:
         with self._lock:

@@ -124,6 +124,8 @@ def check_writable(folder: Location, is_small: bool = False) -> None:
     elif (info := folder.info()) and info["type"] != "directory" and info.get("size"):
         raise ConfigError(f"{folder} is a file: give a folder to write to")
     else:
+        while folder.is_local and not folder.exists():  # the probe must leave no folder behind
+            folder = folder.parent
         probe = folder / f".probe-{os.urandom(6).hex()}"
         probe.write(b"")
         probe.delete()

@@ -208,7 +208,9 @@ class Location:
                 log.warning("Waiting %.0f s to %s %s, as its store asks.", seconds, verb, self)
 
         try:
-            return attempts.with_retries(once, warn, tell, _users_timeout(self.fs.storage_options))
+            with heartbeat.waiting_for_storage():
+                patience = _users_timeout(self.fs.storage_options)
+                return attempts.with_retries(once, warn, tell, patience)
         except errors.RayBpeError:
             raise
         except Exception as error:

@@ -19,6 +19,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import RayBpeError
 
 A = TypeVar("A")
@@ -128,5 +129,7 @@ def side_by_side(
     started = (in_background(partial(request, item)) for item in items)
     waiting = deque(islice(started, at_once))
     while waiting:
+        with heartbeat.waiting_for_storage():
+            concurrent.futures.wait([waiting[0]])
         yield waiting.popleft().result()
         waiting.extend(islice(started, 1))

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ray_bpe import heartbeat
 from ray_bpe.errors import StorageError
 from ray_bpe.logs import size_text
 
@@ -59,6 +60,7 @@ class SpillStore:
                 "--scratch or more --worker-memory, and run again; a checkpoint keeps the counts"
             ) from None
         self._on_disk.count(file, size)
+        heartbeat.beat(spilled_bytes=size)
         return on_disk
 
     def _open_file(self) -> "_ScratchFile":

@@ -204,7 +204,8 @@ class _Reader(io.RawIOBase):
         if not self._requested or self._position not in self._requested[0][0]:
             return memoryview(b"")
         span, reply = self._requested[0]
-        return reply()[self._position - span.start :]
+        with heartbeat.waiting_for_storage():
+            return reply()[self._position - span.start :]
 
     def _request_more(self) -> None:
         for span in islice(self._unrequested, REQUESTS_AHEAD - len(self._requested)):

@@ -8,6 +8,7 @@ manifest.json           written last: the list of all shards
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -74,6 +75,9 @@ class Manifest(msgspec.Struct):
     tokens: int
     sources: dict[str, SourceTotals]
     shards: list[TokenShard]  # in the order of the documents
+
+    def as_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
 
 
 class Receipt(msgspec.Struct):
