@@ -110,12 +110,12 @@ class Reader:
             batches = (some for batch in batches for some in in_blocks(batch, self._cuts("none")))
         for batch in batches:
             documents, continues = batch.documents, batch.continues
-            pieces = self._separator.separate(documents)
+            pieces = self._separator.separate(documents, continues)
             if pieces.strings.total_bytes < _MOST_BLOCKS_OF_SPACE * blocks.BLOCK_BYTES:
                 self._space = room_for_offsets(pieces.strings, self._space)
             pretokens = self._pretokenizer.pretokenize_pieces(pieces, self._space)
             if excerpt:
-                edges = (self._separated_length(documents, at - seen) for at in excerpt)
+                edges = (self._separated_length(batch, at - seen) for at in excerpt)
                 pretokens = _within(pretokens, *edges)
                 continues &= seen > excerpt[0]
             seen += documents.total_bytes
@@ -123,15 +123,16 @@ class Reader:
             _add_totals(totals, pieces, pretokens, continues)
             yield pieces.text_only(pretokens) if self._separator.has_lookalikes else pretokens
 
-    def _separated_length(self, documents: Strings, length: int) -> int:
+    def _separated_length(self, batch: Batch, length: int) -> int:
         """Return how long the first `length` bytes of the documents are, once they are pieces."""
         if length <= 0 or not self._separator.changes_text:
             return length
-        data, offsets = documents
+        data, offsets = batch.documents
         end = min(offsets[0] + length, offsets[-1])
         while end < offsets[-1] and data[end] & 0xC0 == 0x80:  # within a character
             end -= 1
-        return self._separator.separate(Strings(data, offsets.clip(max=end))).strings.total_bytes
+        start = Strings(data, offsets.clip(max=end))
+        return self._separator.separate(start, batch.continues).strings.total_bytes
 
 
 def reader_of(format: Kind) -> FormatReader:

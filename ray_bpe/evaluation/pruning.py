@@ -96,8 +96,8 @@ class MergeTree(NamedTuple):
         lengths = np.fromiter(map(len, self.model.tokens), np.int32)
         parts = np.where(lengths[self.operands] > 1, self.operands, _NONE).ravel()  # bytes stay
 
-        def encode(texts: Strings) -> Encoded:
-            encoded = loaded.encode(texts)
+        def encode(texts: Strings, continues: bool = False) -> Encoded:
+            encoded = loaded.encode(texts, continues)
             # A token is built from fewer longer tokens than it has bytes.
             ids = np.empty(lengths.take(encoded.ids).sum() + 1, np.int32)
             offsets = np.zeros_like(encoded.offsets)

@@ -165,7 +165,7 @@ class Vocabulary(NamedTuple):
 class LoadedTokenizer(NamedTuple):
     """A tokenizer ready to encode. It finds no special tokens: they are taken out before."""
 
-    encode: Callable[[Strings], Encoded]
+    encode: Callable[..., Encoded]  # of `Strings`, and with a recipe also whether they continue
     # These say where a document may be cut. With no recipe, the tokenizer needs whole documents.
     recipe: Recipe | None = None
     added: Sequence[AddedToken] = ()
@@ -191,9 +191,11 @@ class OwnTokenizer(NamedTuple):
         encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
         separator, tokens = encoder.pretokenizer.separator, packed(self.model.tokens)
 
-        def encode(texts: Strings) -> Encoded:
-            ids, offsets = encoder.encode_each(texts)
-            prepared = separator.separate(texts).strings if separator.changes_text else texts
+        def encode(texts: Strings, continues: bool = False) -> Encoded:
+            ids, offsets = encoder.encode_each(texts, continues)
+            prepared = texts
+            if separator.changes_text:
+                prepared = separator.separate(texts, continues).strings
             round_trips = np.array_equal(tokens.concatenate(ids), prepared.joined())
             changes_text = not np.array_equal(prepared.joined(), texts.joined())
             return Encoded(ids, offsets, round_trips, changes_text)

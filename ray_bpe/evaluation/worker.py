@@ -51,7 +51,9 @@ class Meter:
         read = self._whole_documents if self._needs_whole_documents else self._blocks
         for segment in split.segments:
             for batch in read(segment, split.reading, losses):
-                usage += Usage.of(batch, self.encode(batch.documents), self._vocab_size)
+                texts = batch.documents
+                encoded = self.encode(texts, True) if batch.continues else self.encode(texts)
+                usage += Usage.of(batch, encoded, self._vocab_size)
         usage.totals += losses
         return usage
 

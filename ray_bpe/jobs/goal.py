@@ -218,7 +218,7 @@ def _identity(model: Model) -> object:
         "tokens": model.tokens,
         "merges": tuple(model.merges),
         "specials": {text: i for text, i in model.named.items() if i in apart},
-        "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe,
+        "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe.identity,
         "unit": model.unit,
         "whole_words": model.whole_words,
     }

@@ -108,8 +108,8 @@ class TokenCuts:
         self._strips = bool(self._lstrip.any() or self._rstrip.any())
         self._reach = (normal.longest if normal else 0) + _TWO_CHARACTERS
         self._joined = _joined_bytes(tokens, normal.spellings) if normal and normalizer else None
-        self.margin = raw.longest
-        if normalizer or not all(token.is_plain_special for token in tokens):
+        self._adds_spaces, self.margin = separator.adds_spaces, raw.longest
+        if normalizer or self._adds_spaces or not all(token.is_plain_special for token in tokens):
             self.margin += self._reach + _TWO_CHARACTERS
 
     def adjust(self, data: bytes, is_cut: _Marks) -> None:
@@ -121,6 +121,7 @@ class TokenCuts:
         # Whitespace may be swallowed from any distance.
         is_cut &= ~(after_space & (before_space | self._rstrip.any()))
         is_cut[ends[self._special[tokens] | self._rstrip[tokens]]] = False
+        self._keep_apart(is_cut, starts, ends)
         if self._normal:
             self._adjust_for_normalized(data, is_cut, starts, after_space, before_space)
         if self._normalizer:
@@ -138,12 +139,18 @@ class TokenCuts:
         assert self._normal
         starts, ends, tokens = self._normal.occurrences(data)
         is_cut[ends[self._special[tokens] | self._rstrip[tokens]]] = False
+        self._keep_apart(is_cut, starts, ends)
         # A raw token, or what it swallows, may take part of this one, and leave a shorter or none.
         is_whole = np.searchsorted(raw_starts, starts) == np.searchsorted(raw_starts, ends)
         is_whole &= ~(before[starts] | after[ends])
         is_cut[starts[self._special[tokens]]] = True
         is_cut[starts[~is_whole]] = False
         self._keep_whole(is_cut, starts, ends, tokens, after)
+
+    def _keep_apart(self, is_cut: _Marks, starts: Int64s, ends: Int64s) -> None:
+        """Text after a token may get a space, and a lone space before one may be removed."""
+        if self._adds_spaces:
+            is_cut[ends] = is_cut[starts[starts > 0] - 1] = False
 
     def _keep_whole(
         self, is_cut: _Marks, starts: Int64s, ends: Int64s, tokens: Int64s, after_space: _Marks

@@ -11,6 +11,7 @@ from ray_bpe.pretokenize.patterns import (
     usual_spellings,
 )
 from ray_bpe.pretokenize.syntax import V0, needs_v1
+from ray_bpe.settings.sentencepiece import SentencePiece
 from ray_bpe.settings.vocabulary import RecipeOptions
 
 
@@ -19,10 +20,19 @@ class Recipe(NamedTuple):
 
     A step is a regular expression. Its matches are pieces, and so is the text that it skips. With
     no step, all text between special tokens is one pretoken.
+
+    With `sentencepiece`, its normaliser runs too, after which `▁` is spelled as a space. With
+    `prefix_space`, text that lacks a leading space gets one before the steps: at the start of a
+    document ("first"), or after each added token too ("always").
     """
 
     steps: tuple[str, ...] = ()
     normalize: Literal["nfc", "nfkc"] | None = None
+    sentencepiece: SentencePiece | None = None
+    prefix_space: Literal["first", "always"] | None = None
+    # Only in the recipe of an encoder of pieces, and never stored. Byte 256 * a + b is 1 if the
+    # byte a stands before b in some token. Without it, `sentencepiece` reads training's sentences.
+    joins: bytes = b""
 
     @staticmethod
     def of_pattern(pattern: str | None) -> "Recipe":
@@ -46,6 +56,11 @@ class Recipe(NamedTuple):
         return self.steps[0] if len(self.steps) == 1 else None
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        """The recipe as fingerprints hold it. Those that are stored know only two fields."""
+        return self[:4] if self.sentencepiece or self.prefix_space else self[:2]
+
+    @property
     def preset(self) -> str | None:
         """The name of the preset that has these steps, whatever the normaliser."""
         return preset_of(self.steps)
@@ -55,12 +70,15 @@ class Recipe(NamedTuple):
         """A phrase for messages, such as `qwen2 after NFC` or `'[0-9]' then gpt2`."""
         names = (preset_of((step,)) or repr(step) for step in self.steps)
         steps = self.preset or " then ".join(names) or "no pattern"
+        if self.sentencepiece:
+            steps = f"SentencePiece's pieces within {steps}" if self.steps else "SentencePiece's"
         return f"{steps} after {self.normalize.upper()}" if self.normalize else steps
 
     @property
     def fits_version_1(self) -> bool:
         """Whether a file of version 1 that holds `version_1_pattern` means this recipe."""
-        return not self.normalize and len(self.steps) <= 1 and not needs_v1(self.pattern or "")
+        is_plain = self == Recipe(self.steps)
+        return is_plain and len(self.steps) <= 1 and not needs_v1(self.pattern or "")
 
     @property
     def version_1_pattern(self) -> str | None:
@@ -89,4 +107,4 @@ class Recipe(NamedTuple):
         else:
             is_preset = pattern in VERSION_1_PRESETS
             steps = steps_of(str(pattern)) if is_preset else Recipe.from_version_1(pattern).steps
-        return Recipe(steps, settings.get("normalize"))
+        return Recipe(steps, settings.get("normalize"), None, settings.get("prefix_space"))

@@ -12,6 +12,7 @@ from typing import Any
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import AddedToken, Pieces
+from ray_bpe.pretokenize.prefix import with_prefix_spaces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.specials import TokenFinder
 
@@ -28,6 +29,7 @@ class Separator:
     - `specials` has the spellings of the tokens, special or not, that can have no lookalike. A
       counter ignores these, and `Pieces.text_only` takes out the others.
     - `has_lookalikes` says whether there are others. An encoder then needs `Pieces.tokens_among`.
+    - `adds_spaces` says whether the start or end of a text may be treated unlike its middle.
     - `changes_text` says whether the pieces may differ from the documents.
     """
 
@@ -41,6 +43,8 @@ class Separator:
             from ray_bpe.pretokenize.normalizer import Normalizer  # its kernel compiles if imported
 
             self.normalizer = Normalizer(self._form)
+        self._prefix_space = recipe.prefix_space
+        self.adds_spaces = bool(recipe.prefix_space or recipe.sentencepiece)
         raw, normal = self._spellings(normalized=False), self._spellings(normalized=True)
         self.raw = TokenFinder(self.tokens, raw)
         self.normal = TokenFinder(self.tokens, normal) if normal else None
@@ -52,21 +56,30 @@ class Separator:
             if not (hides or self._normalizing_may_spell(token))
         ]
         self.has_lookalikes = len(self.specials) < len(self.tokens)
-        self.changes_text = bool(self._form) or any(t.lstrip or t.rstrip for t in self.tokens)
+        strips = any(token.lstrip or token.rstrip for token in self.tokens)
+        self.changes_text = bool(self._form) or strips or self.adds_spaces
         prefixes = sorted({re.escape(spelling.decode()[:2]) for spelling in (*raw, *normal)})
         self._prefix = re.compile("|".join(prefixes) or r"\A(?!)")
         self._initials = {spelling.decode()[0] for spelling in (*raw, *normal)}
 
-    def separate(self, documents: Strings) -> Pieces:
-        """Only text that changes is copied: otherwise the pieces lie in the documents' buffer."""
+    def separate(self, documents: Strings, continues: bool = False) -> Pieces:
+        """Only text that changes is copied: otherwise the pieces lie in the documents' buffer.
+
+        With `continues`, the first document is the rest of one that was cut.
+        """
+        continues = continues and documents.size > 0 and documents.offsets[1] > documents.offsets[0]
         pieces = self.raw.separate(documents)
         if self.normalizer:
             pieces = self.normalizer.normalize(pieces)
-        return self.normal.separate_further(pieces) if self.normal else pieces
+        if self.normal:
+            pieces = self.normal.separate_further(pieces)
+        if self._prefix_space:
+            pieces = with_prefix_spaces(pieces, self._prefix_space, continues)
+        return pieces
 
     def leaves_whole(self, text: str) -> bool:
         """Say quickly whether `separate` is sure to give this document as it is, in one piece."""
-        if not text or (self._form and not text.isascii()):
+        if not text or self.adds_spaces or (self._form and not text.isascii()):
             return False
         if len(text) <= _SHORT_TEXT:
             return not self._prefix.search(text)
@@ -82,6 +95,8 @@ class Separator:
             settings["word_characters"] = hashlib.sha256(self.raw.classes.data).hexdigest()[:16]
         if normalizer := self.normalizer:
             settings |= {"normalize": self._form, "normalize_unicode": normalizer.unicode_version}
+        if self._prefix_space:
+            settings["prefix_space"] = self._prefix_space
         return settings
 
     def _spellings(self, normalized: bool) -> dict[bytes, int]:

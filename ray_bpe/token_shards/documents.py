@@ -233,7 +233,7 @@ def _rest_of_document(encoder: Encoder, batches: Batches, segment: Segment) -> I
 
 def _separated(encoder: Encoder, batch: Batch) -> Pieces:
     stop_if_cancelled()
-    return encoder.pretokenizer.separator.separate(batch.documents)
+    return encoder.pretokenizer.separator.separate(batch.documents, batch.continues)
 
 
 @kernel

@@ -60,7 +60,7 @@ class TokenizerRecord(msgspec.Struct):
         )
         merges = msgspec.Raw(joined([b"["], with_commas(some[1:-1] for some in rows), [b"]"]))
         added = sorted(zip(model.added_tokens(), model.named.values(), strict=True))
-        rules = model.recipe, model.unit, model.whole_words, model.unknown_id
+        rules = model.recipe.identity, model.unit, model.whole_words, model.unknown_id
         digest = hashlib.sha256(msgspec.json.encode((model.tokens, merges, added, rules)))
         return TokenizerRecord(name, digest.hexdigest(), len(model.tokens))
 

@@ -118,14 +118,14 @@ class Encoder:
         self._states: list[ThreadState] = []
         self._most_states, self._turns = min(usable_cpus(), _MOST_STATES), count()
 
-    def encode(self, documents: Strings) -> Int32s:
+    def encode(self, documents: Strings, continues: bool = False) -> Int32s:
         """Return the ids of documents in valid UTF-8, end to end."""
-        return self.encode_each(documents)[0]
+        return self.encode_each(documents, continues)[0]
 
-    def encode_each(self, documents: Strings) -> Words:
-        """Return the ids of each document."""
+    def encode_each(self, documents: Strings, continues: bool = False) -> Words:
+        """Return the ids of each document. With `continues`, the first follows a cut."""
         with (state := self._idle_state()).lock:
-            return self._encode_each(state, documents)
+            return self._encode_each(state, documents, continues)
 
     def encode_pieces(self, pieces: Pieces) -> Words:
         """Return the ids of each piece that this encoder's own separator has made."""
@@ -135,7 +135,7 @@ class Encoder:
     def list_each(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text as a list."""
         with (state := self._idle_state()).lock:
-            return state.lists_of(*self._encode_each(state, Strings.of_texts(texts)))
+            return state.lists_of(*self._encode_each(state, Strings.of_texts(texts), False))
 
     def list_one(self, text: str) -> list[int]:
         """The same as `list_each([text])[0]`, with less Python around the kernels."""
@@ -160,8 +160,8 @@ class Encoder:
         """List the bytes that were met so far, and that have no token."""
         return np.flatnonzero(self._merger.lost).tolist()
 
-    def _encode_each(self, state: ThreadState, documents: Strings) -> Words:
-        pieces = self.pretokenizer.separator.separate(documents)
+    def _encode_each(self, state: ThreadState, documents: Strings, continues: bool) -> Words:
+        pieces = self.pretokenizer.separator.separate(documents, continues)
         ids, offsets = self._encode_pieces(state, pieces)
         return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
 

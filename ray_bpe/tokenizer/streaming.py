@@ -5,7 +5,7 @@ Ids are written as decimal numbers, with a space between two.
 
 import codecs
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def encoded(
     encoder = Encoder(model, not specials_as_text, cache_bytes=allowance.cache_bytes())
     numbers = packed([b" %d" % i for i in range(len(model.tokens))])
     blocks = _from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
-    runs: Iterable[Int32s] = map(encoder.encode, blocks)
+    runs: Iterable[Int32s] = map(encoder.encode, blocks, chain([False], repeat(True)))
     if add_special_tokens:
         runs = _in_template(model, runs)
     is_first = True

@@ -7,9 +7,13 @@ A superword has only so many words (runs of bytes other than the space), and nev
 string that breaks either rule breaks it within any longer string too. So no merge will ever cross
 the boundary of such a pair, and it need never be hot. A symbol's shape is one integer: the number
 of its words, above three flags. That of two symbols end to end follows from their own.
+SentencePiece's rules are of the same kind, and have their own shapes in `pretokenize/shapes.py`.
+
+Any other rule is a `Veto`, which Python applies to each pair that is about to win. A longer text
+may pass where a shorter one failed, so a vetoed pair stays hot and is passed over, as a duplicate.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +23,10 @@ from ray_bpe.jit import Bytes, Int64s, MutInt64s, inline, kernel
 from ray_bpe.kernels.bits import signed, unsigned
 from ray_bpe.kernels.pair_table import PairTable, value_of
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize import shapes as of_pieces
 from ray_bpe.tokenizer.words import Merges
+
+Veto = Callable[[bytes], object]  # true for a token that may not be learned; it is pickled
 
 _BASE = 0x100000001B3
 _STARTS_IN_A_WORD, _ENDS_IN_A_WORD, _ENDS_IN_A_COLON, _ONE_WORD = 1, 2, 4, 8
@@ -87,6 +94,25 @@ class WordLimit(NamedTuple):
         return self._replace(shapes=np.array(shapes, np.int64))
 
 
+class PieceLimit(NamedTuple):
+    shapes: Int64s  # by symbol
+    largest_shape: int
+
+    def allows(self, lefts: Int64s, rights: Int64s) -> NDArray[np.bool_]:
+        shapes = of_pieces.joined(self.shapes[lefts], self.shapes[rights])
+        return np.asarray(shapes <= self.largest_shape)
+
+    def extended(self, merges: Merges) -> "PieceLimit":
+        """Each pass takes the merges whose parts are known, and no piece is long."""
+        shapes = np.pad(self.shapes, (0, len(merges)))
+        while len(merges):
+            lefts, rights = shapes[merges[:, :2].T]
+            is_ready = (lefts != 0) & (rights != 0)
+            shapes[merges[is_ready, 2]] = of_pieces.joined(lefts[is_ready], rights[is_ready])
+            merges = merges[~is_ready]
+        return self._replace(shapes=shapes)
+
+
 def _shape_of(token: bytes) -> int:
     return (
         sum(map(bool, token.split(b" "))) * _ONE_WORD
@@ -106,4 +132,4 @@ def _joined(left: Any, right: Any) -> Any:
     return outer - share_a_word * _ONE_WORD + makes_colon_space * _BARRED
 
 
-joined_shape = inline(_joined)
+joined_shape, joined_piece = inline(_joined), inline(of_pieces.joined)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from ray_bpe.jit import MutBytes, MutInt64s, inline
 from ray_bpe.kernels.bits import signed, unsigned
 
-SMALLEST_PAIR_ID, LARGEST_CONTENT, FIRST_SEEN = range(3)
+SMALLEST_PAIR_ID, LARGEST_CONTENT, FIRST_SEEN, SHORTEST_TEXT = range(4)
 TIE_RULES = {
     "smallest_pair_id": SMALLEST_PAIR_ID,
     "largest_content": LARGEST_CONTENT,
     "first_seen": FIRST_SEEN,
+    "shortest_text": SHORTEST_TEXT,
 }
 
 # A pair's count when it was queued, its tie key, and its number. The tie key is (left, right),
@@ -21,7 +22,8 @@ class Heap(NamedTuple):
     entries: MutInt64s  # three words each
     size: MutInt64s  # one item
     tie_rule: int
-    # The ranks of each symbol's bytes, kept up to date under LARGEST_CONTENT only.
+    # Each symbol's bytes: their ranks under LARGEST_CONTENT, and UTF-32BE under SHORTEST_TEXT.
+    # Other rules keep none.
     spellings: MutBytes
     spelling_offsets: MutInt64s
 
@@ -42,6 +44,34 @@ def _compare_content(heap: Heap, first: int, second: int) -> int:
 
 
 @inline
+def _spans(heap: Heap, key: int) -> tuple[int, int, int]:
+    """Return the length of a pair's text, and where its two parts start."""
+    offsets, left, right = heap.spelling_offsets, key >> 32, key & 0xFFFFFFFF
+    length = offsets[left + 1] - offsets[left] + offsets[right + 1] - offsets[right]
+    return length, offsets[left], offsets[right]
+
+
+@inline
+def _compare_text(heap: Heap, first: int, second: int) -> int:
+    """Negative, zero or positive, as the texts of two pairs compare: by length, and then bytes."""
+    length, a, a_right = _spans(heap, first)
+    other_length, b, b_right = _spans(heap, second)
+    a_end, b_end = (
+        heap.spelling_offsets[(first >> 32) + 1],
+        heap.spelling_offsets[(second >> 32) + 1],
+    )
+    difference = length - other_length
+    while length and not difference:
+        difference = signed(heap.spellings[unsigned(a)]) - signed(heap.spellings[unsigned(b)])
+        a, b, length = a + 1, b + 1, length - 1
+        if a == a_end:
+            a, a_end = a_right, -1
+        if b == b_end:
+            b, b_end = b_right, -1
+    return difference
+
+
+@inline
 def _beats(heap: Heap, first: Entry, second: Entry) -> bool:
     if first[0] != second[0]:
         return first[0] > second[0]
@@ -51,6 +81,8 @@ def _beats(heap: Heap, first: Entry, second: Entry) -> bool:
             order = _compare_content(heap, a, b)
             if order:
                 return order > 0
+    elif heap.tie_rule == SHORTEST_TEXT:
+        return _compare_text(heap, first[1], second[1]) < 0
     return first[1] < second[1]
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from ray_bpe.bpe.core.bounds import CoordinatorBounds
-from ray_bpe.bpe.core.eligibility import WordLimit
+from ray_bpe.bpe.core.eligibility import PieceLimit, Veto, WordLimit
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.kernels.strings import Strings
@@ -32,6 +32,8 @@ class History:
     lengths: Int64s  # by symbol, in bytes; a barred symbol is longer than any cap
     max_token_length: int = NO_LENGTH_CAP
     word_limit: WordLimit | None = None  # while superwords are learned
+    piece_limit: PieceLimit | None = None  # while SentencePiece's pieces are learned
+    first_ranks: Int64s | None = None  # of the starting model's merges, if some are equal
 
     def eligible(self, keys: Int64s) -> Int64s:
         """The indices of the pairs that may be merged."""
@@ -42,6 +44,8 @@ class History:
         short = np.flatnonzero(total <= self.max_token_length)
         if self.word_limit:
             return short[self.word_limit.allows(lefts[short], rights[short])]
+        if self.piece_limit:
+            return short[self.piece_limit.allows(lefts[short], rights[short])]
         return short
 
     def extended(self, merges: Merges, lengths: Int64s) -> "History":
@@ -50,6 +54,7 @@ class History:
             merges=np.concatenate([self.merges, merges]),
             lengths=np.concatenate([self.lengths, lengths]),
             word_limit=self.word_limit and self.word_limit.extended(merges),
+            piece_limit=self.piece_limit and self.piece_limit.extended(merges),
         )
 
     def without_last(self, count: int) -> "History":
@@ -79,12 +84,13 @@ class History:
 class Rules:
     """How the coordinator picks merges. The window size and the bounds never change a result."""
 
-    tie_break: TieBreak | Literal["first_seen"] = "smallest_pair_id"
+    tie_break: TieBreak | Literal["first_seen", "shortest_text"] = "smallest_pair_id"
     floor: int = 1  # pairs that count less are never merged
     existing_tokens: frozenset[bytes] = frozenset()  # no merge may spell one of these
     window_size: int | None = None  # K, the number of leading pairs; by default it grows
     bounds: CoordinatorBounds = field(default_factory=CoordinatorBounds)
     byte_ranks: bytes = bytes(range(256))  # by byte: its place in the order of `largest_content`
+    vetoes: tuple[Veto, ...] = ()  # with any, the window's kernel returns to Python for each merge
 
 
 @dataclass(frozen=True, eq=False)

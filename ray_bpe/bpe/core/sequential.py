@@ -9,8 +9,13 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ray_bpe.bpe.core.eligibility import SpellingHashes, hash_and_suspect, joined_shape
-from ray_bpe.bpe.core.heap import FIRST_SEEN, LARGEST_CONTENT, Heap, pop, push
+from ray_bpe.bpe.core.eligibility import (
+    SpellingHashes,
+    hash_and_suspect,
+    joined_piece,
+    joined_shape,
+)
+from ray_bpe.bpe.core.heap import FIRST_SEEN, Heap, pop, push
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
 from ray_bpe.jit.loader import Array
 from ray_bpe.kernels.bits import signed, unsigned
@@ -25,11 +30,11 @@ NODE = np.dtype(
 PAIR = np.dtype([("total", "i8"), ("left", "i4"), ("right", "i4"), ("first", "i4"), ("end", "i4")])
 NO_PAIR = 0
 NOT_POSTED = -1
-# The items of `Window.used`. The last two are pairs: the one that may duplicate a token, and one
-# that Python has found not to.
+# The items of `Window.used`. The last two are pairs: the one that Python may refuse, and one that
+# it has let pass.
 PAIRS, _POSTINGS, MERGES, TOKEN_BYTES, SUSPECT, CLEARED, _COUNTERS = range(7)
 # Why `learn` returns.
-DONE, NEEDS_SPELLING_ROOM, MAY_BE_DUPLICATE, TOO_MANY_BYTES = range(4)
+DONE, NEEDS_SPELLING_ROOM, MAY_BE_REFUSED, TOO_MANY_BYTES = range(4)
 _PREFETCH_DISTANCE = 16
 
 
@@ -42,12 +47,15 @@ class Window(NamedTuple):
     pair_after: MutInt32s  # by symbol: the latest pair of a new symbol and it
     lengths: MutInt64s  # by symbol
     shapes: MutInt64s  # by symbol, as in `WordLimit`; they stay 0 if there is no such limit
+    pieces: MutInt64s  # by symbol, the shapes of `PieceLimit`; empty if there is no such limit
     hashes: SpellingHashes
     used: MutInt64s  # counters, by the names above
     threshold: int
     last_tied: int  # see `Threshold`
     max_token_length: int
     largest_shape: int
+    largest_piece: int
+    has_vetoes: int
     max_vocab_bytes: int
 
 
@@ -115,6 +123,9 @@ def _is_admitted(window: Window, pair: Any) -> bool:
 @inline
 def _is_eligible(window: Window, pair: Any) -> bool:
     left, right = unsigned(pair.left), unsigned(pair.right)
+    pieces = window.pieces
+    if len(pieces) and joined_piece(pieces[left], pieces[right]) > window.largest_piece:
+        return False
     return bool(
         window.lengths[left] + window.lengths[right] <= window.max_token_length
         and joined_shape(window.shapes[left], window.shapes[right]) <= window.largest_shape
@@ -253,12 +264,14 @@ def _obstacle(window: Window, heap: Heap, number: int, symbol: int) -> int:
     window.used[SUSPECT] = number
     window.lengths[symbol] = window.lengths[pair.left] + window.lengths[pair.right]
     window.shapes[symbol] = joined_shape(window.shapes[pair.left], window.shapes[pair.right])
+    if len(window.pieces):
+        window.pieces[symbol] = joined_piece(window.pieces[pair.left], window.pieces[pair.right])
     is_suspect = hash_and_suspect(window.hashes, pair.left, pair.right, symbol)
-    if is_suspect and number != window.used[CLEARED]:
-        return MAY_BE_DUPLICATE
+    if (is_suspect or window.has_vetoes) and number != window.used[CLEARED]:
+        return MAY_BE_REFUSED
     if window.used[TOKEN_BYTES] + window.lengths[symbol] > window.max_vocab_bytes:
         return TOO_MANY_BYTES
-    if heap.tie_rule == LARGEST_CONTENT and not _spell(heap, pair.left, pair.right, symbol):
+    if len(heap.spellings) and not _spell(heap, pair.left, pair.right, symbol):
         return NEEDS_SPELLING_ROOM
     return DONE
 

@@ -9,7 +9,7 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.bpe.core import sequential
 from ray_bpe.bpe.core.eligibility import ANY_SHAPE, spelling_hashes
-from ray_bpe.bpe.core.heap import LARGEST_CONTENT, TIE_RULES, Heap
+from ray_bpe.bpe.core.heap import LARGEST_CONTENT, SHORTEST_TEXT, TIE_RULES, Heap
 from ray_bpe.bpe.core.history import Request
 from ray_bpe.bpe.core.ranking import Threshold
 from ray_bpe.bpe.core.sequential import CLEARED, MERGES, PAIRS, SUSPECT, TOKEN_BYTES, Window
@@ -27,7 +27,7 @@ _ONE_TEXT = np.empty(0, np.int64)
 
 class Learned(NamedTuple):
     merges: Merges
-    passed_over: Int64s  # the keys of the pairs that would have duplicated a token
+    passed_over: Int64s  # the keys of the pairs that would have duplicated a token, or were vetoed
 
 
 def learn_in_window(
@@ -47,7 +47,7 @@ def run_to_the_end(
     """Call a kernel like `sequential.learn`, and clear each obstacle that it stops at."""
     first_symbol, (data, offsets) = request.spellings.size, request.spellings
     merges = np.empty((len(window.lengths) - first_symbol, 4), np.int64)
-    learned, passed_over = list[bytes](), []
+    learned, passed_over, rules = list[bytes](), [], request.rules
 
     def spelled(symbol: int) -> bytes:
         if symbol >= first_symbol:
@@ -59,12 +59,12 @@ def run_to_the_end(
         if stop == sequential.NEEDS_SPELLING_ROOM:
             used = len(heap.spellings)
             heap = heap._replace(spellings=with_room(heap.spellings, used, used + 4096))
-        elif stop == sequential.MAY_BE_DUPLICATE:
+        elif stop == sequential.MAY_BE_REFUSED:
             for left, right in merges[len(learned) : window.used[MERGES], :2].tolist():
                 learned.append(spelled(left) + spelled(right))
             suspect = window.pairs[window.used[SUSPECT]]
             token = spelled(suspect["left"]) + spelled(suspect["right"])
-            if token in request.rules.existing_tokens:
+            if token in rules.existing_tokens or any(veto(token) for veto in rules.vetoes):
                 suspect["total"] = 0  # and it can only fall
                 passed_over.append(pair_keys(suspect["left"], suspect["right"]))
             else:
@@ -112,6 +112,7 @@ def _allocate(
     # Each merged occurrence removes a node and makes two pairs at most. Untouched pages are free.
     most_pairs = 3 * size + 1
     symbols, limit = request.spellings.size + wanted, request.history.word_limit
+    pieces = request.history.piece_limit
     window = Window(
         nodes=zeroed(size, sequential.NODE),
         pairs=zeroed(most_pairs, sequential.PAIR),
@@ -121,22 +122,40 @@ def _allocate(
         pair_after=np.zeros(symbols, np.int32),
         lengths=np.pad(request.history.lengths, (0, wanted)),
         shapes=np.pad(limit.shapes, (0, wanted)) if limit else np.zeros(symbols, np.int64),
+        pieces=np.pad(pieces.shapes, (0, wanted)) if pieces else np.empty(0, np.int64),
         hashes=spelling_hashes(request.spellings, wanted, request.rules.existing_tokens),
         used=sequential.first_counters(),
         threshold=threshold.count,
         last_tied=threshold.last_tied,
         max_token_length=request.history.max_token_length,
         largest_shape=limit.largest_shape if limit else ANY_SHAPE,
+        largest_piece=pieces.largest_shape if pieces else ANY_SHAPE,
+        has_vetoes=len(request.rules.vetoes),
         max_vocab_bytes=limits.MAX_VOCAB_BYTES,
     )
     window.used[TOKEN_BYTES] = request.spellings.total_bytes
     tie_rule = TIE_RULES[request.rules.tie_break]
-    spellings = request.spellings if tie_rule == LARGEST_CONTENT else Strings.of([])
+    spellings = _spellings_to_compare(request, tie_rule)
     heap = Heap(
         entries=zeroed(3 * most_pairs, np.int64),
         size=np.zeros(1, np.int64),
         tie_rule=tie_rule,
-        spellings=np.frombuffer(request.rules.byte_ranks, np.uint8)[spellings.data],
+        spellings=spellings.data.copy(),
         spelling_offsets=np.pad(spellings.offsets, (0, symbols - spellings.size)),
     )
     return window, heap
+
+
+def _spellings_to_compare(request: Request, tie_rule: int) -> Strings:
+    data, offsets = request.spellings
+    if tie_rule == LARGEST_CONTENT:
+        return Strings(np.frombuffer(request.rules.byte_ranks, np.uint8)[data], offsets)
+    if tie_rule != SHORTEST_TEXT:
+        return Strings.of([])
+    # A lone byte beyond ASCII is no text, and never merges. SentencePiece's space is U+2581.
+    data = data[: offsets[-1]].copy()
+    lone = offsets[:-1][np.diff(offsets) == 1]
+    data[lone] = np.minimum(data[lone], 0x7F)
+    text = data.tobytes().decode().replace(" ", "▁").encode("utf-32-be")
+    characters_before = np.append(0, np.cumsum(data & 0xC0 != 0x80))
+    return Strings(np.frombuffer(text, np.uint8), 4 * characters_before[offsets])
