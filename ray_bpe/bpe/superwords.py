@@ -12,9 +12,10 @@ import numpy as np
 from ray_bpe.bpe.core.chunk import Chunk, Packing
 from ray_bpe.bpe.core.history import History
 from ray_bpe.bpe.core.shard import Shard
-from ray_bpe.jit import Bytes, Int64s, MutInt64s, kernel
-from ray_bpe.kernels.bits import unsigned
-from ray_bpe.kernels.strings import Strings
+from ray_bpe.jit import Bytes
+from ray_bpe.pretokenize.pair_scanner import PairScanner
+from ray_bpe.pretokenize.pieces import TEXT
+from ray_bpe.pretokenize.stages import NO_SPACE
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger
 from ray_bpe.tokenizer.merge_table import MergeTable
@@ -28,11 +29,10 @@ class SentenceShard(Shard):
         assert history.word_limit
         earlier, later = np.split(history.merges, [history.word_limit.earlier_merges])
         alphabet, superwords = history.alphabet, MergeTable(later)
-        is_divisible = _divisible_pairs(alphabet, earlier)
+        scanner = PairScanner(_divisible_pairs(alphabet, earlier))
         cache = Cache(Merger.of(alphabet, earlier), {}, self._bounds.fragment_table_bytes)
         for sentences, counts in self.words():
-            edges = np.empty(sentences.total_bytes + 1, np.int64)
-            fragments = Strings(sentences.data, edges[: _divide(*sentences, is_divisible, edges)])
+            fragments = scanner.scan(sentences, np.full(sentences.size, TEXT), NO_SPACE)
             words = cache.encode_divided(sentences, fragments)
             chunk = Chunk.of_words(words, counts, Packing.of(history))
             yield chunk.merged(superwords, chunk.packing) if len(later) else chunk
@@ -55,18 +55,3 @@ def _divisible_pairs(alphabet: Alphabet, merges: Merges) -> Bytes:
     table = np.ones(1 << 16, np.uint8)
     table[lasts[lefts] << 8 | firsts[rights]] = 0
     return table
-
-
-@kernel
-def _divide(data: Bytes, offsets: Int64s, is_divisible: Bytes, edges: MutInt64s) -> int:
-    """Write the fragments' edges, and return their number."""
-    edges[0], count = offsets[0], 1
-    for sentence in range(len(offsets) - 1):
-        end = offsets[sentence + 1]
-        for position in range(offsets[sentence] + 1, end):
-            edges[unsigned(count)] = position
-            pair = np.int64(data[unsigned(position - 1)]) << 8 | data[unsigned(position)]
-            count += is_divisible[unsigned(pair)]
-        edges[count] = end
-        count += 1
-    return count

@@ -42,6 +42,7 @@ from ray_bpe.tokenizer.model import END_OF_TEXT
 
 _OF_READING = (*settings_of(ReadOptions), "max_bytes", "seed")
 _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_tables", "divided")
+_NOT_OF_THE_RECIPE += ("sentencepiece",)  # its options that change no count
 _STORED_ROWS_A_WORKER = 100_000
 _BYTES_LIKE_A_STORED_ROW = 100  # loading and merging a row takes as long as counting so many
 _ONCE = "leave one out; to count text more than once, give its source a weight"
@@ -137,6 +138,11 @@ def _stored_at(location: Location, spec: Spec, pretokenizer: Pretokenizer) -> li
     if info is None:
         raise InputError(f"there are no counts at {location}: check --counts")
     if info["type"] != "directory":
+        if pretokenizer.recipe.sentencepiece:
+            raise ConfigError(
+                f"{location} is a table, and SentencePiece's training needs sentences: give the "
+                "text, or a folder from `ray-bpe count --sentencepiece`"
+            )
         return [_table(location, stamp_of(info), spec, added_spellings(pretokenizer))]
     index = read_index(location)
     if index is None:

@@ -35,7 +35,7 @@ VERSION = 2
 SOURCE_FILE, INDEX_FILE = "_source.json", "_counts.json"
 _SOURCE_FOLDER = r"[^/]+-[0-9a-f]{16}"
 # Parts record what these settings did to them, so runs that differ in these share a folder.
-_SETTINGS_IN_PARTS = ("on_invalid", "max_bytes", "seed", "sample_version")
+_SETTINGS_IN_PARTS = ("on_invalid", "max_bytes", "seed", "sample_version", "sentencepiece")
 _CHANGES_SHOWN = 3
 
 

@@ -161,7 +161,7 @@ def open_tokenizers(
     locations: Sequence[Location], recipes: Sequence[Recipe], specials: Sequence[str] | None
 ) -> list[AnyTokenizer]:
     """The recipes are for the formats that store none: one for them all, or one for each."""
-    found = [SentencePieceTokenizer.at(at) or locate(at, None) for at in locations]
+    found = list(map(_located, locations))
     own = {i: files for i, files in enumerate(found) if isinstance(files, Found)}
     bare = [i for i, files in own.items() if not files.stores(Features.PATTERN)]
     if len(recipes) not in (1, len(bare)):
@@ -179,6 +179,16 @@ def open_tokenizers(
         else:
             tokenizers.append(files)
     return tokenizers
+
+
+def _located(location: Location) -> Found | SentencePieceTokenizer:
+    """Of SentencePiece's models, only those that we cannot run go to its library."""
+    if foreign := SentencePieceTokenizer.at(location):
+        try:
+            read_model(location)
+        except FormatError:
+            return foreign
+    return locate(location, None)
 
 
 def _with_own_recipe(location: Location, files: Found, recipes: Sequence[Recipe]) -> AnyTokenizer:

@@ -15,7 +15,6 @@ which also gives a token's documents exactly: a sum would count a document of tw
 import heapq
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +23,9 @@ from ray_bpe.evaluation.usage import Encoded, LoadedTokenizer, OwnTokenizer, Usa
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, kernel
 from ray_bpe.kernels.bits import unsigned
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.tokenizer.model import Model, text_of
+from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import PackedMerges, as_rows
-from ray_bpe.tokenizer.words import Alphabet
+from ray_bpe.tokenizer.scored import last_operands
 
 _NONE = -1
 
@@ -46,7 +45,7 @@ class MergeTree(NamedTuple):
         merges, operands = as_rows(model.merges), np.full((len(model.tokens), 2), _NONE, np.int32)
         made, first, makers = np.unique(merges[:, 2], return_index=True, return_counts=True)
         operands[made] = merges[first, :2]
-        for i, pair in _last_operands(model, made[makers > 1].tolist()).items():
+        for i, pair in last_operands(model, made[makers > 1].tolist()).items():
             operands[i] = pair
         return MergeTree(model, operands)
 
@@ -57,6 +56,9 @@ class MergeTree(NamedTuple):
         fixed.update(ordinary[t] for t in map(str.encode, _mentioned(model)) if t in ordinary)
         if model.unknown_id is not None:
             fixed.add(model.unknown_id)
+        fixed.update(model.ids_apart(), model.unused_ids)
+        if model.recipe.sentencepiece and not model.byte_ids:  # they would become unknown
+            fixed.update(model.characters().values())
         # Without a token that holds a missing byte, its text would lose that byte.
         if missing := b"".join(model.missing_bytes()):
             fixed.update(i for t, i in ordinary.items() if t.translate(None, missing) != t)
@@ -147,6 +149,9 @@ def without(model: Model, removed: list[int]) -> tuple[Model, list[int]]:
         specials=renumbered(model.specials),
         added=renumbered(model.added),
         unknown_id=None if model.unknown_id is None else new.item(model.unknown_id),
+        byte_ids=tuple(i if i < 0 else new.item(i) for i in model.byte_ids),
+        scores=tuple(model.all_scores()[old_ids].tolist()) if model.scores else (),
+        unused_ids=tuple(map(new.item, model.unused_ids)),
     )
     return pruned, old_ids
 
@@ -158,25 +163,3 @@ def _mentioned(model: Model) -> list[str]:
         if isinstance(setting, list | dict):
             texts += setting.values() if isinstance(setting, dict) else setting
     return texts
-
-
-def _last_operands(model: Model, ids: list[int]) -> dict[int, tuple[int, int]]:
-    """Find the pair that ends the encoding of each token alone: it forms the same way anywhere."""
-    ids = [i for i in ids if model.unit == "byte" or text_of(model.tokens[i])]
-    if not ids:
-        return {}
-    alphabet = Alphabet.of(model.ordinary_tokens(), model.characters())
-    symbols, offsets = alphabet.spell(Strings.of(model.tokens[i] for i in ids))
-    merges = tuple(model.merges)
-    ranks = {merge[:2]: rank for rank, merge in reversed(list(enumerate(merges)))}
-    last = {}
-    for i, (start, end) in zip(ids, pairwise(offsets.tolist()), strict=True):
-        word = symbols[start:end].tolist()
-        while len(word) > 2 and (
-            next_merges := [(ranks[p], at) for at, p in enumerate(pairwise(word)) if p in ranks]
-        ):
-            rank, at = min(next_merges)
-            word[at : at + 2] = [merges[rank].result]
-        if len(word) == 2 and (word[0], word[1]) in ranks:
-            last[i] = word[0], word[1]
-    return last

@@ -20,6 +20,7 @@ from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of
 from ray_bpe.tokenizer.packed import packed
+from ray_bpe.tokenizer.piece_decoder import with_bytes
 
 _TOKENS_AT_A_TIME = 1 << 16
 # Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
@@ -189,7 +190,8 @@ class OwnTokenizer(NamedTuple):
 
     def start(self, cache_bytes: int) -> LoadedTokenizer:
         encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
-        separator, tokens = encoder.pretokenizer.separator, packed(self.model.tokens)
+        separator, tokens = encoder.pretokenizer.separator, packed(with_bytes(self.model))
+        unspaced = separator.without_dummy_spaces()
 
         def encode(texts: Strings, continues: bool = False) -> Encoded:
             ids, offsets = encoder.encode_each(texts, continues)
@@ -197,10 +199,12 @@ class OwnTokenizer(NamedTuple):
             if separator.changes_text:
                 prepared = separator.separate(texts, continues).strings
             round_trips = np.array_equal(tokens.concatenate(ids), prepared.joined())
+            if unspaced:
+                prepared = unspaced.separate(texts, continues).strings
             changes_text = not np.array_equal(prepared.joined(), texts.joined())
             return Encoded(ids, offsets, round_trips, changes_text)
 
-        return LoadedTokenizer(encode, self.model.recipe, separator.tokens)
+        return LoadedTokenizer(encode, encoder.pretokenizer.recipe, separator.tokens)
 
 
 def unreachable_ids(model: Model) -> list[int]:
@@ -209,7 +213,11 @@ def unreachable_ids(model: Model) -> list[int]:
     Merges make a token within a word only if they make it from its own bytes alone.
     """
     release_unused_memory(len(model.tokens))
-    named_ids, encoder, unreachable = set(model.named.values()), Encoder(model, warns=False), []
+    named_ids, encoder, unreachable = (
+        {*model.named.values(), *model.byte_ids},
+        Encoder(model, warns=False),
+        [],
+    )
     for first in range(0, len(model.tokens), _TOKENS_AT_A_TIME):
         some = enumerate(model.tokens[first : first + _TOKENS_AT_A_TIME], first)
         tried = {}

@@ -9,6 +9,7 @@ from ray_bpe.errors import FormatError
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log
+from ray_bpe.pretokenize.pieces import token_of
 from ray_bpe.tokenizer.model import MATCHING_FLAGS, Model, TokenFlag
 
 UNNUMBERED = -1  # the id of an entry whose file states none
@@ -51,6 +52,17 @@ def can_share_id(text: str) -> bool:
     return spell(text.encode()) == text
 
 
+def as_piece(entry: Entry, model: Model) -> Entry:
+    """In a model of SentencePiece's own, it is a control or a user-defined symbol."""
+    options = model.recipe.sentencepiece
+    if not options or options.library != "sentencepiece":
+        return entry
+    if entry.special:
+        return Entry(id=entry.id, content=entry.content)
+    content = entry.content.replace(" ", "▁")
+    return Entry(id=entry.id, content=content, special=False, normalized=True)
+
+
 def numbered(entries: list[Entry], vocabulary: Mapping[str, int], file: object) -> list[Entry]:
     """Hugging Face ignores an added token's stated id: it takes the vocabulary's, or the next."""
     ids: dict[str, int] = {}
@@ -70,6 +82,7 @@ def numbered(entries: list[Entry], vocabulary: Mapping[str, int], file: object) 
 def made_special(model: Model, texts: Collection[str]) -> Model:
     """An added token becomes special when it is asked for as one."""
     promoted = [e.as_special() for e in entries_of(model) if e.content in texts and not e.special]
+    promoted = [as_piece(entry, model) for entry in promoted]
     return with_entries(model, promoted) if promoted else model
 
 
@@ -97,7 +110,8 @@ def with_entries(model: Model, entries: Iterable[Entry]) -> Model:
             tokens[i] = text.encode()
             apart.add(i)
         elif i not in apart:
-            is_its_text = model.unit == "unicode" and tokens[i] == text.encode()
+            own = token_of(text) if model.recipe.sentencepiece else text.encode()
+            is_its_text = model.unit == "unicode" and tokens[i] == own
             if spell(tokens[i]) != text and not is_its_text:
                 raise FormatError(f"{text!r} cannot have the id {i}, which {tokens[i]!r} has")
             flags[text] += ("ordinary",)

@@ -12,8 +12,10 @@ import msgspec
 from ray_bpe.formats.export import batches, joined
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.pieces import piece_of
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.words import Words
 
 NEW_TOKENS_FILE, ID_MAP_FILE = "new_tokens.json", "id_map.json"
 VERSION = 1  # of each
@@ -27,16 +29,24 @@ def render_new_tokens(old: Model, model: Model) -> bytes:
     from ray_bpe.tokenizer.encoder import Encoder  # whose kernels a plain run need not compile
 
     apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
+    has_pieces = old.recipe.sentencepiece
+    spelled = piece_of if has_pieces else spell
+
+    def encode_texts(texts: Strings) -> Words:
+        if not has_pieces:
+            return encoder.encode_each(texts)
+        # As whole texts they would each get a dummy space.
+        return encoder.merge(Strings.of(t.replace("▁".encode(), b" ") for t in texts.to_list()))
 
     def rows(new: list[int]) -> Iterator[bytes]:
         texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]
         old_ids: dict[int, list[int]] = {}
-        for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
+        for chosen, encode in (learned, encoder.merge), (texts, encode_texts):
             ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
             spans = zip(chosen, pairwise(offsets), strict=True)
             old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
         for i in new:
-            name = model.tokens[i].decode() if i in apart else spell(model.tokens[i])
+            name = model.tokens[i].decode() if i in apart else spelled(model.tokens[i])
             yield msgspec.json.encode({"id": i, "token": name, "old_ids": old_ids[i]})
 
     new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]

@@ -60,6 +60,8 @@ class Export:
     def _needs_beyond(self, features: Features) -> Iterator[str]:
         """Yield what the model's ids depend on, and a format that holds so much would lose."""
         model = self.model
+        if Features.PIECES not in features and model.recipe.sentencepiece:
+            yield "has SentencePiece's pieces"
         if Features.RECIPE not in features:
             if model.recipe.normalize:
                 yield f"normalises text to {model.recipe.normalize.upper()}"
@@ -226,6 +228,10 @@ def _render_all(
 ) -> dict[str, str]:
     reasons = dict[str, str]()
     for row in rows:
+        # Nobody looks for the files of the other kind of model, so they need no reason.
+        has_pieces = export.model.recipe.sentencepiece
+        if Features.PIECES not in row.features if has_pieces else row.name == "sentencepiece":
+            continue
         try:
             # A main file would load without the rest.
             files.update(reversed(export.render(row).items()))

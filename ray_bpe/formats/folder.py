@@ -34,7 +34,13 @@ class RunRecord(msgspec.Struct):
 
 class TokenizerFiles(Output):
     kind, is_small, rival = TOKENIZER, True, "_counts.json"
-    main_files = ("model.json", "tokenizer.json", "vocab.json", "tokenizer.tiktoken")
+    main_files = (
+        "model.json",
+        "tokenizer.json",
+        "vocab.json",
+        "tokenizer.tiktoken",
+        "tokenizer.model",
+    )
 
 
 class TokenizerFolder(TokenizerFiles):

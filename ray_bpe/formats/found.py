@@ -28,15 +28,7 @@ class Found(NamedTuple):
         return what in FORMATS[self.format].features | shown
 
     def text(self) -> str:
-        try:
-            return read_text(self.file)
-        except FormatError:
-            if not self.file.name.endswith(".model"):
-                raise
-            raise FormatError(
-                f"{self.file} is not UTF-8 text, so it may be SentencePiece's, which is no "
-                "byte-level BPE: only `ray-bpe eval` opens those"
-            ) from None
+        return read_text(self.file)
 
     def merges_text(self) -> str:
         return read_text(self.merges) if self.merges else ""

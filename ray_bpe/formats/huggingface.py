@@ -4,7 +4,7 @@ Both reading and writing refuse whatever would make the library's ids differ fro
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from operator import countOf
 import msgspec
 
 from ray_bpe.errors import FormatError
-from ray_bpe.formats import huggingface_config, huggingface_stages
+from ray_bpe.formats import huggingface_config, huggingface_pieces, huggingface_stages
 from ray_bpe.formats.added_tokens import Entry, numbered, with_entries
 from ray_bpe.formats.export import Export, batches, joined, with_commas
 from ray_bpe.formats.found import Found, Given, read_text
@@ -22,6 +22,7 @@ from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, re
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import spell, spell_all, spelled_merges, spelled_tokens, unspell
 from ray_bpe.logs import log
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, piece_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.storage.location import Location
@@ -30,6 +31,7 @@ from ray_bpe.tokenizer.words import Merges
 
 TOKENIZER_NAME, CONFIG_NAME = FORMATS["huggingface"].files
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # a byte, in a vocabulary of characters
+_Pairs = Sequence[Sequence[str]]
 
 
 class _Bpe(msgspec.Struct):
@@ -61,11 +63,18 @@ class _Document(msgspec.Struct):
     normalizer: Stage | None = None
     pre_tokenizer: Stage | None = None
     post_processor: Stage | None = None
+    decoder: Stage | None = None
 
 
 def render(export: Export) -> dict[str, bytes]:
     model, normalize = export.model, export.model.recipe.normalize
-    if export.starts_from_bytes:
+    pairs: Iterable[bytes]
+    if model.recipe.sentencepiece:
+        stages, vocabulary = _over_pieces(export), export.vocabulary_of(_as_pieces)
+        names = _as_pieces(model.tokens)
+        rows = (some[:, :2].tolist() for some in batches(export.merges))
+        pairs = (msgspec.json.encode([(names[a], names[b]) for a, b in r])[1:-1] for r in rows)
+    elif export.starts_from_bytes:
         stages, vocabulary = _over_bytes(export), export.vocabulary
         pairs = map(_pairs_in, export.merge_lines())
     else:
@@ -105,7 +114,8 @@ def one_name_each(export: Export) -> list[Entry]:
                 f"Hugging Face knows the id {entry.id} only as {first.content!r}, and reads its "
                 f"other name {entry.content!r} as plain text."
             )
-    return list(kept.values())
+    by_split = huggingface_pieces.splits_at_symbols(export.model)
+    return [entry for entry in kept.values() if entry.special or not by_split]
 
 
 def _over_bytes(export: Export) -> Json:
@@ -139,6 +149,21 @@ def _over_characters(export: Export) -> Json:
     }
 
 
+def _over_pieces(export: Export) -> Json:
+    model, unknown_id = export.model, export.model.unknown_id
+    bpe = _bpe_with(
+        None if unknown_id is None else model.tokens[unknown_id].decode(),
+        byte_fallback=bool(model.byte_ids),
+        # No merge makes a user-defined symbol, so one that a Split isolates must be looked up.
+        whole_words=model.whole_words or huggingface_pieces.splits_at_symbols(model),
+    )
+    return huggingface_pieces.stages_of(export) | {"model": bpe | {"fuse_unk": True}}
+
+
+def _as_pieces(tokens: Sequence[bytes]) -> list[str]:
+    return list(map(piece_of, tokens))
+
+
 def _pairs_in(lines: bytes) -> bytes:
     """Make lines of `merges.txt` into JSON's `["a","b"],["ab","c"]`."""
     escaped = lines[:-1].replace(b"\\", b"\\\\").replace(b'"', b'\\"')
@@ -162,6 +187,10 @@ def _bpe(export: Export, *, byte_fallback: bool) -> Json:
             raise FormatError(f"Hugging Face would give the token {entry.content!r} another id")
     if model.unknown_id is not None and (token := model.tokens[model.unknown_id]):
         (unknown,) = (_as_characters if model.unknown_id in apart else spelled)([token])
+    return _bpe_with(unknown, byte_fallback=byte_fallback, whole_words=model.whole_words)
+
+
+def _bpe_with(unknown: str | None, *, byte_fallback: bool, whole_words: bool) -> Json:
     return {
         "type": "BPE",
         "dropout": None,
@@ -170,7 +199,7 @@ def _bpe(export: Export, *, byte_fallback: bool) -> Json:
         "end_of_word_suffix": None,
         "fuse_unk": False,
         "byte_fallback": byte_fallback,
-        "ignore_merges": model.whole_words,
+        "ignore_merges": whole_words,
     }
 
 
@@ -220,24 +249,15 @@ def read(found: Found, given: Given) -> Model:
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if getattr(bpe, setting):
             refuse(f"the setting {setting}")
-    recipe, unit = huggingface_stages.read_recipe(document.normalizer, document.pre_tokenizer)
-    if unit != "byte" and not bpe.byte_fallback:
-        raise FormatError("it has neither ByteLevel nor byte_fallback, so it is no byte-level BPE")
-
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in bpe.merges]
-    merges = spelled_merges(bpe.vocab, pairs)
-    merged = {i for merge in merges for i in merge[:3]}
-    config = read_config(found.file) if found.file.name == TOKENIZER_NAME else Config()
+    has_pieces = huggingface_pieces.has_pieces(document.normalizer, document.pre_tokenizer)
+    config = read_config(found.file, has_pieces) if found.file.name == TOKENIZER_NAME else Config()
     entries = numbered(config.entries(document.added_tokens), bpe.vocab, found)
     # Of several added tokens with one id, the library knows only the last.
     entries = list({entry.id: entry for entry in entries}.values())
-    apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged, unit)}
-    vocabulary = {name: i for name, i in bpe.vocab.items() if name not in apart}
-    tokens = spelled_tokens(vocabulary, (), unspell if unit == "byte" else _characters_or_byte)
-    model = Model(tokens, merges, {}, recipe, unit, bpe.ignore_merges)
-    model = with_entries(model, entries if recipe.normalize else _without_idle_flags(entries))
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in bpe.merges]
+    model = (_of_pieces if has_pieces else _of_bytes)(document, bpe, pairs, entries)
     conventions = huggingface_stages.read_conventions(document.post_processor, model)
-    model = replace(model, unknown_id=_unknown_id(bpe, model), conventions=conventions)
+    model = replace(model, conventions=conventions)
     if config.conventions.template and not conventions.template:
         log.warning(
             "Beside %s, transformers 5 passes over add_bos_token and add_eos_token, and so does "
@@ -245,6 +265,47 @@ def read(found: Found, given: Given) -> Model:
             found,
         )
     return config.applied_to(model, with_template=False)
+
+
+def _of_bytes(document: _Document, bpe: _Bpe, pairs: _Pairs, entries: list[Entry]) -> Model:
+    recipe, unit = huggingface_stages.read_recipe(document.normalizer, document.pre_tokenizer)
+    if unit != "byte" and not bpe.byte_fallback:
+        raise FormatError("it has neither ByteLevel nor byte_fallback, so it is no byte-level BPE")
+    merges = spelled_merges(bpe.vocab, pairs)
+    merged = {i for merge in merges for i in merge[:3]}
+    apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged, unit)}
+    vocabulary = {name: i for name, i in bpe.vocab.items() if name not in apart}
+    tokens = spelled_tokens(vocabulary, (), unspell if unit == "byte" else _characters_or_byte)
+    model = Model(tokens, merges, {}, recipe, unit, bpe.ignore_merges)
+    model = with_entries(model, entries if recipe.normalize else _without_idle_flags(entries))
+    return replace(model, unknown_id=_unknown_id(bpe, model))
+
+
+def _of_pieces(document: _Document, bpe: _Bpe, pairs: _Pairs, entries: list[Entry]) -> Model:
+    stages = document.normalizer, document.pre_tokenizer, document.decoder
+    recipe = huggingface_pieces.read_recipe(*stages, [e.content for e in entries if e.normalized])
+    # With byte_fallback and no byte piece at all, the library goes on to the unknown token.
+    falls_back = bpe.byte_fallback and not bpe.vocab.keys().isdisjoint(BYTE_PIECES)
+    if not falls_back and not (bpe.fuse_unk and bpe.unk_token in bpe.vocab):
+        refuse("pieces with neither byte_fallback nor fuse_unk")
+    if not falls_back and recipe.steps and ("▁" not in bpe.vocab or "{N}" in str(recipe.steps)):
+        refuse("a pre_tokenizer that may split a run of unknown characters")
+    merges = spelled_merges(bpe.vocab, pairs)
+    merged = {i for merge in merges for i in merge[:3]}
+    apart = {e.content for e in entries if e.id not in merged and len(e.content) > 1}
+    vocabulary = {name: i for name, i in bpe.vocab.items() if name not in apart}
+    learned = [name for name, i in vocabulary.items() if i in merged]
+    model = Model(
+        spelled_tokens(vocabulary, (), token_of),
+        merges,
+        {},
+        huggingface_pieces.with_training_options(recipe, learned, falls_back),
+        "unicode",
+        bpe.ignore_merges,
+        unknown_id=bpe.vocab.get(bpe.unk_token or ""),
+        byte_ids=tuple(bpe.vocab.get(name, -1) for name in BYTE_PIECES * falls_back),
+    )
+    return with_entries(model, entries)
 
 
 def _is_ordinary_too(entry: Entry, bpe: _Bpe, merged: set[int], unit: Unit) -> bool:

@@ -89,13 +89,14 @@ class Config(NamedTuple):
         return replace(model, conventions=conventions)
 
 
-def read_config(vocabulary: Location) -> Config:
+def read_config(vocabulary: Location, has_pieces: bool = False) -> Config:
+    """The file of a model of pieces says itself whether a text gets a leading space."""
     file = beside(vocabulary, FILE_NAME)
     config, older_ids = json_in(file, dict[str, Any]), dict[str, int]()
     if "added_tokens_decoder" not in config:  # where it is, transformers ignores the older files
         config |= json_in(beside(file, "special_tokens_map.json"), dict[str, Any])
         older_ids = json_in(beside(file, "added_tokens.json"), dict[str, int])
-    if config.get("add_prefix_space") is True:
+    if config.get("add_prefix_space") is True and not has_pieces:
         raise ConfigError(
             f"{file} sets add_prefix_space, and ray-bpe adds nothing to a text: set that to false "
             "in a copy of the folder, and put a space before each text yourself"

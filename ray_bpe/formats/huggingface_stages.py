@@ -52,6 +52,13 @@ class Stage(msgspec.Struct):
     special_tokens: dict[str, _Ids] = {}
     cls: tuple[str, int] = ("", -1)
     sep: tuple[str, int] = ("", -1)
+    decoders: list["Stage"] = []
+    content: str = ""
+    prepend: str = ""
+    replacement: str = "▁"
+    prepend_scheme: str = "always"
+    split: bool = True
+    start: int = 0
 
 
 def refuse(feature: str) -> NoReturn:
@@ -61,7 +68,7 @@ def refuse(feature: str) -> NoReturn:
 
 
 def read_recipe(normalizer: Stage | None, pre_tokenizer: Stage | None) -> tuple[Recipe, Unit]:
-    stages = _flattened(pre_tokenizer)
+    stages = flattened(pre_tokenizer)
     byte_level = stages.pop() if stages and stages[-1].type == "ByteLevel" else None
     if any(stage.type == "ByteLevel" for stage in stages):
         refuse("a pre_tokenizer after ByteLevel, which sees the bytes' spellings and not the text")
@@ -73,11 +80,11 @@ def read_recipe(normalizer: Stage | None, pre_tokenizer: Stage | None) -> tuple[
     steps = tuple(map(_step_of, stages))
     if byte_level and byte_level.use_regex:
         steps += steps_of("gpt2")
-    return Recipe(steps, _normal_form(normalizer)), "byte" if byte_level else "unicode"
+    return Recipe(steps, normal_form(normalizer)), "byte" if byte_level else "unicode"
 
 
 def read_conventions(post_processor: Stage | None, model: Model) -> Conventions:
-    stages = [stage for stage in _flattened(post_processor) if stage.type != "ByteLevel"]
+    stages = [stage for stage in flattened(post_processor) if stage.type != "ByteLevel"]
     if not stages:
         return Conventions()
     if len(stages) > 1:
@@ -117,17 +124,17 @@ def read_conventions(post_processor: Stage | None, model: Model) -> Conventions:
     return Conventions(roles, Template(single, (*single, end, Slot(text="B"), end)))
 
 
-def _flattened(stage: Stage | None) -> list[Stage]:
+def flattened(stage: Stage | None) -> list[Stage]:
     if stage is None:
         return []
     if stage.type != "Sequence":
         return [stage]
-    members = (*stage.normalizers, *stage.pretokenizers, *stage.processors)
-    return [inner for member in members for inner in _flattened(member)]
+    members = (*stage.normalizers, *stage.pretokenizers, *stage.processors, *stage.decoders)
+    return [inner for member in members for inner in flattened(member)]
 
 
-def _normal_form(normalizer: Stage | None) -> Normalize | None:
-    kinds = [stage.type for stage in _flattened(normalizer)]
+def normal_form(normalizer: Stage | None) -> Normalize | None:
+    kinds = [stage.type for stage in flattened(normalizer)]
     for kind in kinds:
         if kind not in ("NFC", "NFKC"):
             refuse(f"the normalizer {kind}")

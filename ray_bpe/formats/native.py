@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,13 +13,14 @@ from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import spell_all, unspell
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.memory import release_unused_memory
+from ray_bpe.settings.sentencepiece import SentencePiece
 from ray_bpe.settings.vocabulary import Normalize, Unit
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Conventions, Model, TokenFlag
 from ray_bpe.tokenizer.packed import PackedMerges, as_rows
 
 (FILE_NAME,) = FORMATS["ray-bpe"].files
-VERSION = 2
+VERSION = 3
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _ROWS = list[tuple[_Number, _Number, _Number, _Number]]
@@ -59,6 +60,14 @@ class _Version2(_Vocabulary):
     conventions: Conventions
 
 
+class _Version3(_Version2):
+    prefix_space: Literal["first", "always"] | None = None
+    sentencepiece: SentencePiece | None = None
+    byte_ids: tuple[int, ...] = ()
+    unused_ids: tuple[int, ...] = ()
+    scores: tuple[float, ...] = ()
+
+
 def render(export: Export) -> dict[str, bytes]:
     model, recipe = export.model, export.model.recipe
     head = {
@@ -73,7 +82,18 @@ def render(export: Export) -> dict[str, bytes]:
         "unknown_id": model.unknown_id,
         "conventions": msgspec.to_builtins(model.conventions, order="deterministic"),
     }
-    opening = versioned.dump("model", VERSION, head).removesuffix(b"\n}\n")
+    newer = {
+        "prefix_space": recipe.prefix_space,
+        "sentencepiece": msgspec.to_builtins(recipe.sentencepiece),
+        "byte_ids": model.byte_ids,
+        "unused_ids": model.unused_ids,
+        "scores": model.scores,
+    }
+    # Earlier releases can open whatever has version 2.
+    version, head = (
+        (VERSION, head | newer) if recipe.sentencepiece or recipe.prefix_space else (2, head)
+    )
+    opening = versioned.dump("model", version, head).removesuffix(b"\n}\n")
     # One line a token, and one a merge, where the formatter would give each number a line.
     tokens = (msgspec.json.encode(spell_all(some)) for some in batches(model.tokens))
     tokens = (msgspec.json.format(some, indent=2)[4:-2] for some in tokens)
@@ -106,11 +126,14 @@ def read(found: Found, given: Given) -> Model:
     if versioned.parse("model", VERSION, data, _Version, found).version < 2:
         old = versioned.parse("model", VERSION, data, _Version1, found)
         return old.model(Recipe.from_version_1(old.pattern))
-    new = versioned.parse("model", VERSION, data, _Version2, found)
+    new = versioned.parse("model", VERSION, data, _Version3, found)
     return new.model(
-        Recipe(new.steps, new.normalize),
+        Recipe(new.steps, new.normalize, new.sentencepiece, new.prefix_space),
         added=new.added,
         flags=new.flags,
         unknown_id=new.unknown_id,
         conventions=new.conventions,
+        byte_ids=new.byte_ids,
+        scores=new.scores,
+        unused_ids=new.unused_ids,
     )

@@ -23,6 +23,7 @@ from ray_bpe.tokenizer.model import Model
 
 # In every format of two files, the second is named like the first.
 _MERGES_NAME = re.compile(r"merges(|\..*\])\.txt")
+_OPENING_BYTES = 4
 
 
 def locate(location: Location, format: str | None) -> Found:
@@ -71,7 +72,14 @@ def _first_in(folder: Location, rows: Sequence[Format]) -> Location:
 
 
 def _format_of(file: Location) -> Format:
-    """Go by the name, and by the JSON's keys where the name fits several formats or none."""
+    """Go by the name, and by the JSON's keys where the name fits several formats or none.
+
+    A binary format may have any name, and shares `tokenizer.model` with Llama 3's ranks.
+    """
+    start = b"" if file.name.endswith(".json") else file.start_if_present(_OPENING_BYTES) or b""
+    for row in FORMATS.values():
+        if row.opening and re.match(row.opening, start):
+            return row
     named = [row for row in FORMATS.values() if re.fullmatch(row.named, file.name)]
     if len(named) != 1 and file.name.endswith(".json"):
         with errors_naming(file):

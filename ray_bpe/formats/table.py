@@ -22,7 +22,8 @@ class Features(Flag):
     MISSING_BYTES = auto()  # a vocabulary that lacks some, and an id for unknown ones
     CONVENTIONS = auto()  # roles, templates and settings
     COUNTS = auto()
-    ALL = PATTERN | RECIPE | SPECIALS | ADDED | MISSING_BYTES | CONVENTIONS | COUNTS
+    PIECES = auto()  # a model of SentencePiece's kind
+    ALL = PIECES | PATTERN | RECIPE | SPECIALS | ADDED | MISSING_BYTES | CONVENTIONS | COUNTS
 
 
 class Format(NamedTuple):
@@ -35,6 +36,7 @@ class Format(NamedTuple):
     merges_name: str | None = None  # of a pair of files, the second; it may use groups of `named`
     suffix: str | None = None  # of a name that gets the main file alone
     keys: tuple[str, ...] = ()  # top-level JSON keys that tell it under any name
+    opening: bytes | None = None  # a regular expression for the first bytes, which does so too
 
     def function(self, name: str) -> Any:
         return resolve_name(f"{__package__}.{self.module}:{name}")
@@ -95,6 +97,15 @@ _ROWS = (
     _FFBPE_PAIR,
     _FFBPE_PAIR._replace(name="unitoken", writer="render_unitoken", keys=("{u0000}", "{xff}")),
     Format("gob", "gob", Features.PATTERN | Features.SPECIALS, named=r".*\.gob", suffix=".gob"),
+    Format(
+        "sentencepiece",
+        "sentencepiece",
+        Features.ALL & ~(Features.CONVENTIONS | Features.COUNTS),
+        named=r".*\.(?:model(?:\.v\w+)?|spm)",
+        files=("tokenizer.model", "tokenizer.vocab"),
+        suffix=".model",
+        opening=rb"\n[\x80-\xff]?[\0-\x7f]\n",  # the first piece: a tag, a length and a tag
+    ),
 )
 FORMATS = {row.name: row for row in _ROWS}
 WRITABLE = tuple(row.name for row in _ROWS if row.writer)

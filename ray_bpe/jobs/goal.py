@@ -85,7 +85,8 @@ class Goal:
     def rules(self) -> Rules:
         taken = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
         # Characters that outrank a rare pair still enter, so its count must be known.
-        floor = max(self.spec.min_frequency, 1) if self.base.unit == "byte" else 1
+        has_all = self.base.unit == "byte" or self.base.recipe.sentencepiece
+        floor = max(self.spec.min_frequency, 1) if has_all else 1
         spec = self.spec
         rules = Rules(spec.tie_break, floor, frozenset(taken), spec.hot_pair_window_size)
         if not spec.parity:
@@ -167,6 +168,10 @@ class Goal:
             "max_words": self.max_words,
         }
         within = " and ".join(f"{key} {value}" for key, value in limits.items() if value)
+        if (options := self.base.recipe.sentencepiece) and options.hard_vocab_limit:
+            raise ConfigError(
+                f"the corpus gives only {reached} tokens: ask for no more, or drop hard_vocab_limit"
+            )
         log.warning(
             "The vocabulary is smaller than asked for, %d tokens and not %d: the corpus has no "
             "pair left to merge%s.",

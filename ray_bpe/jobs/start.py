@@ -1,7 +1,8 @@
 """The model that training starts from, with its roles and templates, and the tokens that follow it.
 
 A vocabulary is laid out as [special tokens] bytes, merges [special and added tokens]. An extension
-has the whole old vocabulary in place of the first two parts.
+has the whole old vocabulary in place of the first two parts. SentencePiece's has its reserved
+pieces there, between whose ids the learned ones fill any gap.
 """
 
 import re
@@ -15,12 +16,22 @@ import msgspec
 
 from ray_bpe.counts.store import read_index
 from ray_bpe.errors import ConfigError
-from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, made_special, with_entries
+from ray_bpe.formats.added_tokens import (
+    Entry,
+    as_piece,
+    can_share_id,
+    entries_of,
+    made_special,
+    with_entries,
+)
 from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Features
+from ray_bpe.jobs import start_pieces
 from ray_bpe.pretokenize.patterns import steps_of
+from ray_bpe.pretokenize.pieces import token_of
 from ray_bpe.pretokenize.recipe import Recipe
+from ray_bpe.settings.sentencepiece import parse_items
 from ray_bpe.settings.specs import TrainSpec
 from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, Slot, Template, byte_tokens
@@ -43,6 +54,11 @@ class Start(NamedTuple):
 def start_of(spec: TrainSpec) -> Start:
     start = _extending(spec) if spec.from_tokenizer else _from_nothing(spec)
     ordinary = start.base.ordinary_tokens()
+    if start.base.recipe.sentencepiece:
+        start_pieces.check_method(spec)
+        if twice := [entry.content for entry in start.last if token_of(entry.content) in ordinary]:
+            raise ConfigError(f"{twice[0]!r} is a piece already: leave it out")
+        return start
     for entry in start.last:
         if entry.special and entry.content.encode() in ordinary:
             raise ConfigError(
@@ -64,6 +80,8 @@ def _from_nothing(spec: TrainSpec) -> Start:
     like = Model.untrained(counted or Recipe(steps_of("gpt2")))
     if spec.like:
         like = _open(spec, spec.like, overriding=True)
+    if spec.sentencepiece or (like.recipe.sentencepiece and not given.steps):
+        return _of_pieces(spec, like)
     recipe = Recipe(given.steps or like.recipe.steps, given.normalize or like.recipe.normalize)
     like = made_special(replace(like, recipe=recipe), _asked_for(spec))
     first_ordinary = min(like.ordinary_tokens().values(), default=0)
@@ -77,6 +95,27 @@ def _from_nothing(spec: TrainSpec) -> Start:
     base = with_entries(empty, _closed_up(first))
     tokens = (*base.tokens, *byte_tokens(spec.initial_alphabet or "raw"))
     return Start(replace(base, tokens=tokens), tuple(last))
+
+
+def _of_pieces(spec: TrainSpec, like: Model) -> Start:
+    """With a family's name, `like` gives only its further tokens and its conventions."""
+    family, _ = parse_items(spec.sentencepiece)
+    like = made_special(like, _asked_for(spec))
+    if spec.like and like.recipe.sentencepiece and not (family or spec.normalize):
+        name = Location.of(spec.like, spec.input_storage_options)
+        base = start_pieces.without_pieces(start_pieces.with_given_options(spec, like, name))
+    else:
+        base = start_pieces.reserved_pieces(spec, like.recipe.sentencepiece)
+        roles = base.conventions.roles | like.conventions.roles
+        base = replace(base, conventions=msgspec.structs.replace(like.conventions, roles=roles))
+    base = made_special(base, _asked_for(spec))
+    further = [as_piece(e, base) for e in entries_of(like) if e.content not in base.named]
+    ahead = with_entries(base, (e.at(i) for i, e in enumerate(further, len(base.tokens))))
+    entries = [*further, *_new_entries(spec, ahead)]
+    first = [entry for entry in entries if entry.special and spec.specials_first]
+    base = with_entries(base, (entry.at(i) for i, entry in enumerate(first, len(base.tokens))))
+    last = (entry for entry in entries if entry.content not in base.named)
+    return Start(base, tuple(entry.at(i) for i, entry in enumerate(last)))
 
 
 def _recipe_of_counts(spec: TrainSpec) -> Recipe | None:
@@ -96,6 +135,8 @@ def _extending(spec: TrainSpec) -> Start:
         raise ConfigError(f"{name} has the unit {old.unit!r}: drop --unit")
     if spec.primary_vocab_ratio not in (None, 1):
         raise ConfigError("an extension cannot use byte fallback: drop --primary-vocab-ratio")
+    if spec.sentencepiece or old.recipe.sentencepiece:
+        old = start_pieces.with_given_options(spec, old, name)
     size = len(old.tokens)
     if (spec.first_new_id or size) < size:
         raise ConfigError(f"{name} uses the ids below {size}: raise --first-new-id to that or more")
@@ -103,8 +144,9 @@ def _extending(spec: TrainSpec) -> Start:
         _check_has_no_specials(name, size)
     # With a token for every byte that text can hold, the extension loses none.
     tokens = (*old.tokens, *[b""] * ((spec.first_new_id or size) - size), *old.missing_bytes())
-    base = made_special(replace(old, tokens=tokens, unknown_id=None), _asked_for(spec))
-    return Start(base, tuple(_new_entries(spec, base)), old)
+    unknown_id = old.unknown_id if old.recipe.sentencepiece else None
+    base = made_special(replace(old, tokens=tokens, unknown_id=unknown_id), _asked_for(spec))
+    return Start(base, _closed_up(_new_entries(spec, base)), old)
 
 
 def _check_has_no_specials(old: Location, size: int) -> None:
@@ -150,6 +192,7 @@ def _new_entries(spec: TrainSpec, model: Model) -> list[Entry]:
     entries += (Entry(content=t, special=False, normalized=normalized) for t in spec.added_tokens)
     used = {text.encode() for text in (*named, *specials, *spec.added_tokens)}
     entries += (Entry(content=name) for name in islice(spare_names(used), spec.reserved))
+    entries = [as_piece(entry, model) for entry in entries]
     new = (entry for entry in entries if entry.content not in named)
     return [entry.at(i) for i, entry in enumerate(new, len(model.tokens))]
 

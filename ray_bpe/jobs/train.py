@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ray_bpe.bpe.core.bounds import CoordinatorBounds
 from ray_bpe.bpe.core.learner import Learner
+from ray_bpe.bpe.piece_learner import PieceLearner
 from ray_bpe.bpe.rounds import Rounds
 from ray_bpe.bpe.shard_server import ShardServer
 from ray_bpe.bpe.supervisor import ShardSupervisor
@@ -147,15 +148,19 @@ class Train(BaseJob[TrainSpec, dict[int, Learned], Model]):
 
         A smaller vocabulary is the start of a larger one, except with byte fallback.
         """
-        cutoff, ratio, learner = max(self.spec.min_frequency, 1), goal.fallback_ratio, None
+        cutoff, ratio = max(self.spec.min_frequency, 1), goal.fallback_ratio
+        learner: Learner | None = None
         for size in sizes:
             target = size - goal.start.last_ids
             done = len(learner.tokens if learner and ratio is None else goal.base.tokens)
             self.progress.begin("merging", target, done)
             if learner is None or ratio is not None:
                 characters = rounds.characters if goal.base.unit == "unicode" else {}
-                limits = self.spec.max_token_length, goal.max_words
-                learner = Learner(goal.base, rounds.next_merges, goal.rules, characters, *limits)
+                given = goal.base, rounds.next_merges, goal.rules, characters
+                if goal.base.recipe.sentencepiece:
+                    learner = PieceLearner(*given, self.spec.max_token_length)
+                else:
+                    learner = Learner(*given, self.spec.max_token_length, goal.max_words)
             if ratio is None:
                 learner.grow(target, cutoff)
             else:

@@ -47,14 +47,15 @@ class TextCuts:
             self._divider = Separator(Recipe(), [text])
         self._tokens = TokenCuts(tokens)
         self.margin = max(4, self._tokens.margin)
-        # Later stages work within the pieces of the first, so its cuts hold for them too.
-        first = pretokenizer.mask_scanner or next(iter(pretokenizer.stages), None)
+        first = pretokenizer.cutter
         self._scanner = None if at_specials_only or isinstance(first, SlowStep) else first
         self.remedy = (
             "check that it is text"
             if self._scanner and pretokenizer.mask_scanner
             else "the pattern allows no cut there, so put a special token between documents"
         )
+        if pretokenizer.recipe.sentencepiece:
+            self.remedy = "break it into lines, or put the separator between documents"
 
     def find(self, data: bytes) -> Int64s:
         """Return ascending positions. `data` may be invalid, or start and end in a character."""

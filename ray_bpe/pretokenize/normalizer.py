@@ -21,7 +21,7 @@ from ray_bpe.kernels.intrinsics import range_mask
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.tally import Tally
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
-from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
+from ray_bpe.pretokenize.pieces import TEXT, Pieces
 
 # These hold every character of 9.0 that decomposes, composes or has a combining class. To be fewer,
 # they also bridge some assigned characters that do none of these.
@@ -94,9 +94,7 @@ class Normalizer:
         return pieces.with_strings(Strings(normal.data, offsets + moves))
 
     def normalize_text(self, text: str) -> str:
-        strings = Strings.of_text(text)
-        piece = Pieces(strings, np.array([TEXT]), np.array([NO_TOKEN]), strings.offsets)
-        return self.normalize(piece).strings.joined().tobytes().decode()
+        return self.normalize(Pieces.of_text(text)).strings.joined().tobytes().decode()
 
     def may_change(self, codes: Int64s) -> NDArray[np.bool_]:
         """Tell which characters may be replaced or moved, or may change the one before them."""

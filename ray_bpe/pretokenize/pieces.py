@@ -15,6 +15,20 @@ from ray_bpe.kernels.strings import Strings
 TEXT, SPECIAL, ADDED = range(3)
 NO_TOKEN = -1
 END_OF_TEXT = "<|endoftext|>"
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+_SPACES_AND_MARKS = str.maketrans(" ▁", "▁ ")
+
+
+def token_of(piece: str) -> bytes:
+    """Return our spelling of a piece of SentencePiece's, with a space for each `▁`.
+
+    A space in a piece matches no text. It becomes `▁`, of which normalised text has none.
+    """
+    return piece.translate(_SPACES_AND_MARKS).encode()
+
+
+def piece_of(token: bytes) -> str:
+    return token.decode().translate(_SPACES_AND_MARKS)
 
 
 class AddedToken(NamedTuple):
@@ -44,6 +58,11 @@ class Pieces(NamedTuple):
     kinds: Int64s
     tokens: Int64s  # each piece's index in `Separator.tokens`, or NO_TOKEN
     documents: Int64s  # the documents' offsets in `strings.data`; each is a piece's offset too
+
+    @staticmethod
+    def of_text(text: str) -> "Pieces":
+        strings = Strings.of_text(text)
+        return Pieces(strings, np.array([TEXT]), np.array([NO_TOKEN]), strings.offsets)
 
     def with_strings(self, strings: Strings) -> "Pieces":
         """Give each piece a new spelling, and move the documents' offsets to suit."""

@@ -11,7 +11,7 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
 from ray_bpe.pretokenize.classes import class_table, unicode_digest
 from ray_bpe.pretokenize.patterns import PRESETS
-from ray_bpe.pretokenize.pieces import END_OF_TEXT, AddedToken, Pieces
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, END_OF_TEXT, AddedToken, Pieces, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.separator import Separator
 from ray_bpe.pretokenize.stages import NO_SPACE, SlowStep
@@ -24,15 +24,25 @@ class Pretokenizer:
     on `mask_scanner`, and any other recipe in `stages`. The tables of both travel with this object,
     so workers class characters as the driver's `regex` does. Making one imports the kernels that it
     will call, and no others, which has them compiled ahead.
+
+    SentencePiece's training looks for no token in raw text. It takes their spellings out of its
+    sentences, and these are divided where no piece could span the place.
     """
 
     def __init__(self, recipe: Recipe, specials: Sequence[str | AddedToken]) -> None:
-        self.recipe = recipe
-        self.separator = Separator(recipe, specials)
+        self.recipe, self._reserved = recipe, list[str]()
+        if (options := recipe.sentencepiece) and not recipe.joins:
+            self.recipe = recipe = recipe.for_sentences()
+            self._reserved = sorted(AddedToken.of(token).content for token in specials)
+            spellings = [*self._reserved, *BYTE_PIECES * options.byte_fallback]
+            spellings += filter(None, [options.pretokenization_delimiter])
+            self.separator = Separator(recipe, (), list(map(token_of, spellings)))
+        else:
+            self.separator = Separator(recipe, specials)
         self.specials = self.separator.specials
         dialect = PRESETS[recipe.preset].dialect if recipe.preset else None
         self.unicode_digest = unicode_digest(bool(dialect and dialect.simple_spaces))
-        self.mask_scanner, self.stages = None, []
+        self.mask_scanner, self.stages = None, list[Any]()
         if dialect:
             from ray_bpe.pretokenize.masks import MaskScanner
 
@@ -41,6 +51,15 @@ class Pretokenizer:
             from ray_bpe.pretokenize.compiler.scanner import stages_of
 
             self.stages = stages_of(recipe.steps)
+        # Later stages work within the pieces of the first, so its cuts hold for them too.
+        self.cutter: Any = self.mask_scanner or next(iter(self.stages), None)
+        if options:
+            from ray_bpe.pretokenize.pair_scanner import PairScanner
+            from ray_bpe.pretokenize.piece_cuts import PieceCuts
+
+            joins, self.cutter = recipe.joins, PieceCuts(recipe)
+            last = PairScanner.of_joins(joins) if joins else PairScanner.for_training(options)
+            self.stages = [*self.stages, last]
         # A Ray worker has no handler, and would only repeat what its driver has said.
         if log.hasHandlers():
             for stage in self.stages:
@@ -58,6 +77,9 @@ class Pretokenizer:
 
     def stored_settings(self) -> dict[str, Any]:
         """Return all that the pretokens depend on, as stored counts record it."""
+        if self.recipe.sentencepiece:
+            of_sentences = {"special_tokens": self._reserved, "unicode_tables": "9.0"}
+            return self.separator.stored_settings() | self.recipe.stored_pieces() | of_sentences
         return {
             **self.recipe.stored_steps(),
             **self.separator.stored_settings(),

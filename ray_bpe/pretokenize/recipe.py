@@ -1,7 +1,10 @@
 """A recipe is the data that says how text becomes pretokens."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from ray_bpe.pretokenize.patterns import (
     VERSION_1_PRESETS,
@@ -11,7 +14,7 @@ from ray_bpe.pretokenize.patterns import (
     usual_spellings,
 )
 from ray_bpe.pretokenize.syntax import V0, needs_v1
-from ray_bpe.settings.sentencepiece import SentencePiece
+from ray_bpe.settings.sentencepiece import OF_COUNTING, OPTIONS, SentencePiece
 from ray_bpe.settings.vocabulary import RecipeOptions
 
 
@@ -98,9 +101,34 @@ class Recipe(NamedTuple):
         steps = usual_spellings(self.steps)
         return {"pattern": self.preset or list(steps), "steps": list(steps)}
 
+    def for_sentences(self) -> "Recipe":
+        """Return the recipe that trains these pieces. Each sentence gets any leading space."""
+        assert self.sentencepiece
+        adds_one = self.sentencepiece.add_dummy_prefix or bool(self.prefix_space)
+        options = msgspec.structs.replace(self.sentencepiece, add_dummy_prefix=adds_one)
+        return Recipe((), self.normalize, options)
+
+    def stored_pieces(self) -> dict[str, Any]:
+        """Do as `stored_steps` does. The options under "sentencepiece" change no count."""
+        options = self.sentencepiece
+        assert options
+        given = msgspec.json.decode(msgspec.json.encode(options))
+        return {
+            "pattern": "sentencepiece",
+            **{key: getattr(options, key) for key in (*OF_COUNTING, "byte_fallback")},
+            "character_map": hashlib.sha256(options.precompiled_charsmap).hexdigest()[:16],
+            "sentencepiece": {k: given[k] for k in OPTIONS if k in given and k not in OF_COUNTING},
+        }
+
     @staticmethod
     def of_counts(settings: Mapping[str, Any]) -> "Recipe":
-        """The inverse of `stored_steps`, with the normaliser that such settings name."""
+        """The inverse of `stored_steps`, with the normaliser that such settings name.
+
+        Of `stored_pieces` too, but without the map of characters.
+        """
+        if "sentencepiece" in settings:
+            options = settings["sentencepiece"] | {key: settings[key] for key in OF_COUNTING}
+            return Recipe((), settings.get("normalize"), msgspec.convert(options, SentencePiece))
         pattern = settings.get("pattern")
         if "steps" in settings:
             steps = tuple(settings["steps"])

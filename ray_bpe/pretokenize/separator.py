@@ -1,7 +1,8 @@
 """Turns documents into pieces: the added tokens, and the normalised text between them.
 
 The order is Hugging Face's. It finds the tokens that are not `normalized` in the raw text, then
-normalises the rest, and then finds the `normalized` tokens in that.
+normalises the rest, and then finds the `normalized` tokens in that. SentencePiece's user-defined
+symbols are such tokens too, but its normaliser leaves them as they are.
 """
 
 import hashlib
@@ -9,15 +10,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ray_bpe.errors import ConfigError
 from ray_bpe.kernels.strings import Strings
-from ray_bpe.pretokenize.pieces import AddedToken, Pieces
+from ray_bpe.pretokenize.piece_rules import BOUNDARY
+from ray_bpe.pretokenize.pieces import AddedToken, Pieces, token_of
 from ray_bpe.pretokenize.prefix import with_prefix_spaces
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.pretokenize.specials import TokenFinder
 
 # Up to this many characters, a regex costs less than the calls that it may spare.
 _SHORT_TEXT = 1000
+_BOUNDARY = AddedToken(chr(BOUNDARY))
 
 
 class Separator:
@@ -33,7 +38,10 @@ class Separator:
     - `changes_text` says whether the pieces may differ from the documents.
     """
 
-    def __init__(self, recipe: Recipe, tokens: Sequence[str | AddedToken]) -> None:
+    def __init__(
+        self, recipe: Recipe, tokens: Sequence[str | AddedToken], reserved: Sequence[bytes] = ()
+    ) -> None:
+        """In the sentences that train pieces, each `reserved` spelling becomes one BOUNDARY."""
         self.tokens = tuple(map(AddedToken.of, tokens))
         contents = Strings.of_texts(token.content for token in self.tokens).to_list()
         if not all(contents):
@@ -43,8 +51,16 @@ class Separator:
             from ray_bpe.pretokenize.normalizer import Normalizer  # its kernel compiles if imported
 
             self.normalizer = Normalizer(self._form)
-        self._prefix_space = recipe.prefix_space
+        self._recipe, self._prefix_space = recipe, recipe.prefix_space
         self.adds_spaces = bool(recipe.prefix_space or recipe.sentencepiece)
+        self._spacing, self._keeps_symbols = None, False
+        if options := recipe.sentencepiece:
+            from ray_bpe.pretokenize.spacing import Spacing
+
+            self._keeps_symbols = options.library == "sentencepiece"
+            symbols = [t.content for t in self.tokens if t.normalized and self._keeps_symbols]
+            self._spacing = Spacing(options, symbols, trains=not recipe.joins)
+        self._reserved = TokenFinder((_BOUNDARY,), dict.fromkeys(reserved, 0)) if reserved else None
         raw, normal = self._spellings(normalized=False), self._spellings(normalized=True)
         self.raw = TokenFinder(self.tokens, raw)
         self.normal = TokenFinder(self.tokens, normal) if normal else None
@@ -71,11 +87,23 @@ class Separator:
         pieces = self.raw.separate(documents)
         if self.normalizer:
             pieces = self.normalizer.normalize(pieces)
+        if self._spacing:
+            pieces = self._spacing.apply(pieces, continues)
+        if self._reserved:
+            found = self._reserved.separate(pieces.strings)
+            pieces = pieces.with_strings(Strings(found.strings.data, found.documents))
         if self.normal:
             pieces = self.normal.separate_further(pieces)
         if self._prefix_space:
             pieces = with_prefix_spaces(pieces, self._prefix_space, continues)
         return pieces
+
+    def without_dummy_spaces(self) -> "Separator | None":
+        """For pieces, return one that changes text only in the ways that decoding cannot undo."""
+        if not (options := self._recipe.sentencepiece):
+            return None
+        options = msgspec.structs.replace(options, add_dummy_prefix=False)
+        return Separator(self._recipe._replace(sentencepiece=options, prefix_space=None), ())
 
     def leaves_whole(self, text: str) -> bool:
         """Say quickly whether `separate` is sure to give this document as it is, in one piece."""
@@ -104,10 +132,18 @@ class Separator:
         spellings: dict[bytes, int] = {}
         for i, token in sorted(enumerate(self.tokens), key=lambda item: not item[1].special):
             if token.normalized == normalized:
-                normalizer = self.normalizer if normalized else None
-                text = normalizer.normalize_text(token.content) if normalizer else token.content
-                spellings.setdefault(text.encode(), i)
+                spelling = self._normal_spelling(token) if normalized else token.content.encode()
+                spellings.setdefault(spelling, i)
+        spellings.pop(b"", None)
         return spellings
+
+    def _normal_spelling(self, token: AddedToken) -> bytes:
+        if self._keeps_symbols:
+            return token_of(token.content)
+        text = self.normalizer.normalize_text(token.content) if self.normalizer else token.content
+        if not self._spacing:
+            return text.encode()
+        return self._spacing.apply(Pieces.of_text(text), False).strings.joined().tobytes()
 
     def _normalizing_may_spell(self, token: AddedToken) -> bool:
         if not self.normalizer or token.normalized:

@@ -18,8 +18,8 @@ _FLAGS = LEADS | TRAILS | _MISPLACED | SOLID
 BARRED = CHARACTER << 16  # more characters than any limit
 
 
-def shape_of(script: int, flags: int) -> int:
-    """Return the shape of one character."""
+def shape_of(script: Any, flags: Any) -> Any:
+    """Return the shape of one character, or of each in an array."""
     return CHARACTER | flags | script << 8 | script
 
 

@@ -26,7 +26,7 @@ _DEAD, _ROOT = 0, 1
 _ALL_TEXT = np.empty(0, np.int64)  # in place of each piece's token
 
 
-class _Trie(NamedTuple):
+class Trie(NamedTuple):
     columns: Bytes  # by byte; all bytes that no token holds share one column
     width: int  # the number of columns
     children: Int32s  # node n goes on to children[n * width + column], which may be _DEAD
@@ -50,7 +50,7 @@ class TokenFinder:
 
     def __init__(self, tokens: tuple[AddedToken, ...], spellings: Mapping[bytes, int]) -> None:
         self.spellings, self.longest = spellings, max(map(len, spellings), default=0)
-        self._trie = _make_trie(spellings)
+        self._trie = make_trie(spellings)
         flags = [
             t.lstrip * _LSTRIP | t.rstrip * _RSTRIP | t.single_word * _SINGLE_WORD for t in tokens
         ]
@@ -95,7 +95,7 @@ class TokenFinder:
         return starts, ends[starts], tokens[starts]
 
 
-def _make_trie(spellings: Mapping[bytes, int]) -> _Trie:
+def make_trie(spellings: Mapping[bytes, int]) -> Trie:
     used = sorted(set(b"".join(spellings)))  # UTF-8 never has all 256
     columns = np.zeros(256, np.uint8)
     columns[used] = range(1, len(used) + 1)
@@ -109,7 +109,7 @@ def _make_trie(spellings: Mapping[bytes, int]) -> _Trie:
         if prefix:
             children[nodes[prefix[:-1]], columns[prefix[-1]]] = node
             tokens[node] = spellings.get(prefix, NO_TOKEN)
-    return _Trie(columns, len(used) + 1, children.ravel(), tokens, _prefixes(spellings))
+    return Trie(columns, len(used) + 1, children.ravel(), tokens, _prefixes(spellings))
 
 
 def _prefixes(spellings: Mapping[bytes, int]) -> Int64s:
@@ -127,7 +127,7 @@ def _character_classes() -> Bytes:
 
 
 @inline
-def _candidates(data: Bytes, start: int, prefixes: Int64s) -> Mask:
+def candidates_at(data: Bytes, start: int, prefixes: Int64s) -> Mask:
     """Mark where, in the next stride, the first two bytes of a token may stand."""
     if start + STRIDE >= len(data):
         return ~NONE
@@ -139,7 +139,7 @@ def _candidates(data: Bytes, start: int, prefixes: Int64s) -> Mask:
 
 
 @inline
-def _longest_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int, int]:
+def longest_match(data: Bytes, start: int, end: int, trie: Trie) -> tuple[int, int]:
     """Return the token that starts here, or NO_TOKEN, and its end."""
     node, token, token_end = _ROOT, NO_TOKEN, start
     for position in range(start, end):
@@ -152,13 +152,13 @@ def _longest_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int,
 
 
 @inline
-def _next_match(data: Bytes, start: int, end: int, trie: _Trie) -> tuple[int, int, int]:
+def _next_match(data: Bytes, start: int, end: int, trie: Trie) -> tuple[int, int, int]:
     """Return the next token, or NO_TOKEN, with its start and end."""
     while start < end:
-        candidates = _candidates(data, start, trie.prefixes)
+        candidates = candidates_at(data, start, trie.prefixes)
         while candidates:
             position = start + trailing_zeros(candidates)
-            token, token_end = _longest_match(data, position, end, trie)
+            token, token_end = longest_match(data, position, end, trie)
             if token != NO_TOKEN:
                 return token, position, token_end
             candidates &= candidates - ONE
@@ -201,7 +201,7 @@ def _append(found: _Found, count: int, end: int, token: int) -> int:
 
 @inline
 def _separate_text(
-    data: Bytes, start: int, end: int, trie: _Trie, rules: _Rules, found: _Found, count: int
+    data: Bytes, start: int, end: int, trie: Trie, rules: _Rules, found: _Found, count: int
 ) -> int:
     done = searched = start
     while searched < end:
@@ -224,7 +224,7 @@ def _separate_text(
 
 @kernel
 def _separate(
-    data: Bytes, offsets: Int64s, tokens: Int64s, trie: _Trie, rules: _Rules, found: _Found
+    data: Bytes, offsets: Int64s, tokens: Int64s, trie: Trie, rules: _Rules, found: _Found
 ) -> int:
     """Return the number of new pieces, of which only those that fit are written."""
     found.bounds[0], count = offsets[0], 0
@@ -240,6 +240,6 @@ def _separate(
 
 
 @kernel
-def _match_everywhere(data: Bytes, trie: _Trie, ends: MutInt64s, tokens: MutInt64s) -> None:
+def _match_everywhere(data: Bytes, trie: Trie, ends: MutInt64s, tokens: MutInt64s) -> None:
     for start in range(len(data)):
-        tokens[start], ends[start] = _longest_match(data, start, len(data), trie)
+        tokens[start], ends[start] = longest_match(data, start, len(data), trie)

@@ -16,6 +16,7 @@ from ray_bpe.settings import specs
 from ray_bpe.settings.fields import RIVALS, SIZE, G, check_distinct, settings_of
 from ray_bpe.settings.filters import keep_as_typed
 from ray_bpe.settings.inputs import Source
+from ray_bpe.settings.sentencepiece import as_items
 from ray_bpe.settings.specs import CountSpec, Spec
 from ray_bpe.settings.vocabulary import TOKEN_LISTS, check_is_one_token
 
@@ -133,6 +134,8 @@ def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
             check_is_one_token(key, value)
         elif key == "special_token_ids" and isinstance(value, Mapping):
             value = [f"{token}={i}" for token, i in value.items()]
+        elif key == "sentencepiece":
+            value = list(as_items(value))
         setting = known[key]
         if key == "sources" and isinstance(value, list | tuple):
             value = [_normalized(s, Source) if isinstance(s, Mapping) else s for s in value]

@@ -17,7 +17,7 @@ SIZE = "SIZE"  # as a metavar, it lets a number of bytes be written like 64MB
 # Only one of each may be set. One that is given overrides its rivals in the config file.
 RIVALS = (
     ("inputs", "sources"),
-    ("pattern", "regex", "steps"),
+    ("pattern", "regex", "steps", "sentencepiece"),
     ("from_tokenizer", "like"),
     ("vocab_size", "add"),
     ("checkpoint", "no_checkpoint"),

@@ -12,6 +12,7 @@ from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.limits import MAX_VOCAB_SIZE
 
 MAP_NAMES = ("nmt_nfkc", "nfkc", "nmt_nfkc_cf", "nfkc_cf")
+ROLES = ("unk", "bos", "eos", "pad")
 _Text = Annotated[str, Meta(min_length=1)]
 _IdOrNone = Annotated[int, Meta(ge=-1, lt=MAX_VOCAB_SIZE)]
 

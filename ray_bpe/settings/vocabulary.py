@@ -10,6 +10,7 @@ from ray_bpe.errors import ConfigError
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.settings.fields import Group, Name, Positive, check_distinct, setting
 from ray_bpe.settings.inputs import Source
+from ray_bpe.settings.sentencepiece import parse_items
 
 Preset = Literal[
     "gpt2", "cl100k", "o200k", "llama3", "qwen2", "nanochat", "simple",
@@ -74,8 +75,12 @@ class TokenOptions(RecipeOptions):
         "TOKENIZER",
         is_url=True,
     )
+    sentencepiece: tuple[Name, ...] = setting(
+        (), "Train SentencePiece's BPE: llama2, gemma, default, or an option.", "NAME|KEY=VALUE"
+    )
 
     def check(self) -> None:
+        parse_items(self.sentencepiece)
         check_distinct("added token", self.added_tokens)
         _check_lengths(self.roles.values())
 
@@ -115,7 +120,7 @@ def parse_special_ids(pairs: Iterable[str]) -> dict[str, int]:
 class LearnOptions(Group):
     """What is learned from the counts, and what the tokenizer has besides."""
 
-    vocab_size: tuple[_Size, ...] = setting(
+    vocab_size: tuple[_Count, ...] = setting(
         (), "Bytes, merges and specials. Several go to OUTPUT/N/.", "N[,N...]", repeats=False
     )
     add: tuple[_Count, ...] = setting(

@@ -17,7 +17,7 @@ OWN_OPENING = (
 )
 # `convert` leaves no record, so a file that `formats/table.py` names shows its folder.
 _CONVERTED = re.compile(
-    r"tokenizer(?:_config)?\.json|.*\.(?:tiktoken|gob)"
+    r"tokenizer(?:_config)?\.json|tokenizer\.(?:model|vocab)|.*\.(?:tiktoken|gob)"
     r"|(?:vocab|merges)\..*\[(?:byte|unicode)\]\.(?:json|txt)"
 )
 _WITH_A_VOCABULARY = ("tokenizer.json", "vocab.json", "merges.txt")
@@ -42,7 +42,7 @@ OVERRIDING = (
 )
 TOKENIZER = Kind(
     r"(?:model|tokenizer|tokenizer_config|vocab|id_map|new_tokens|run)\.json|merges\.txt"
-    rf"|tokenizer\.tiktoken|{OVERRIDING}",
+    rf"|tokenizer\.(?:tiktoken|model|vocab)|{OVERRIDING}",
     "additional_chat_templates",
     ("run.json", "model.json"),
 )

@@ -60,8 +60,8 @@ class _CheckedEncoder:
     """
 
     def __init__(self, model: Model, match_specials: bool, cache_bytes: int) -> None:
-        self._unknown_id, self._mark = model.unknown_id, len(model.tokens)
-        self._lacks_bytes = bool(model.missing_bytes())
+        self._unknown_id, self._lacks_bytes = model.unknown_id, bool(model.missing_bytes())
+        self._mark = len(model.tokens) if self._lacks_bytes else model.unknown_id
         self._with_unknown_id = functools.cache(
             lambda i: Encoder(
                 replace(model, unknown_id=i),

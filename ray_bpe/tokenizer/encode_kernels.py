@@ -57,13 +57,18 @@ class Merger(NamedTuple):
     ranks: Ranks
 
     @staticmethod
-    def of(alphabet: Alphabet, merges: Merges, unknown_id: int | None = None) -> "Merger":
+    def of(
+        alphabet: Alphabet,
+        merges: Merges,
+        unknown_id: int | None = None,
+        ranks: Int64s | None = None,
+    ) -> "Merger":
         is_missing = alphabet.of_byte == MISSING
         return Merger(
             alphabet._replace(of_byte=alphabet.of_byte - is_missing * np.arange(256, dtype="i4")),
             _LEFT_OUT if unknown_id is None else unknown_id,
             np.zeros(256 * is_missing.any(), np.uint8),
-            MergeTable(merges).ranks,
+            MergeTable(merges, ranks).ranks,
         )
 
 

@@ -12,6 +12,7 @@ it does not own, and only `tolist` counts references. The objects outlive that v
 import functools
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count, pairwise
 
 import numpy as np
@@ -22,13 +23,14 @@ from ray_bpe.kernels.intrinsics import SPARE_INT32S, prefetch_address
 from ray_bpe.kernels.strings import Strings, utf8_of
 from ray_bpe.limits import usable_cpus
 from ray_bpe.logs import log
-from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
+from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces, token_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.stages import SPARE_OFFSETS
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger, Text
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import as_rows
+from ray_bpe.tokenizer.scored import PieceMerges, encoding_recipe
 from ray_bpe.tokenizer.words import Alphabet, Words
 
 SHORT_CHARACTERS = 1 << 16
@@ -105,10 +107,16 @@ class Encoder:
     ) -> None:
         tokens = [token for token in model.added_tokens() if match_specials or not token.special]
         named, ordinary = model.named, model.ordinary_tokens()
-        self.pretokenizer = Pretokenizer(model.recipe, tokens)
+        self.pretokenizer = Pretokenizer(encoding_recipe(model), tokens)
         self._token_ids = np.array([named[token.content] for token in tokens], np.int32)
-        alphabet = Alphabet.of(ordinary, model.characters())
-        self._merger = Merger.of(alphabet, as_rows(model.merges), model.unknown_id)
+        self._of_pieces = pieces = PieceMerges.of(model) if model.recipe.sentencepiece else None
+        if pieces:
+            self._merger = Merger.of(pieces.alphabet, pieces.merges, ranks=pieces.ranks)
+            # Hugging Face looks a whole word up among all its names.
+            ordinary |= {token_of(model.tokens[i].decode()): i for i in model.ids_apart()}
+        else:
+            alphabet = Alphabet.of(ordinary, model.characters())
+            self._merger = Merger.of(alphabet, as_rows(model.merges), model.unknown_id)
         self._unknown_id = model.unknown_id
         self._warns = warns and len(self._merger.lost) > 0
         self._reported = self._merger.lost.tobytes()  # no warning names a byte twice
@@ -117,6 +125,19 @@ class Encoder:
         self._vocab_size = len(model.tokens)
         self._states: list[ThreadState] = []
         self._most_states, self._turns = min(usable_cpus(), _MOST_STATES), count()
+
+    @staticmethod
+    def of_texts(model: Model, specials_as_text: bool, cache_bytes: int | None = None) -> "Encoder":
+        """Return the one that does as the model's own library does with a text.
+
+        SentencePiece never looks for its control symbols. And in a text, unlike in a corpus, a
+        special token begins no new document, which would get a leading space.
+        """
+        options = model.recipe.sentencepiece
+        matches = not (specials_as_text or (options and options.library == "sentencepiece"))
+        if matches and model.recipe.prefix_space == "first":
+            model = replace(model, specials={}, added=model.named)
+        return Encoder(model, matches, cache_bytes=cache_bytes)
 
     def encode(self, documents: Strings, continues: bool = False) -> Int32s:
         """Return the ids of documents in valid UTF-8, end to end."""
@@ -152,9 +173,7 @@ class Encoder:
     def merge(self, pretokens: Strings) -> Words:
         """Apply the merges alone. A pretoken may begin or end within a character."""
         words = Cache(self._merger, {}, self._cache_bytes).encode_divided(pretokens, pretokens)
-        if self._warns:
-            self._warn_of_lost_bytes()
-        return words
+        return self._finished(words)
 
     def lost_bytes(self) -> list[int]:
         """List the bytes that were met so far, and that have no token."""
@@ -168,9 +187,12 @@ class Encoder:
     def _encode_pieces(self, state: ThreadState, pieces: Pieces) -> Words:
         pretokens = self.pretokenizer.pretokenize_pieces(pieces)
         words = state.cache.encode(pieces, pretokens, self._token_ids)
+        return self._finished(words)
+
+    def _finished(self, words: Words) -> Words:
         if self._warns:
             self._warn_of_lost_bytes()
-        return words
+        return self._of_pieces.finished(words) if self._of_pieces else words
 
     def _idle_state(self) -> ThreadState:
         """If there is none and may be no more, the caller must wait for a busy one."""

@@ -30,6 +30,7 @@ from ray_bpe.tokenizer.words import Merges, Words
 
 _GROUP_WORDS = 128
 _EDGE = -1  # the symbol on both sides of each word
+_TIED = -2  # in place of the result of a rank that merges of unlike results share
 _NO_MERGE = 2 ** (31 - LEAST_BITS) - 1  # the most that `least` takes
 _LOW_SYMBOLS = 256  # in most vocabularies these are the bytes
 _BLOOM_BITS_PER_PAIR = 8  # at least
@@ -42,6 +43,7 @@ class Ranks(NamedTuple):
     bloom: Bytes
     bloom_shift: int  # what is left of a hash numbers its bit
     results: Int32s  # by rank, and one more to prefetch for a word without a merge
+    tied: Int64s  # the slots of a `PairTable` of results, for the ranks whose result is _TIED
     of_low: Int32s  # the ranks again, in a square with a row and column for _EDGE and low symbols
 
 
@@ -79,22 +81,29 @@ def first_ranks(merges: Merges) -> Int64s:
 
 
 class MergeTable:
-    def __init__(self, merges: Merges) -> None:
+    def __init__(self, merges: Merges, shared: Int64s | None = None) -> None:
+        """A merge's rank is its row. The first rows may be given lower ranks, which they share."""
         assert len(merges) < _NO_MERGE
+        ranks, results = np.arange(len(merges)), np.append(merges[:, 2], _EDGE).astype(np.int32)
+        if shared is not None:
+            ranks[: len(shared)] = shared
+            results[ranks[results[ranks] != merges[:, 2]]] = _TIED
         # In order of rank, so that the commonest pairs are found at the first probe.
-        ranks = first_ranks(merges)
-        keys = pair_keys(merges[ranks, 0], merges[ranks, 1])
+        rows = first_ranks(merges)
+        keys = pair_keys(merges[rows, 0], merges[rows, 1])
         bits = (_BLOOM_BITS_PER_PAIR * len(keys) + 4096).bit_length()
         bloom = np.zeros(1 << bits, np.bool_)
         bloom[(keys * _BLOOM_MIX).view(np.uint64) >> np.uint64(64 - bits)] = True
-        low = ranks[merges[ranks, :2].max(axis=1) < _LOW_SYMBOLS]
+        low = rows[merges[rows, :2].max(axis=1) < _LOW_SYMBOLS]
         of_low = np.full((_LOW_SYMBOLS + 1, _LOW_SYMBOLS + 1), _NO_MERGE, np.int32)
-        of_low[merges[low, 0] - _EDGE, merges[low, 1] - _EDGE] = low
+        of_low[merges[low, 0] - _EDGE, merges[low, 1] - _EDGE] = ranks[low]
+        tied = np.flatnonzero(results[ranks[rows]] == _TIED)
         self.ranks = Ranks(
-            PairTable.of(keys, ranks + 1).slots,
+            PairTable.of(keys, ranks[rows] + 1).slots,
             np.packbits(bloom, bitorder="little"),
             64 - bits,
-            np.append(merges[:, 2], _EDGE).astype(np.int32),
+            results,
+            PairTable.of(keys[tied], merges[rows[tied], 2] + 1).slots,
             of_low.ravel(),
         )
 
@@ -226,7 +235,10 @@ def _join_pairs(ranks: Ranks, group: Group, words: int) -> int:
         node = group.chosen[i]
         previous, absorbed = group.before[unsigned(node)], group.after[unsigned(node)]
         following = group.after[unsigned(absorbed)]
-        made = group.symbols[unsigned(node)] = ranks.results[unsigned(group.ranks[unsigned(node)])]
+        made = signed(ranks.results[unsigned(group.ranks[unsigned(node)])])
+        if made == _TIED:
+            made = value_of(ranks.tied, pair_key(group.symbols[node], group.symbols[absorbed])) - 1
+        group.symbols[unsigned(node)] = made
         group.after[unsigned(node)], group.before[unsigned(following)] = following, node
         group.ranks[unsigned(absorbed)] = _NO_MERGE
         key = pair_key(group.symbols[unsigned(previous)], made)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ray_bpe.errors import FormatError
 from ray_bpe.limits import MAX_RECORD_BYTES, MAX_VOCAB_SIZE
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, AddedToken
 from ray_bpe.pretokenize.pieces import END_OF_TEXT as END_OF_TEXT
-from ray_bpe.pretokenize.pieces import AddedToken
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import InitialAlphabet, Unit
 
@@ -87,6 +89,11 @@ class Model:
     flags: Mapping[str, tuple[TokenFlag, ...]] = field(default_factory=dict)  # of either kind
     unknown_id: int | None = None  # it stands for each byte that has no token
     conventions: Conventions = field(default_factory=Conventions)
+    # These are of a model of pieces, whose recipe has `sentencepiece`. Its tokens are text, with a
+    # space for `▁`. Without byte pieces, `unknown_id` stands for a whole run of other characters.
+    byte_ids: tuple[int, ...] = ()  # by byte: the id of its piece, such as `<0x41>`, or -1
+    scores: tuple[float, ...] = ()  # by id, and 0 past the end; merges that score alike rank alike
+    unused_ids: tuple[int, ...] = ()  # merges make these pieces, which are then taken apart again
 
     @staticmethod
     def untrained(recipe: Recipe) -> "Model":
@@ -125,6 +132,9 @@ class Model:
         tokens = [slot.token for slot in template.single] if template else [None]
         return [None if t is None else self.added.get(t, self.specials.get(t)) for t in tokens]
 
+    def all_scores(self) -> NDArray[np.float64]:
+        return np.pad(np.array(self.scores, np.float64), (0, len(self.tokens) - len(self.scores)))
+
     def with_specials(self, specials: Iterable[str]) -> "Model":
         """Give the next ids to those of `specials` that the model lacks."""
         named = self.named
@@ -139,11 +149,17 @@ class Model:
         return {token: i for i, token in enumerate(self.tokens) if token and i not in apart}
 
     def ids_apart(self) -> set[int]:
-        """Return the ids of the special and added tokens that are not ordinary ones too."""
-        return {i for text, i in self.named.items() if "ordinary" not in self.flags.get(text, ())}
+        """Return the ids of the special and added tokens that are not ordinary ones too.
+
+        Byte pieces are among them. All these stand in `tokens` as their names.
+        """
+        named = (i for text, i in self.named.items() if "ordinary" not in self.flags.get(text, ()))
+        return {*named, *self.byte_ids} - {-1}
 
     def missing_bytes(self) -> list[bytes]:
         """List the bytes that text can hold and that have no token."""
+        if self.recipe.sentencepiece:
+            return []
         apart = self.ids_apart()
         present = {t[0] for i, t in enumerate(self.tokens) if len(t) == 1 and i not in apart}
         return [bytes([byte]) for byte in _TEXT_BYTES if byte not in present]
@@ -162,6 +178,7 @@ class Model:
     def validate(self) -> "Model":
         """Check what encoding relies on, for a model that comes from outside."""
         self._validate_named()
+        self._validate_pieces()
         ordinary, apart = self.ordinary_tokens(), self.ids_apart()
         for i, token in enumerate(self.tokens):
             if token and i not in apart and ordinary[token] != i:
@@ -173,6 +190,25 @@ class Model:
             if self.tokens[left] + self.tokens[right] != self.tokens[result]:
                 raise FormatError(f"merge {rank} does not spell its result, token {result}")
         return self
+
+    def _validate_pieces(self) -> None:
+        size, options = len(self.tokens), self.recipe.sentencepiece
+        if not options:
+            if self.byte_ids or self.scores or self.unused_ids:
+                raise FormatError("it has scores or byte pieces, but not SentencePiece's recipe")
+            return
+        is_in_range = all(0 <= i < size for i in self.unused_ids) and len(self.scores) <= size
+        if not is_in_range or None in map(text_of, self.tokens) or self.unit != "unicode":
+            raise FormatError("its pieces are not all text, or have ids that it lacks")
+        if len(self.byte_ids) != 256 * options.byte_fallback:
+            raise FormatError("it needs byte pieces if it has byte_fallback, and else none")
+        if not self.byte_ids and self.unknown_id is None:
+            raise FormatError("it has neither byte pieces nor a piece for unknown text")
+        for byte, i in enumerate(self.byte_ids):
+            is_there = 0 <= i < size and self.tokens[i] == BYTE_PIECES[byte].encode()
+            is_spare = i == -1 and (byte not in _TEXT_BYTES or bytes([byte]) in self.tokens)
+            if not (is_there or is_spare):
+                raise FormatError(f"it has byte_fallback, but no piece {BYTE_PIECES[byte]}")
 
     def _validate_named(self) -> None:
         named, apart = self.named, self.ids_apart()

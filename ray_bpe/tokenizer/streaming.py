@@ -20,7 +20,8 @@ from ray_bpe.storage.spill_store import SpillStore
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import packed
-from ray_bpe.tokenizer.tokenizer import Tokenizer
+from ray_bpe.tokenizer.piece_decoder import PieceDecoder
+from ray_bpe.tokenizer.tokenizer import Tokenizer, checked_ids
 
 _LONGEST_ID = 18  # in digits
 _DECODED_BYTES = 4 << 20  # at a time
@@ -67,7 +68,7 @@ def encoded(
     allowance: Allowance = _UNBOUNDED,
 ) -> Iterator[bytes]:
     """Yield one line: the ids that `Tokenizer.encode` gives for the texts joined."""
-    encoder = Encoder(model, not specials_as_text, cache_bytes=allowance.cache_bytes())
+    encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
     numbers = packed([b" %d" % i for i in range(len(model.tokens))])
     blocks = _from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
     runs: Iterable[Int32s] = map(encoder.encode, blocks, chain([False], repeat(True)))
@@ -84,6 +85,8 @@ def decoded(model: Model, texts: Iterable[str]) -> Iterator[bytes]:
     """Yield the text of the ids in UTF-8, as `Tokenizer.decode` gives it."""
     step = _DECODED_BYTES // max(map(len, model.tokens)) + 1
     parts = (ids[i : i + step] for ids in _ids_of(texts) for i in range(0, len(ids), step))
+    if model.recipe.sentencepiece:
+        return PieceDecoder(model).decode(map(checked_ids, parts, repeat(packed(model.tokens))))
     runs = map(Tokenizer(model).decode_bytes, parts)
     return map(str.encode, codecs.iterdecode(runs, "utf-8", "replace"))
 

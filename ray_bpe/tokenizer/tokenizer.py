@@ -26,6 +26,7 @@ from ray_bpe.tokenizer.model import END_OF_TEXT, Merge, MergeRules, Model, model
 
 if TYPE_CHECKING:
     from ray_bpe.tokenizer.encoder import Encoder
+    from ray_bpe.tokenizer.piece_decoder import PieceDecoder
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 _BLOCK_CHARACTERS = 1 << 18
@@ -89,6 +90,23 @@ def _blocks_of(texts: list[str]) -> list[list[str]]:
     return [texts[first:end] for first, end in pairwise([*firsts, len(texts)])]
 
 
+def checked_ids(ids: Ids, tokens: Strings) -> NDArray[np.int32]:
+    array = np.asarray(ids)
+    if array.size == 0:
+        return np.empty(0, np.int32)
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise InputError(f"ids must be a flat list of integers below {tokens.size}")
+    known = (array >= 0) & (array < tokens.size)
+    if known.all():
+        known = tokens.offsets[array] < tokens.offsets[1:][array]
+    if not known.all():
+        raise InputError(
+            f"this tokenizer has no id {array[~known][0]} (its highest is "
+            f"{tokens.size - 1}): check that it is the one that encoded the text"
+        )
+    return array.astype(np.int32)
+
+
 class Tokenizer:
     """A tokenizer encodes and decodes. It never changes, and threads and processes may share it.
 
@@ -96,7 +114,7 @@ class Tokenizer:
     """
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._has_pieces = model, bool(model.recipe.sentencepiece)
         self._encoders: dict[bool, Encoder] = {}  # by `specials_as_text`
 
     @staticmethod
@@ -168,6 +186,7 @@ class Tokenizer:
         """Special tokens become their ids. For text that you do not trust, pass `specials_as_text`.
 
         Nothing is added unless `add_special_tokens` asks for the template, such as a BOS token.
+        A model of SentencePiece's takes its control symbols as text in any case, as that does.
         """
         with no_fork:
             encoder = self._encoders.get(specials_as_text) or self._new_encoder(specials_as_text)
@@ -201,9 +220,12 @@ class Tokenizer:
 
     def decode(self, ids: Ids) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
-        return self.decode_bytes(ids).decode("utf-8", "replace")
+        data = self._of_pieces(ids, True) if self._has_pieces else self.decode_bytes(ids)
+        return data.decode("utf-8", "replace")
 
     def decode_bytes(self, ids: Ids) -> bytes:
+        if self._has_pieces:
+            return self._of_pieces(ids, False)
         if type(ids) is list and ids:  # making an array would take longer than this
             try:
                 found = itemgetter(*ids)(self._spellings)
@@ -212,29 +234,23 @@ class Tokenizer:
                     return joined
             except (TypeError, IndexError):
                 pass  # the checks below name the cause
-        array = np.asarray(ids)
-        if array.size == 0:
-            return b""
-        if array.ndim != 1 or array.dtype.kind not in "iu":
-            raise InputError(f"ids must be a flat list of integers below {self.vocab_size}")
         with no_fork:
-            return self._joined(array)
+            return self._tokens.concatenate(checked_ids(ids, self._tokens)).tobytes()
 
-    def _joined(self, array: NDArray[np.integer[Any]]) -> bytes:
-        known = (array >= 0) & (array < self.vocab_size)
-        if known.all():
-            known = self._tokens.offsets[array] < self._tokens.offsets[1:][array]
-        if not known.all():
-            raise InputError(
-                f"this tokenizer has no id {array[~known][0]} (its highest is "
-                f"{self.vocab_size - 1}): check that it is the one that encoded the text"
-            )
-        return self._tokens.concatenate(array.astype(np.int32)).tobytes()
+    def _of_pieces(self, ids: Ids, mends: bool) -> bytes:
+        with no_fork:
+            return b"".join(self._piece_decoder.decode([checked_ids(ids, self._tokens)], mends))
+
+    @functools.cached_property
+    def _piece_decoder(self) -> "PieceDecoder":
+        from ray_bpe.tokenizer.piece_decoder import PieceDecoder
+
+        return PieceDecoder(self._model)
 
     def _new_encoder(self, specials_as_text: bool) -> "Encoder":
         from ray_bpe.tokenizer.encoder import Encoder
 
-        encoder = Encoder(self._model, match_specials=not specials_as_text)
+        encoder = Encoder.of_texts(self._model, specials_as_text)
         return self._encoders.setdefault(specials_as_text, encoder)
 
     @functools.cached_property

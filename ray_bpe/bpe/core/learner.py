@@ -36,7 +36,7 @@ _NO_ID = -1
 class Learner:
     """Adds tokens to `base`, whose merges apply to the words first.
 
-    `characters` has the count of each code point beyond ASCII, and is empty for byte units.
+    `characters` has the count of each code point, and is empty for byte units.
     With `max_words`, the new tokens keep the rules of superwords.
     """
 
@@ -59,6 +59,7 @@ class Learner:
         self._exhausted = False
 
         known = base.characters()
+        characters = {code: count for code, count in characters.items() if code >= 0x80}
         symbols = {code: i for i, code in enumerate(sorted({*known, *characters}))}
         spellings = [*(chr(code).encode() for code in symbols), *base.tokens]
         self._spellings = Strings.of(spellings)

@@ -232,7 +232,7 @@ class Shard:
         return map(counts_in, self._inventory)
 
     def character_counts(self) -> tuple[Int64s, Int64s]:
-        """Return the code points beyond ASCII, and their counts."""
+        """Return the code points that occur, and their counts."""
         totals = np.zeros(CODE_POINTS, np.int64)
         for strings, counts in self.words():
             _count_characters(*strings, counts, totals)
@@ -276,7 +276,7 @@ class Shard:
     def _chunks(self, history: History) -> Iterator[Chunk]:
         chunks = (Chunk.of(words, history) for words in self.words())
         if len(history.merges):
-            table = MergeTable(history.merges)
+            table = MergeTable(history.merges, history.first_ranks)
             chunks = (chunk.merged(table, chunk.packing) for chunk in chunks)
         return chunks
 
@@ -295,5 +295,4 @@ def _count_characters(data: Bytes, offsets: Int64s, counts: Int64s, totals: MutI
         position = offsets[word]
         while position < offsets[word + 1]:
             code_point, position = code_point_at(data, position)
-            if code_point >= 0x80:
-                totals[code_point] += counts[word]
+            totals[code_point] += counts[word]
