@@ -1,12 +1,14 @@
 """Random options and texts for SentencePiece's BPE, and that library as their oracle."""
 
 import io
+import os
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import ray_bpe
 
+CASES = range(int(os.environ.get("RAY_BPE_SENTENCEPIECE_CASES", 18)))
 # Scripts, digits, marks, and what its normaliser or trainer treats specially.
 ATOMS = [
     *"aaabbbcAB", *"ab", *"  " * 5, *"112.,", "ab", "the", "  ", "    ", "\t", "▁", "é", "e\u0301",

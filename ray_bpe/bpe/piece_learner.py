@@ -1,12 +1,13 @@
 """SentencePiece's training on the rounds: an alphabet chosen from the counts, and then merges.
 
 The rounds run on an ordinary model of bytes and characters. In it, whatever is outside the alphabet
-is barred from merging. The pieces get their ids and scores only at the end: first the merged ones in
-order, and then the alphabet.
+is barred from merging. The pieces get their ids and scores only at the end: first the merged ones
+in order, and then the alphabet.
 """
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 
 import numpy as np
@@ -16,7 +17,7 @@ from ray_bpe.bpe.core.history import Rules
 from ray_bpe.bpe.core.learner import Learner, NextMerges
 from ray_bpe.errors import ConfigError
 from ray_bpe.pretokenize import shapes
-from ray_bpe.pretokenize.piece_rules import BOUNDARY, SENTENCE_END, shapes_of, stray_space_veto
+from ray_bpe.pretokenize.piece_rules import BOUNDARY, SENTENCE_END, has_stray_space, shapes_of
 from ray_bpe.pretokenize.pieces import piece_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.sentencepiece import SentencePiece
@@ -63,8 +64,8 @@ class PieceLearner(Learner):
         tokens = tuple(dict.fromkeys((*byte_tokens("raw"), *old, *self._alphabet)))
         ids, merges = {token: i for i, token in enumerate(tokens)}, as_rows(base.merges).copy()
         merges[:, :3] = np.array([ids.get(token, -1) for token in base.tokens])[merges[:, :3]]
-        vetoes = (*rules.vetoes, *filter(None, [stray_space_veto(options)]))
-        rules = replace(rules, tie_break="shortest_text", vetoes=vetoes)
+        own = () if options.split_by_whitespace else (partial(has_stray_space, options),)
+        rules = replace(rules, tie_break="shortest_text", vetoes=rules.vetoes + own)
         working = Model(tokens, PackedMerges(merges), {}, Recipe(), "unicode")
         super().__init__(working, next_merges, rules, {}, max_token_length)
 
@@ -100,9 +101,8 @@ class PieceLearner(Learner):
         if start.recipe.sentencepiece.library == "sentencepiece":
             scores = model.all_scores()
             scores[ids] = _scores_after(start, len(new))
-            rows = as_rows(
-                merged_by_score(model := replace(model, scores=(*scores.tolist(),))).merges
-            )
+            model = replace(model, scores=tuple(scores.tolist()))
+            rows = as_rows(merged_by_score(model).merges)
         else:
             rows = np.vstack((as_rows(start.merges), divisions(model.ordinary_tokens(), learned)))
         counts = np.zeros(len(tokens), np.int64)

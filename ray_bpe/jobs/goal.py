@@ -18,6 +18,7 @@ from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, sta
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.patterns import steps_of
+from ray_bpe.pretokenize.pieces import token_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
@@ -84,6 +85,8 @@ class Goal:
     @property
     def rules(self) -> Rules:
         taken = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
+        if self.base.recipe.sentencepiece:
+            taken = {*self.base.ordinary_tokens(), *map(token_of, self.completed(self.base).named)}
         # Characters that outrank a rare pair still enter, so its count must be known.
         has_all = self.base.unit == "byte" or self.base.recipe.sentencepiece
         floor = max(self.spec.min_frequency, 1) if has_all else 1

@@ -29,7 +29,8 @@ class PieceCuts:
         recipe, options = self._recipe, self._options
         cuts = np.zeros(max(len(codes) - 1, 0), np.bool_)
         if not recipe.joins:
-            return cuts | (options.sentence == "line") & (codes[:-1] == _LF)
+            cuts[:] = (options.sentence == "line") & (codes[:-1] == _LF)
+            return cuts
         # In the usual maps no longer key holds a space, which another map's might.
         is_usual = options.normalization_rule_name in MAP_NAMES or not len(self._map.units)
         if not is_usual or recipe.steps not in ((), (WORDS_AT_SPACES,)):

@@ -61,12 +61,8 @@ def shapes_of(texts: Sequence[bytes], options: SentencePiece) -> Int64s:
     return found
 
 
-def stray_space_veto(options: SentencePiece) -> "functools.partial[bool] | None":
-    """Where pieces may span words, `a▁` is no piece though `a▁b` is. So it can have no shape."""
-    return None if options.split_by_whitespace else functools.partial(_has_stray_space, options)
-
-
-def _has_stray_space(options: SentencePiece, token: bytes) -> bool:
+def has_stray_space(options: SentencePiece, token: bytes) -> bool:
+    """Where pieces may span words, `a▁` is no piece though `a▁b` is. So this rule has no shape."""
     if options.allow_whitespace_only_pieces and not token.strip(b" "):
         return False
     return token[0 if options.treat_whitespace_as_suffix else -1] == ord(" ")

@@ -102,6 +102,8 @@ class PieceMerges(NamedTuple):
         if extra or model.unused_ids:
             ids = [[i] for i in range(size)]
             ids += ([fallback[byte] for byte in piece_of(token).encode()] for token in extra)
+            for i in model.unused_ids:  # unless it is taken apart, it is a character with no piece
+                ids[i] = [fallback[byte] for byte in piece_of(model.tokens[i]).encode()]
             operands = last_operands(wider, list(model.unused_ids))
             for i in sorted(operands, key=lambda i: len(model.tokens[i])):
                 ids[i] = ids[operands[i][0]] + ids[operands[i][1]]

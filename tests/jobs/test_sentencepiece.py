@@ -5,6 +5,7 @@ import pytest
 import ray_bpe
 
 from sentencepiece_cases import (
+    CASES,
     pieces_of,
     processor,
     random_lines,
@@ -30,7 +31,7 @@ def model_in(folder):
     return (folder / "tokenizer.model").read_bytes()
 
 
-@pytest.mark.parametrize("case", range(int(__import__("os").environ.get("CASES", 24))))
+@pytest.mark.parametrize("case", CASES)
 def test_training_equals_sentencepiece(case, rng, tmp_path, monkeypatch):
     monkeypatch.setattr("ray_bpe.corpus.blocks.BLOCK_BYTES", 4096)
     options, lines = random_options(rng), random_lines(rng)

@@ -1,7 +1,5 @@
 """Models of SentencePiece's give its ids and its text, wherever the text is cut."""
 
-import os
-
 import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -9,6 +7,7 @@ from ray_bpe.tokenizer import streaming
 
 from sentencepiece_cases import (
     ATOMS,
+    CASES,
     opened,
     processor,
     random_lines,
@@ -17,8 +16,6 @@ from sentencepiece_cases import (
     size_for,
     their_model,
 )
-
-CASES = range(int(os.environ.get("RAY_BPE_SENTENCEPIECE_CASES", 16)))
 
 
 def edited(data, rng):
