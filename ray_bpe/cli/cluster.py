@@ -10,7 +10,7 @@ from ray_bpe.cli.jobs import JOBS, JobCommand, show
 from ray_bpe.cli.output import JSON, print_json
 from ray_bpe.logs import log, one_line
 
-_SERVER = {"metavar": "http://HEAD:8265", "help": "Ray's job server."}
+_SERVER: Any = {"metavar": "http://HEAD:8265", "help": "Ray's job server."}
 _ADDRESS = click.option("--address", required=True, **_SERVER)
 _SUBMITTING = [
     _ADDRESS,
@@ -65,11 +65,12 @@ class _Submit(click.Command):
     def make_context(
         self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
     ) -> click.Context:
-        leniently = {"resilient_parsing": True, "allow_interspersed_args": False}
-        rest = super().make_context(info_name, args.copy(), **leniently).params["inputs"] or ()
+        leniently: Any = {"resilient_parsing": True, "allow_interspersed_args": False}
+        rest: Any = super().make_context(info_name, args.copy(), **leniently).params["inputs"] or ()
         for job in (job for job in JOBS if rest[:1] == (job.kind.command,)):
             del args[-len(rest)]
-            return _submitting(job).make_context(f"{info_name} {rest[0]}", args, parent, **extra)
+            command: click.Command = _submitting(job)
+            return command.make_context(f"{info_name} {command.name}", args, parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
 

@@ -50,13 +50,15 @@ def read_parquet(context: SegmentContext) -> Iterator[Batch]:
         columns = Columns(schema, context)
         groups = [group for group in groups if not _is_ruled_out(table, group, columns)]
         stream.expect(_stored_ranges(table, [index for index, _, _ in groups], columns.leaves))
-        context.follow(lambda: context.file.size * row // (table.metadata.num_rows or end))
+        reached = 0  # the row
+        context.follow(lambda: context.file.size * reached // groups[-1][2])
         for index, row, end in groups:
             pages.begin_row_group()
             try:
                 for rows in _joined(_runs(table, index, columns)):
+                    reached = row + len(rows)
                     yield from columns.batches(rows, row)
-                    row += len(rows)
+                    row = reached
                 if row < end:
                     raise pa.ArrowInvalid(f"rows {row} to {end - 1} are missing")
             except _DAMAGE as error:

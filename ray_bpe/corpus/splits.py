@@ -76,13 +76,17 @@ def whole_files(files: Iterable[File]) -> list[Segment]:
     return [Segment(f, 0, f.size) for f in files if f.size or f.compression or f.format in framed]
 
 
+def has_cuts(file: File, reading: ReadOptions) -> bool:
+    return file.format in ("text", "jsonl") and reading.is_utf8 and not file.compression
+
+
 def divided(segments: Iterable[Segment], reading: ReadOptions, size: int) -> Iterator[Segment]:
     """Divide each segment that can be read from its middle."""
     for segment in segments:
         file, start, end, excerpt, _ = segment
-        has_cuts = file.format in ("text", "jsonl") and reading.is_utf8 and not file.compression
+        is_divisible = has_cuts(file, reading) or file.format in COLUMNAR
         step = max(size, -(-file.size // _MOST_ARROW_SEGMENTS)) if file.format == "arrow" else size
-        if end - start <= step or excerpt or not (has_cuts or file.format in COLUMNAR):
+        if end - start <= step or excerpt or not is_divisible:
             yield segment
         else:
             for at in range(start, end, step):

@@ -39,7 +39,7 @@ from ray_bpe.storage.spill_store import SpillStore
 
 _SHORTEST_FOLDED_LOG = 1 << 20
 # A full table is copied thrice on its way out: into buckets, into Parquet and into a request.
-_TABLE_FRACTION = 1 / 4
+TABLE_FRACTION = 1 / 4
 
 
 class _LoggedTally(Tally):
@@ -145,7 +145,7 @@ class CountWorker:
         self._reader = Reader(pretokenizer, allowance.record_limit)
         self._added = added_spellings(pretokenizer)
         self.summing_bytes = max(allowance.bytes_here() // 2, 1 << 16)
-        self._table_bytes = int(allowance.bytes_here() * _TABLE_FRACTION)
+        self._table_bytes = int(allowance.bytes_here() * TABLE_FRACTION)
         self._counter: UndoableCounter | None = None
         self._accepted: _Draft | None = None  # the splits before the counter's mark
         self._tentative: _Draft | None = None  # the split after it

@@ -10,6 +10,7 @@ from ray_bpe.counts.sources import demand_of, find_sources
 from ray_bpe.counts.store import CountedSource, CountFolder, Store
 from ray_bpe.counts.worker import CountWorker
 from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.estimate_words import estimate_words
 from ray_bpe.jobs.goal import pretokenizer_of
 from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.settings.specs import CountSpec
@@ -33,7 +34,7 @@ class Count(BaseJob[CountSpec, list[CountedSource], list[CountedSource]]):
         return [self._output]
 
     def estimate(self) -> Estimate:
-        raise NotImplementedError
+        return estimate_words(self.spec, [(self._corpora, self._pretokenizer)])
 
     def work(self) -> list[CountedSource]:
         self._folder = self.until_the_end.enter_context(self._output.held())

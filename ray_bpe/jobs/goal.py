@@ -129,12 +129,17 @@ class Goal:
             log.info("The first new ids go to the %s without one.", plural(len(missing), "byte"))
         if (after := self.spec.superwords_after) and after < len(self.base.ordinary_tokens()):
             log.info("There are over %d tokens already, so all new ones may be superwords.", after)
-        if self.spec.output:
-            base = self.for_superwords(self.base).base if after else self.base
-            if len(self.sizes) == 1:
-                output = Location.of(self.spec.output, self.spec.output_storage_options)
-                check_model_type(output, base.recipe, "change --output")
-            warn_of_left_out(files_left_out(self.completed(base)), is_forecast=True)
+        warn_of_left_out(self.forecast(), is_forecast=True)
+
+    def forecast(self) -> dict[str, str]:
+        """Return the files that the output will lack, each with its reason, or stop for them."""
+        if not self.spec.output:
+            return {}
+        base = self.for_superwords(self.base).base if self.spec.superwords_after else self.base
+        if len(self.sizes) == 1:
+            output = Location.of(self.spec.output, self.spec.output_storage_options)
+            check_model_type(output, base.recipe, "change --output")
+        return files_left_out(self.completed(base))
 
     def completed(self, model: Model) -> Model:
         """Give a model the tokens that follow its merges, and its conventions."""

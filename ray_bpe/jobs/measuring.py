@@ -7,15 +7,18 @@ from functools import partial
 
 import numpy as np
 
+from ray_bpe.corpus.sample import take_sample
 from ray_bpe.corpus.sources import Listed, list_whole_sources
-from ray_bpe.corpus.splits import default_split_size, make_splits, segments_of
+from ray_bpe.corpus.splits import Split, default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, OwnTokenizer, SparseUsage, Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
-from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.estimate import Costs, Estimate, encoding_costs, encoding_memory, estimate_of
 from ray_bpe.jobs.lifecycle import BaseJob, S
+from ray_bpe.pretokenize.patterns import steps_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
+from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.base import R
 from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.runtime.pool import Demand
@@ -77,16 +80,28 @@ class Measuring(BaseJob[S, Usages, R]):
             Pretokenizer(model.recipe, ())  # so that its tables and kernels are made once, here
 
     def estimate(self) -> Estimate:
-        raise NotImplementedError
+        """The tokens are those of the first tokenizer."""
+        sources, cuts = list(self.sources.values()), Pretokenizer(Recipe(steps_of("gpt2")), ())
+        sample = take_sample(sources, cuts, self.allowance.record_limit)
+
+        def costs_of(tokenizer: AnyTokenizer) -> tuple[float, float]:
+            model = tokenizer.vocabulary().model  # a `MergeTree` gives more than the tokens
+            plain = OwnTokenizer(model) if model else tokenizer
+            encode = plain.start(self.allowance.cache_bytes()).encode
+            return encoding_costs(sample, lambda texts: len(encode(texts).ids))
+
+        tokens, seconds = zip(*map(costs_of, self.tokenizers), strict=True)
+
+        def costs_with(workers: int) -> Costs:
+            return Costs(sum(seconds), sum(seconds) / workers, encoding_memory(sample, workers))
+
+        passes, tasks = len(seconds), len(seconds) * len(self._splits())
+        return estimate_of(self.spec, sources, sample, tasks, costs_with, passes, tokens=tokens[0])
 
     def work(self) -> Usages:
         """Count every token's uses and documents."""
         release_unused_memory(tokens := sum(len(each.tokens) for each in self.vocabularies))
-        splits = []
-        for name, (_, files, reading) in self.sources.items():
-            size = self.spec.split_size or default_split_size(files)
-            segments = segments_of(files, reading, size)
-            splits += [(name, split) for split in make_splits(segments, reading, size)]
+        splits = self._splits()
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
         tasks = [Task(s, i, name) for i in range(len(self.tokenizers)) for name, s in splits]
         usages = [KeptUsages(len(vocabulary.tokens)) for vocabulary in self.vocabularies]
@@ -116,3 +131,11 @@ class Measuring(BaseJob[S, Usages, R]):
             check_totals(name, totals)
         release_unused_memory(tokens)
         return usages
+
+    def _splits(self) -> list[tuple[str, Split]]:
+        splits = []
+        for name, (_, files, reading) in self.sources.items():
+            size = self.spec.split_size or default_split_size(files)
+            segments = segments_of(files, reading, size)
+            splits += [(name, split) for split in make_splits(segments, reading, size)]
+        return splits

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from ray_bpe.counts import mix
 from ray_bpe.counts.parts import version_of
 from ray_bpe.errors import ConfigError, InputError
@@ -15,6 +17,7 @@ from ray_bpe.formats.export import Export, render_folder, warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
 from ray_bpe.formats.reading import locate, read_given, read_model
 from ray_bpe.formats.table import Features
+from ray_bpe.jobs.estimate import Estimate
 from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.jobs.status import checkpoint_of
 from ray_bpe.logs import log, plural
@@ -53,6 +56,11 @@ class Prune(Measuring[PruneSpec, Model]):
         self._output.refuse_source(found.file)
         self._is_done = self._output.is_done()
         return [] if self._is_done else [self._output]
+
+    def estimate(self) -> Estimate:
+        estimate, (files, reasons) = super().estimate(), render_folder(self._tree.model)
+        stored = sum(map(len, files.values())) * self._size // len(self._tree.model.tokens)
+        return msgspec.structs.replace(estimate, stored_bytes=stored, not_written=reasons)
 
     def work(self) -> Usages:
         return [] if self._is_done else super().work()

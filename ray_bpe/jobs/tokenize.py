@@ -13,12 +13,13 @@ from typing import Any
 import msgspec
 
 from ray_bpe.corpus.files import no_fields_error
+from ray_bpe.corpus.sample import take_sample
 from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import Split, make_splits, segments_of
 from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError, did_you_mean
 from ray_bpe.formats.reading import read_given
-from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.estimate import Costs, Estimate, encoding_costs, encoding_memory, estimate_of
 from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -39,11 +40,14 @@ from ray_bpe.token_shards.folder import (
 )
 from ray_bpe.token_shards.layouts import LAYOUTS
 from ray_bpe.token_shards.worker import Outcome, Packing, Task, TokenizingWorker
+from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import END_OF_TEXT, Model
 
 _DEFAULT_SPLITS = 16
 _SMALLEST_DEFAULT_SHARD, _LARGEST_DEFAULT_SHARD = 16_000_000, 256_000_000
 _SMALLEST_SPLIT = 64_000
+# For estimates: the bytes of a compressed id and of a document's place, and the time for a byte.
+_PARQUET_ID_BYTES, _INDEX_BYTES, _WRITING_SECONDS = 1.3, 16, 1.5e-9
 # How models name these two kinds of token.
 _ENDS_A_TEXT = re.compile(r"end.?of.?(text|sentence)|^</s>$|^\Weos\W$", re.IGNORECASE).search
 _ENDS_A_TURN = re.compile(r"im_end|eot|turn|^<\|end\|>$", re.IGNORECASE).search
@@ -188,6 +192,7 @@ class Tokenize(BaseJob[TokenizeSpec, list[Outcome], Manifest]):
             log.info("split_size has no effect here: the work is divided by --shard-size.")
         sources = list_whole_sources(spec, spec.all_sources(), own_files.SHARDS.below(root))
         self._plan = Plan(spec, read_given(self.to_read(spec.tokenizer), spec), sources)
+        self._sources = sources
         self._announce()
         self._output = ShardFolder(root, spec.overwrite, self._plan.fingerprint)
         return [self._output]
@@ -202,7 +207,24 @@ class Tokenize(BaseJob[TokenizeSpec, list[Outcome], Manifest]):
             log.info("Give Megatron a tokenizer with that eos_token, for it to find the ends.")
 
     def estimate(self) -> Estimate:
-        raise NotImplementedError
+        plan, packing, allowance = self._plan, self._plan.packing, self.allowance
+        encoder = Encoder(plan.rules.model, warns=False, cache_bytes=allowance.cache_bytes())
+        sample = take_sample(self._sources, encoder.pretokenizer, allowance.record_limit)
+        tokens, seconds = encoding_costs(sample, lambda texts: len(encoder.encode(texts)))
+        id_bytes = (
+            _PARQUET_ID_BYTES if packing.layout == "parquet" else int(packing.id_type[-2:]) // 8
+        )
+        stored = tokens * id_bytes + sample.documents * _INDEX_BYTES
+        seconds += stored * _WRITING_SECONDS
+        shards = max(len(plan.tasks), tokens / packing.most_tokens)
+        drafted = 0 if self._output.folder.is_local else stored / shards
+
+        def costs_with(workers: int) -> Costs:
+            memory, files = encoding_memory(sample, workers), 3 * shards
+            return Costs(seconds, seconds / workers, memory, workers * drafted, stored, files)
+
+        tasks = len(plan.tasks)
+        return estimate_of(self.spec, self._sources, sample, tasks, costs_with, tokens=tokens)
 
     def work(self) -> list[Outcome]:
         """Return the outcome of each split, in the plan's order."""

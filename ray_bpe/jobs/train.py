@@ -25,6 +25,7 @@ from ray_bpe.formats.export import warn_of_left_out
 from ray_bpe.formats.folder import TokenizerFolder
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.jobs.estimate import Estimate
+from ray_bpe.jobs.estimate_words import estimate_words
 from ray_bpe.jobs.goal import Goal
 from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.jobs.stages import ParityStage, Stage, SuperwordStage
@@ -84,7 +85,11 @@ class Train(BaseJob[TrainSpec, dict[int, Learned], Model]):
         return [folder for size, folder in self._folders.items() if size not in done]
 
     def estimate(self) -> Estimate:
-        raise NotImplementedError
+        stages = [(s.corpora, s.goal.pretokenizer) for s in (self._first, self._second) if s]
+        sizes, saves = self._goal.sizes, self._first.store is not None
+        estimate = estimate_words(self.spec, stages, self._first.stored, sizes, saves)
+        estimate.not_written = self._goal.forecast()
+        return estimate
 
     def work(self) -> dict[int, Learned]:
         """Without superwords, every size is early: one that the first stage reaches."""

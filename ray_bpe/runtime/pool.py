@@ -318,6 +318,7 @@ class Pool(Generic[W_co]):
         if not self._has_shrunk and time.monotonic() - self._last_sized >= _POLL_SECONDS:
             self._last_sized, (tasks, stored_bytes) = time.monotonic(), self._demand
             to_grow_to = min(stored_bytes // BYTES_A_NEW_WORKER, self.options.max_workers)
+            to_grow_to = int(min(to_grow_to, self.engine.most_at_once))
             size = self.options.workers or min(max(self.slots, to_grow_to), tasks)
             self.wanted = max(self.wanted, size, 1)
         self._starter.request(self.wanted - len(self.ready))

@@ -24,7 +24,7 @@ Arrays = Sequence[NDArray[Any]]
 # A file's space is freed all at once, so files stay a small part of the whole, yet few.
 _SMALLEST_FILE_BYTES = 16 << 20
 _FILES_AT_A_TIME = 32
-_COLD_FRACTION = 0.25
+COLD_FRACTION = 0.25
 
 
 class SpillStore:
@@ -41,7 +41,7 @@ class SpillStore:
 
     def has_room(self, size: int, *, cold: bool = False) -> bool:
         """`cold` arrays are seldom loaded, so they leave most of the memory to others."""
-        return self._in_memory.total + size <= self._memory * (_COLD_FRACTION if cold else 1)
+        return self._in_memory.total + size <= self._memory * (COLD_FRACTION if cold else 1)
 
     def keep(self, arrays: Arrays, *, cold: bool = False) -> "InMemory | OnDisk":
         """The arrays must own their memory, since a view would keep all of its base alive."""
