@@ -24,6 +24,7 @@ RECIPES = {
     **{name: ["--pattern", name] for name in PRESETS},
     "regex": ["--regex", _IDENTIFIERS],
     "sequence": ["--step", _DIGITS_FROM_THE_RIGHT, "--step", r"\p{Han}+", "--step", "llama3"],
+    "repeat": ["--step", r"(?<g>[^\s\p{N}])\k<g>{7}", "--step", "llama3"],
     "nfc": ["--pattern", "gpt2", "--normalize", "nfc"],
 }
 

@@ -69,6 +69,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
+            import_module("ray_bpe.limits").check_platform()
             return getattr(import_module(f"ray_bpe.{home}"), name)
     raise AttributeError(f"module 'ray_bpe' has no attribute {name!r}")
 

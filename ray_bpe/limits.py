@@ -2,8 +2,11 @@
 
 import functools
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
+
+from ray_bpe.errors import ConfigError
 
 # A JSON line, a Parquet value, or a stretch of plain text with no place to cut it.
 MAX_RECORD_BYTES = 256 << 20
@@ -15,6 +18,11 @@ MAX_VOCAB_BYTES = 128 << 20
 MAX_WEIGHTED_BYTES = (1 << 63) - 1
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def check_platform() -> None:
+    if platform.system() == "Windows":
+        raise ConfigError("ray-bpe does not run on Windows: run it in WSL or in a Linux container")
 
 
 def usable_cpus() -> int:

@@ -24,7 +24,7 @@ TESTS = [
     "tests/token_shards/test_documents.py::test_plain_documents_come_out_whole_wherever_they_are_cut",
 ]
 # These spend their time in Python, on kernels that the others call too.
-SKIPPED = ["generated_steps", "damaged_pattern"]
+SKIPPED = ["generated_steps", "damaged_pattern", "wherever_the_text_is_cut"]
 
 
 def run_with(settings, then, skipped=()):

@@ -98,6 +98,14 @@ class RayCluster:
         text = fetch(f"http://127.0.0.1:{self._metrics_port}/metrics")
         return {name: float(n) for name, n in re.findall(r"(?m)^(ray_bpe_\w+)\{.*\} (\S+)$", text)}
 
+    def drivers(self):
+        """The ids of the processes of this cluster's running jobs."""
+        found = []
+        for process in psutil.Process(self._nodes.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found += [process.pid] * (process.cmdline()[1:3] == ["-m", "ray_bpe"])
+        return found
+
     def files(self):
         """All that Ray keeps: logs, and the uploaded folders."""
         return [path for path in self._folder.rglob("*") if path.is_file()]

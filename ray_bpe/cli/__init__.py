@@ -16,6 +16,7 @@ from ray_bpe.cli.jobs import JOBS
 from ray_bpe.cli.output import print_json, wishes_in
 from ray_bpe.cli.tools import convert, decode, encode, warm
 from ray_bpe.errors import ConfigError, RayBpeError, StoppedError
+from ray_bpe.limits import check_platform
 from ray_bpe.logs import log, log_events, log_to_stderr
 
 
@@ -26,6 +27,7 @@ from ray_bpe.logs import log, log_events, log_to_stderr
 @click.version_option(__version__, prog_name="ray-bpe")
 def cli() -> None:
     """Train exact byte-pair-encoding tokenizers, on one machine or a Ray cluster."""
+    check_platform()
 
 
 class _Stopped(BaseException):

@@ -7,7 +7,7 @@ import click
 
 from ray_bpe.cli.flags import storage_flag
 from ray_bpe.cli.jobs import JOBS, JobCommand, show
-from ray_bpe.cli.output import JSON, print_json
+from ray_bpe.cli.output import JSON, output_kept_free, print_json
 from ray_bpe.logs import log, one_line
 
 _SERVER: Any = {"metavar": "http://HEAD:8265", "help": "Ray's job server."}
@@ -45,11 +45,12 @@ def _submit(
     from ray_bpe.jobs.submitted import Submission
 
     submission = Submission(spec, address, no_install, wheels)
-    with submission.stopped_if_interrupted():
+    with submission.stopped_if_interrupted(), output_kept_free():
         job = submission.send()
-        if not no_wait:
-            return show(spec, submission.follow(job), as_json)
-    if as_json:
+        summary = None if no_wait else submission.follow(job)
+    if summary:
+        show(spec, summary, as_json)
+    elif as_json:
         print_json({"job": job.id, "address": address, "attached": submission.is_attached})
     else:
         click.echo(job.id)

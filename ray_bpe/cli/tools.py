@@ -11,7 +11,7 @@ import click
 from ray_bpe.cli.flags import flags, flags_of, recipe_options_of, storage_flag
 from ray_bpe.errors import StorageError
 from ray_bpe.formats.table import FORMATS, WRITABLE
-from ray_bpe.logs import log, plural
+from ray_bpe.logs import log, one_line, plural
 from ray_bpe.settings.config import make_config
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.running import RunOptions
@@ -75,7 +75,7 @@ def convert(
 
     places, options = (Location.of(source), Location.of(dest)), recipe_options_of(given)
     for file in convert(*places, format, options, source_format, overwrite):
-        log.info("Wrote %s", file)
+        click.echo(f"Wrote {one_line(str(file))}", err=True)
 
 
 @click.command()

@@ -16,6 +16,7 @@ from ray_bpe.errors import FormatError
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.choices import Choices
 from ray_bpe.pretokenize.compiler.parser import Anchor, Character, Flags, Group, Node, Repeat, Set
+from ray_bpe.pretokenize.compiler.references import check_references, groups_in, name_of
 from ray_bpe.pretokenize.patterns import PRESETS, preset_name, usual_spellings
 from ray_bpe.pretokenize.syntax import V0, V1
 from ray_bpe.settings.vocabulary import SUPERWORDS_REGEX
@@ -34,7 +35,7 @@ _ONIGURUMA_ANCHORS = {r"\A": r"\A", "$": r"(?![^\n])", r"\z": r"\Z"}
 _SHARED_OPENINGS = ("", "(", "(?:", "(?i:", "(?>", *parser.LOOKAHEADS, *parser.LOOKBEHINDS)
 # Engines fold case alike for plain ASCII, but for the Turkish i and letters that have a ligature.
 _CASELESS = regex.compile(r"(?i)(?!.*(?:i|s[st]|f[fl]))(?:['a-z|]|\[[a-z]+\](?![^|]))+")
-_MISREAD_BY_TIKTOKEN = ("$", r"\Z", r"\<", r"\>", "[", "&&", "~~", V0, V1)
+_MISREAD_BY_TIKTOKEN = ("$", r"\Z", r"\<", r"\>", "[", "&&", "~~", r"\g", V0, V1)
 
 
 def to_huggingface(pattern: str) -> str:
@@ -130,6 +131,8 @@ class _Translation:
                 tree, _ = parser.parse_step(pattern)
             else:
                 tree = parser.parse(pattern, parser.ONIGURUMA_SETS)
+            check_references(tree)
+        self._has_names = any(map(name_of, groups_in(tree)))
         # The constructs that needed another spelling.
         self.rewritten = [version for version in (V0, V1) if pattern.startswith(version)]
         self.text = self._group(tree, after_digit=False)
@@ -148,11 +151,21 @@ class _Translation:
             return self._set(node)
         if isinstance(node, Anchor):
             return self._anchor(node.text, after_digit)
+        if isinstance(node, parser.Reference):
+            return self._reference(node)
         if isinstance(node, Flags) or node.text == "{":
             _refuse(node.text)
         if node.text in (r"\w", r"\W"):
             return f"[{self._word}]" if node.text == r"\w" else f"[^{self._word}]"
         return self._character(node.text)
+
+    def _reference(self, node: parser.Reference) -> str:
+        """To Oniguruma `\\g` calls a group, and beside named groups there are no numbers."""
+        is_number, is_call = node.group.isdigit(), node.text.startswith(r"\g")
+        if (is_number and self._has_names) or (is_call and not self._from_python):
+            _refuse(node.text)
+        self.rewritten += [r"\g"] * is_call
+        return rf"\k<{node.group}>"
 
     def _anchor(self, text: str, after_digit: bool) -> str:
         if text == r"\b" and after_digit:  # as in the patterns that group digits from the right
@@ -175,7 +188,9 @@ class _Translation:
 
     def _group(self, group: Group, after_digit: bool) -> str:
         opening = group.opening
-        if opening not in _SHARED_OPENINGS:
+        if name := name_of(group):
+            opening = f"(?<{name}>"
+        elif opening not in _SHARED_OPENINGS:
             _refuse(opening)
         body = "|".join(self._branch(branch, after_digit) for branch in group.branches)
         if opening == "(?i:" and not _CASELESS.fullmatch(body):
@@ -226,8 +241,8 @@ class _Translation:
         if is_property and _is_shared_property(name := token[2:].strip("{}")):
             return f"{token[:2]}{{{name}}}"
         # To Oniguruma, \x80 and above are single bytes of UTF-8.
-        codes = r"x(\w\w)|U(\w{8})" if self._from_python else r"x([0-7]\w)|x\{(\w+)\}"
-        if code := regex.fullmatch(rf"\\(?|u(\w{{4}})|{codes})", token):
+        codes = r"x(\w\w)|U(\w{8})" if self._from_python else r"x([0-7]\w)"
+        if code := regex.fullmatch(rf"\\(?|u(\w{{4}})|x\{{(\w+)\}}|{codes})", token):
             if not regex.fullmatch(r"(?i)0*+(?!d[89a-f]..$)(10|[\da-f])?[\da-f]{0,4}", code[1]):
                 _refuse(token)
             point = int(code[1], 16)

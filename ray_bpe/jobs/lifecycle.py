@@ -57,7 +57,7 @@ class BaseJob(abc.ABC, Generic[S, Made, R]):
             if folder := self._status_folder():
                 # An output may be another's, until planning has shown that it is not.
                 is_output = bool(spec.output) and folder == self.to_write(spec.output)
-                self.progress.keep_in(folder, at_once=bool(job_id()) or not is_output)
+                self.progress.keep_in(folder, bool(job_id() or spec.status), not is_output)
             has_nodes = uses_ray(spec.address) and spec.address != "local"
             originals = self.until_the_end.enter_context(gathering_originals(has_nodes))
             self.until_the_end.enter_context(on_the_head(spec))

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from ray_bpe import heartbeat
-from ray_bpe.errors import PassingStorageError
+from ray_bpe.errors import ConfigError, PassingStorageError
 from ray_bpe.logs import log
 from ray_bpe.runtime.engines import job_id
 from ray_bpe.runtime.phases import PhaseCosts, bottleneck
@@ -28,6 +28,7 @@ from ray_bpe.storage.own_files import STATUS_FILE
 
 _REPORT_SECONDS = 5.0
 _REFRESH_SECONDS = 15.0  # when nothing finishes
+_QUICK_PLAN_SECONDS = 3.0
 _LIFETIME = datetime.timedelta(minutes=10)  # of a status. It outlasts an outage and a wrong clock
 _SECONDS_FOR_FAILING_STORAGE = 2.0
 _FIRST_ROUND = 8  # about the merges of a first round
@@ -39,7 +40,7 @@ class Progress:
         self.status = Status("planning", run=self.run_id, job=job_id(), started=now())
         self._exporter: Callable[[Mapping[str, float]], None] | None = None
         self._folder: Location | None = None
-        self._is_stored = False
+        self._is_stored = self._is_own = False
         self._began = self._reported = time.monotonic()
         self._done_at_first = 0
         self._bar: Any = None
@@ -65,23 +66,23 @@ class Progress:
             self._end(error, costs())
             heartbeat.CURRENT.reset(token)
 
-    def keep_in(self, folder: Location, at_once: bool) -> None:
-        """Store the status from now on, or else from `store` on.
+    def keep_in(self, folder: Location, at_once: bool, is_own: bool) -> None:
+        """Store the status from now on, or else once planning has passed or has taken a while.
 
+        So a wrong setting leaves nothing behind. Another failure is stored if the folder `is_own`.
         An earlier run's status is always replaced at once, so that it is not taken for this run's.
         """
         if not folder.is_repository:  # which would keep every state of it
-            self._folder = folder
+            self._folder, self._is_own = folder, is_own
             if at_once or (folder / STATUS_FILE).exists():
-                self._is_stored = True
-                self._publish()
+                self.store()
 
     def store(self) -> None:
         """Only this write is waited for. No work is held up yet."""
         if not self._is_stored:
             self._is_stored = True
             self._publish()
-        self.writer.flush()
+            self.writer.flush()
 
     @contextlib.contextmanager
     def exported(self, exporter: Callable[[Mapping[str, float]], None]) -> Iterator[None]:
@@ -150,6 +151,7 @@ class Progress:
                 phase = "failed" if isinstance(error, Exception) else "stopped"
                 message = redact(str(error) or type(error).__name__)
                 self.status.end(phase, message, getattr(error, "retryable", False))
+                self._is_stored |= self._is_own and not isinstance(error, ConfigError)
         self._publish()
         # Storage that has just failed would only delay the message.
         is_failing = isinstance(error, PassingStorageError)
@@ -173,7 +175,8 @@ class Progress:
     def _refresh(self, ended: threading.Event) -> None:
         while not ended.wait(1):
             with self._lock:
-                if time.monotonic() - self._reported >= _REFRESH_SECONDS and not ended.is_set():
+                due = _REFRESH_SECONDS if self._is_stored else _QUICK_PLAN_SECONDS
+                if time.monotonic() - self._reported >= due and not ended.is_set():
                     self._is_stored = True
                     self._publish()
 

@@ -115,7 +115,7 @@ class JobServer:
                 for line in lines:
                     take(line)
 
-        with self._watching(id):
+        with self._watching(id), _without_narration():
             asyncio.run(copy())
 
     def stop(self, id: str) -> None:

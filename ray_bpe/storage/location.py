@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import posixpath
 import re
 import time
@@ -31,10 +30,6 @@ from ray_bpe.storage.requests import may_pass
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
-
-# All that handles a file comes by here first.
-if platform.system() == "Windows":
-    raise ConfigError("ray-bpe does not run on Windows: run it in WSL or in a Linux container")
 
 # The extra of this package that installs the library for a protocol.
 EXTRAS = {

@@ -10,7 +10,7 @@ import pytest
 
 import ray_bpe
 from ray_bpe import RayBpeError
-from ray_bpe.cli.jobs import evaluate, prune, tokenize, train
+from ray_bpe.cli.jobs import JOBS
 from ray_bpe.settings.config import Config, make_config, make_spec
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import TrainSpec
@@ -103,7 +103,7 @@ def test_help_imports_nothing_heavy():
 
 def test_every_key_is_a_flag_and_is_documented():
     keys = set(settings_of(Config))
-    flags = (*train.params, *tokenize.params, *evaluate.params, *prune.params)
+    flags = [flag for job in JOBS for flag in job.local.params]
     assert {flag.name for flag in flags} ^ keys == {
         "config",
         "sources",

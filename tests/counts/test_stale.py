@@ -8,6 +8,7 @@ import ray_bpe
 from ray_bpe import RayBpeError
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.listing import list_files
+from ray_bpe.errors import ConfigError
 
 from helpers import spelled
 from shard_readers import tokenize
@@ -81,3 +82,22 @@ def test_the_split_of_an_archive_sets_its_counts_and_shards_apart(tmp_path):
     tokenize(*places, dataset_split="train")
     with pytest.raises(RayBpeError, match="--overwrite"):
         tokenize(*places, dataset_split="test")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"pattern": "qwen2", "normalize": "nfc"},
+        {"pattern": "deepseek3"},
+        {"regex": r"\w+|\s"},
+        {"regex": r"[\p{L}&&[^e]]+"},
+        {"steps": [r"\d", "gpt2"]},
+    ],
+    ids=str,
+)
+def test_the_recipe_comes_from_the_counts(recipe, corpus, tmp_path):
+    ray_bpe.count(corpus, output=tmp_path / "counts", **recipe)
+    found = ray_bpe.train(counts=tmp_path / "counts", vocab_size=300)
+    assert found._model == ray_bpe.train(corpus, vocab_size=300, **recipe)._model
+    with pytest.raises(ConfigError, match="were made with"):
+        ray_bpe.train(counts=tmp_path / "counts", vocab_size=300, pattern="gpt2")

@@ -29,6 +29,8 @@ FROM_THE_RIGHT = regex_of("llama3").replace(r"\p{N}{1,3}", DIGITS_FROM_THE_RIGHT
 # Both dialects have these, though not always with one meaning.
 PATTERNS = [
     BLOOM,
+    r"(?<g>[^\s\p{L}])\k<g>{2}|\x{306E}+",
+    r"(\S)\1+",
     FROM_THE_RIGHT,
     TINY_AYA_DIGITS,
     r"(?=(\d{3})+(?!\d))",
@@ -100,7 +102,9 @@ def test_a_skipped_character_is_found(pattern, skipped):
     assert skipped_character(pattern) == skipped
 
 
-@pytest.mark.parametrize("pattern", [r"[\w--a]", r"[\d-z]", r"[a~~[b]]", r"x\b", r"\d*\b."])
+@pytest.mark.parametrize(
+    "pattern", [r"[\w--a]", r"[\d-z]", r"[a~~[b]]", r"x\b", r"\d*\b.", r"(?<g>a)|(b)\2"]
+)
 def test_what_engines_read_differently_is_refused(pattern):
     with pytest.raises(FormatError, match="do not agree"):
         to_huggingface(pattern)

@@ -205,7 +205,7 @@ def test_skipped_text_is_kept_or_the_format_is_refused(pattern, tmp_path):
         (r"(?i:ss)|.", "(?i:ss)"),
         (r"[[:alpha:]]+|.", "[[:alpha:]"),
         (r"\p{Punct}+|.", "Punct"),
-        (r"(a)\1|.", r"\\1"),
+        (r"(ab)\1|.", r"\\1"),
         (r"(?<=a+)b|.", "(?<=a+)"),
         (r"\s++$+|.", "+'"),
         (r"\s*|\S+", "empty"),

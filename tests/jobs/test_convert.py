@@ -4,6 +4,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import ray_bpe
 from ray_bpe.cli.tools import convert as command
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.table import WRITABLE
@@ -117,3 +118,13 @@ def test_refusals_write_nothing(tmp_path):
 def test_the_command_loads_nothing_heavy():
     script = "import sys, ray_bpe.cli.tools; print({'numpy', 'fsspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_function_writes_what_the_command_does(corpus, tmp_path):
+    trained = ray_bpe.train(corpus, vocab_size=300, output=tmp_path / "t")
+    ranks = tmp_path / "t/tokenizer.tiktoken"
+    files = ray_bpe.convert(ranks, tmp_path / "hf", "huggingface", pattern="gpt2")
+    assert files[0] == str(tmp_path / "hf/tokenizer.json")
+    assert ray_bpe.load(tmp_path / "hf").encode("import os") == trained.encode("import os")
+    with pytest.raises(ray_bpe.RayBpeError, match="unknown key 'vocab_size'"):
+        ray_bpe.convert(ranks, tmp_path / "other", "huggingface", vocab_size=3)

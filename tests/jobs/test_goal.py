@@ -226,7 +226,7 @@ def test_counts_serve_only_their_own_recipe(flags):
     train(*flags, size=300)
     assert tokenizer_files("stored") == tokenizer_files("out")
     with pytest.raises(RayBpeError, match="counts"):
-        run("train", "--counts", "counts", "--vocab-size", 300, "-o", "other")
+        run("train", "--counts", "counts", "--vocab-size", 300, "-o", "other", "--pattern", "gpt2")
 
 
 def test_an_extension_keeps_roles_added_tokens_and_templates(old):

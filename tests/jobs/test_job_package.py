@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.jobs import job_package
-from ray_bpe.settings.config import make_config
+from ray_bpe.settings.config import make_config, make_spec
+from ray_bpe.settings.specs import EvalSpec, TrainSpec
 
 from helpers import ROOT, run_cli
 
@@ -137,7 +138,7 @@ def test_an_unreachable_head_is_one_line():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        (line,) = run_cli("submit", "--address", address, *FLAGS, code=1).stderr.splitlines()
+        (line,) = run_cli("submit", "--address", address, *FLAGS, code=75).stderr.splitlines()
     assert line.startswith(f"Error: no Ray job server answers at {address}")
 
 
@@ -154,3 +155,26 @@ def test_a_csv_is_read_on_the_cluster_as_it_would_be_here(given, tmp_path):
     job_package.pack(make_config(inputs="s3://b/news.csv", **given), tmp_path)
     arrived = make_config(tmp_path / job_package.SETTINGS_FILE)
     assert arrived.names_fields == bool(given)
+
+
+def test_only_the_same_settings_have_the_same_name():
+    def name(**more):
+        return job_package.name_of(make_spec(TrainSpec, **SETTINGS | more))
+
+    options = [
+        {"anon": True, "endpoint_url": "http://a"},
+        {"endpoint_url": "http://a", "anon": True},
+    ]
+    assert len({name(input_storage_options=each, address="auto") for each in options}) == 1
+    assert (
+        len({name(), name(vocab_size=301), name(output="s3://models/b"), name(dry_run=True)}) == 4
+    )
+
+
+def test_evals_recipes_and_tokenizers_travel_and_its_page_is_no_relative_path(tmp_path):
+    recipes = [{"steps": ["gpt2"]}, {"steps": ["a|b"], "normalize": "nfc"}]
+    spec = make_spec(EvalSpec, tokenizers=["/a", "/b"], inputs="/c", recipes=recipes)
+    job_package.pack(spec, tmp_path)
+    assert make_spec(EvalSpec, tmp_path / job_package.SETTINGS_FILE) == spec
+    with pytest.raises(ConfigError, match=r"^html: .* is a relative path"):
+        job_package.check_portable(dataclasses.replace(spec, html="page.html"))

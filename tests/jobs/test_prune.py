@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 import ray_bpe
-from ray_bpe.cli.jobs import prune as command
+from ray_bpe.cli import cli
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.tokenizer.model import Conventions, Merge
 from ray_bpe.tokenizer.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def prune(tokenizer, folder, *flags, documents=DOCUMENTS, name="new"):
     """Return the pruned model, and each of its ids' old id."""
     (corpus := folder / "corpus.txt").write_bytes(END.join(documents).encode())
     arguments = [tokenizer, "--input", corpus, "--special", END, "-o", folder / name, *flags]
-    command.main(list(map(str, arguments)), standalone_mode=False)
+    cli.commands["prune"].main(list(map(str, arguments)), standalone_mode=False)
     return read(folder / name), json.loads((folder / name / "id_map.json").read_bytes())["old_ids"]
 
 
@@ -220,7 +220,7 @@ def test_it_refuses_by_name_before_any_work(old, tmp_path, settings, message):
     (tmp_path / "config.yaml").write_text(settings)
     arguments = [old, "--config", tmp_path / "config.yaml", "-o", tmp_path / "new"]
     with pytest.raises(ConfigError, match=message):
-        command.main(list(map(str, arguments)), standalone_mode=False)
+        cli.commands["prune"].main(list(map(str, arguments)), standalone_mode=False)
     assert not (tmp_path / "new").exists()
 
 
@@ -231,7 +231,7 @@ def test_a_weight_counts_as_the_text_so_many_times(old, tmp_path):
         sources.append({"name": name, "paths": str(path), "weight": weight})
     (config := tmp_path / "config.yaml").write_text(json.dumps({"sources": sources}))
     flags = [old, "--config", config, "--special", END, "--vocab-size", 330, "-o", tmp_path / "new"]
-    command.main(list(map(str, flags)), standalone_mode=False)
+    cli.commands["prune"].main(list(map(str, flags)), standalone_mode=False)
     old_ids = json.loads((tmp_path / "new/id_map.json").read_bytes())["old_ids"]
     assert old_ids == naive_prune(read(old), DOCUMENTS[:50] + DOCUMENTS[50:] * 9, 330)
     assert old_ids != naive_prune(read(old), DOCUMENTS, 330)

@@ -7,6 +7,8 @@ import contextlib
 import os
 
 import pytest
+import tokenizers
+from tokenizers import pre_tokenizers
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats import dialects
@@ -107,3 +109,47 @@ def test_steps_too_large_for_one_table_run_in_turn(rng):
     steps = (r"\w{40}", "(?=[ab]{6}a)")
     assert len(build_stages(steps)) == 2
     assert check(steps, ["".join(rng.choices("ab 1", [50, 50, 1, 1], k=900)) for _ in range(20)])
+
+
+def repeating_step(rng):
+    """Most have a reference that compiles. Any other must be seen not to."""
+    body, between = (
+        rng.choice([".", r"\S", "[aé中]", "a|中", "a+"]),
+        rng.choice([*[""] * 9, "b?", r"\b"]),
+    )
+    group, again = rng.choice([(f"(?<g>{body})", r"\g<g>"), (f"({body})", r"\1")])
+    times = rng.choice(["", "{2}", "{1,3}", "*", "+?", "++", "{7}"])
+    repeats = rng.choice(["{}", "{}", "(?!{})", "(?={})", "(?:{}|b)", "(?:{}b)+"]).format(
+        again + times
+    )
+    core = rng.choice(["{}", "{}", "(?:{})+", "a?{}", "(?={})."]).format(group + between + repeats)
+    return "|".join([core, *(generated.pattern(rng, 0) for _ in range(rng.randint(0, 1)))])
+
+
+def test_a_repeated_character_equals_regex_wherever_the_text_is_cut(rng):
+    compiled = cut = 0
+    for _ in range(60 * FACTOR):
+        steps = rng.sample([repeating_step(rng), r"\w+| "], rng.randint(1, 2))
+        texts = [generated.text(rng, 20, "aab é中😀丮") for _ in range(15)]
+        compiled += check(steps := tuple(steps), texts)
+        cuts = TextCuts(Pretokenizer(Recipe(steps), []))
+        for data in map(str.encode, texts[:4]):
+            for at in cuts.find(data):
+                left, right = (
+                    expected_pretokens(p.decode(), steps) for p in (data[:at], data[at:])
+                )
+                assert left + right == expected_pretokens(data.decode(), steps), (steps, data, at)
+                cut += 1
+    assert compiled > 35 and cut > 100
+
+
+def test_hugging_faces_spellings_compile_and_give_its_pieces(rng):
+    steps = (r"(?<g>[^\s\p{N}])\k<g>{7}", r"[\x{0F40}-\x{0F6C}]+\x{0F0B}?|\\x{2}|\w+")
+    splits = [pre_tokenizers.Split(tokenizers.Regex(step), "isolated") for step in steps]
+    theirs, ours = pre_tokenizers.Sequence(splits), Pretokenizer(Recipe(steps), [])
+    assert is_compiled(ours)
+    for _ in range(100):
+        text = "".join(
+            c * rng.choice([1, 1, 2, 7, 8, 17]) for c in rng.choices("=a1 ཀཁ་😀\\x", k=12)
+        )
+        assert pretokens(ours, text) == [piece for piece, _ in theirs.pre_tokenize_str(text)]

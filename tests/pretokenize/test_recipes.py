@@ -110,7 +110,7 @@ def test_a_million_digits_need_no_rescans(step):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (r"(\w)\1", r"'\\1'"),
+        (r"(\w\w)\1", r"'\\1'"),
         (r"(?<=ab)\w", "the long lookbehind '(?<=ab)'"),
         (r"(?:a*)+b", "repeats what may be empty"),
         (r"(?x) a | b ", "'(?x)'"),
@@ -197,7 +197,7 @@ def test_stored_settings_tell_all_recipes_apart():
 
 
 def test_only_one_compiled_step_of_version_1_is_cut_in_a_new_way():
-    for steps in [(), steps_of("gpt2"), steps_of("smollm2"), (KIMI,), (r"(a)\1",)]:
+    for steps in [(), steps_of("gpt2"), steps_of("smollm2"), (KIMI,), (r"(ab)\1",)]:
         assert Pretokenizer(Recipe(steps), []).cuts_as_version_1
     for steps in [(r"\w+",), steps_of("tekken")]:
         assert not Pretokenizer(Recipe(steps), []).cuts_as_version_1

@@ -109,7 +109,7 @@ def test_an_input_that_only_the_driver_has(cluster, tmp_path):
 def test_a_cluster_that_starts_empty(corpus, clean_files, tmp_path):
     with running_cluster(num_cpus=0) as cluster:
         args = train_args(corpus, tmp_path / "o", "--address", cluster.address)
-        message = run_cli(*args, "--workers", 4, "--worker-timeout", 1, code=1).stderr
+        message = run_cli(*args, "--workers", 4, "--worker-timeout", 1, code=75).stderr
         assert "wanted 4 workers with 1 CPU each, but 0 became available" in message
         with started(*args) as process:
             wait_until(lambda: is_counting(tmp_path / "o"))

@@ -4,6 +4,7 @@ RAY_BPE_S3_ENDPOINT names a server to use in place of moto's. It must accept the
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -19,7 +20,11 @@ import s3fs
 import yaml
 from moto.server import ThreadedMotoServer
 
+import ray_bpe
+from ray_bpe.errors import ClusterError, InputError, StoppedError
+
 from helpers import CLI, END, ROOT, run_cli, run_record, tokenizer_files
+from shard_readers import read_documents
 from submit_servers import Gate, RayCluster, fetch, kill_trees, wait_for
 
 KEYS = {
@@ -215,13 +220,110 @@ def test_a_job_on_s3_outlives_a_node(
         assert [name for name, data in kept.items() if secret.encode() in data] == []
 
 
-def test_no_wait_prints_an_id_that_ray_can_stop(cluster, submit):
+def test_no_wait_prints_an_id_that_a_retry_finds_and_cancel_stops(cluster, submit):
     result = run_cli(*submit, "--no-wait")
     (job_id,) = result.stdout.splitlines()
     assert result.stderr == f"Submitting the job {job_id} to {cluster.url}.\n"
-    assert job_status(cluster, job_id) in ("PENDING", "RUNNING")
-    ray_job("stop", cluster, job_id)
+    again = json.loads(run_cli(*submit[:3], "train", *submit[3:], "--no-wait", "--json").stdout)
+    assert again == {"job": job_id, "address": cluster.url, "attached": True}
+    run_cli("cancel", "--address", cluster.url, job_id)
     assert job_status(cluster, job_id) == "STOPPED"
+    assert run_cli("status", "--address", cluster.url, job_id).stdout.startswith("stopped")
+    assert "knows no job" in run_cli("cancel", "--address", cluster.url, "other", code=2).stderr
+
+
+@pytest.fixture
+def send(cluster, config, monkeypatch):
+    """`ray_bpe.submit` with the config file's settings, but for its inputs and output."""
+    stored = yaml.safe_load(config.read_text())
+    kept = {key: stored[key] for key in stored.keys() - {"inputs", "output", "address"}}
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
+    return functools.partial(ray_bpe.submit, address=cluster.url, no_install=True, **kept)
+
+
+CLIENT = """
+import json, sys, ray_bpe
+job = ray_bpe.submit("count", *sys.argv[1:2], **json.loads(sys.argv[2]))
+print(job.id, flush=True)
+job.result()
+"""
+
+
+def test_a_pipeline_counts_trains_and_tokenizes_through_a_lost_client_and_a_cancel(
+    cluster, send, gate, s3, inputs, output, texts, clean_files, tmp_path
+):
+    counts, shards = f"{output}-counts", f"{output}-shards"
+    settings = json.dumps(send.keywords | {"output": counts})
+    with subprocess.Popen([sys.executable, "-c", CLIENT, inputs, settings], stdout=-1) as client:
+        job_id = client.stdout.readline().decode().strip()
+        wait_for(lambda: gate.held)
+        client.kill()
+    job = ray_bpe.Job(cluster.url, job_id)
+    assert send("count", inputs, output=counts).id == job_id
+    assert wait_for(job.status)["phase"] == "counting"
+    with pytest.raises(TimeoutError):
+        job.wait(timeout=0.1)
+
+    job.cancel()
+    status = job.wait()
+    assert (status["phase"], status["last_phase"]) == ("stopped", "counting")
+    assert "SIGTERM" in status["message"] and 0 < status["done"] < status["total"]
+    assert ray_bpe.status(counts, storage_options=send.keywords["output_storage_options"]) == status
+    with pytest.raises(StoppedError):
+        job.result()
+
+    gate.opened.set()
+    resumed = send("count", inputs, output=counts)
+    assert resumed.id != job_id and resumed.result() is None
+    assert "Resuming: " in resumed.logs()
+    assert resumed.logs().splitlines()[-1].startswith("Bottleneck: ")
+    counting = resumed.status()["phases"]["counting"]
+    assert counting["requests"] and counting["storage_wait_seconds"] and counting["cpu_seconds"]
+
+    tokenizer = send("train", counts=counts, vocab_size=VOCAB_SIZE, output=output).result()
+    assert tokenizer_files(download(s3, output, tmp_path)) == clean_files
+    assert tokenizer.merges == ray_bpe.load(tmp_path / "result").merges
+
+    manifest = send("tokenize", output, inputs, layout="megatron", output=shards).result()
+    local = ray_bpe.tokenize(tmp_path / "result", texts, layout="megatron", output=tmp_path / "ids")
+    assert manifest.keys() == local.keys() and manifest["shards"] == local["shards"]
+    s3.get(f"{shards}/", str(tmp_path / "shards"), recursive=True)
+    assert read_documents(tmp_path / "shards") == read_documents(tmp_path / "ids")
+    told = json.dumps([resumed.logs(), resumed.status(), manifest])
+    assert [secret for secret in KEYS.values() if secret in told] == []
+
+
+def test_eval_and_prune_give_what_their_functions_give(send, texts, tmp_path):
+    ray_bpe.train(texts, vocab_size=400, output=(old := str(tmp_path / "old")))
+    here = {"input_storage_options": {}, "output_storage_options": {}}
+    pruning = send("prune", old, texts, vocab_size=300, output=tmp_path / "a", **here)
+    measuring = send("eval", [old], texts, **here)
+    assert measuring.wait()["phase"] == "done", measuring.logs()
+    assert measuring.result() == ray_bpe.evaluate(old, texts)
+    local = ray_bpe.prune(old, texts, vocab_size=300, output=tmp_path / "b")
+    assert pruning.result().merges == local.merges
+
+
+def test_a_job_that_fails_while_planning_says_why(send, inputs, output):
+    job = send("count", f"{inputs}/*.parquet", output=output)
+    with pytest.raises(InputError, match="no file matches") as failure:
+        job.result()
+    stored = ray_bpe.status(output, storage_options=send.keywords["output_storage_options"])
+    assert stored == job.status()
+    assert [stored[key] for key in ("phase", "last_phase", "retryable")] == [
+        *("failed", "planning", False)
+    ]
+    assert stored["message"] == str(failure.value) and not failure.value.retryable
+
+
+def test_a_killed_driver_is_a_failure_that_a_retry_may_cure(cluster, send, inputs, output, gate):
+    job = send("count", inputs, output=output)
+    wait_for(lambda: job.status()["phase"] != "pending")
+    kill_trees(*cluster.drivers())
+    with pytest.raises(ClusterError, match="was lost") as failure:
+        job.result()
+    assert failure.value.retryable and job.status()["retryable"]
 
 
 def test_ctrl_c_stops_the_job_and_says_so(cluster, submit, gate):
@@ -236,9 +338,12 @@ def test_ctrl_c_stops_the_job_and_says_so(cluster, submit, gate):
 
 
 def test_a_failing_job_gives_its_message_and_exit_code(submit):
-    result = run_cli(*submit, "--input-storage-option", "key=${UNSET_KEY}", code=2)
-    assert "Error: a storage option needs the variable 'UNSET_KEY'" in result.stderr
-    assert result.stderr.endswith("failed with exit code 2.\n")
+    flags = "--input-storage-option", "key=${UNSET_KEY}", "--json", "--log-format", "json"
+    result = run_cli(*submit, *flags, code=2)
+    message = "a storage option needs the variable 'UNSET_KEY': set it"
+    assert json.loads(result.stdout)["error"]["message"] == message
+    events = list(map(json.loads, result.stderr.splitlines()))
+    assert [event["message"] for event in events if event["level"] == "error"] == [message]
 
 
 @pytest.mark.parametrize("token", [{"RAY_AUTH_TOKEN": "0" * 64}, {}], ids=["wrong", "missing"])

@@ -15,7 +15,7 @@ from ray_bpe.settings.specs import CountSpec, EvalSpec, PruneSpec, TokenizeSpec,
 from ray_bpe.settings.vocabulary import Preset
 
 OF_SHARDS = "tokenizer layout shard_size id_bits no_eos match_specials no_mix keep"
-OF_REPORTS = "parallel rare_documents min_documents html samples"
+OF_REPORTS = "tokenizers recipes parallel rare_documents min_documents html samples"
 OF_CHECKPOINTS = "checkpoint no_checkpoint"
 OF_TOKENS = "added_tokens bos_token eos_token pad_token from_tokenizer like checkpoint_interval"
 OF_LEARNING = """

@@ -91,6 +91,6 @@ def test_on_ray(corpus, clean_files, tmp_path, monkeypatch):
             corpus.read_bytes().replace(b"def", b"fed", 1)
         )
         shutil.copystat(ours, theirs)
-        result = run_cli(*command, tmp_path / "other", cwd=tmp_path, code=1)
+        result = run_cli(*command, tmp_path / "other", cwd=tmp_path, code=75)
     assert "is not the file that the driver listed" in result.stderr.splitlines()[-1]
     assert not (tmp_path / "other/model.json").exists()

@@ -171,13 +171,12 @@ def test_a_job_on_ray_from_s3_to_s3_outlives_a_worker(small, texts, run, tmp_pat
 
 def test_a_submitted_job_brings_all_that_it_needs(small, texts, run, tmp_path, monkeypatch):
     """The job server is left out: the job's command runs here, in the folder that was packed."""
-    job = mock.MagicMock(**{"follow.return_value": 0})
-    job.stopped_if_interrupted = contextlib.nullcontext
-    job.start = lambda command, folder, pip: run_cli(*command.split()[3:], cwd=folder)
-    monkeypatch.setattr("ray_bpe.runtime.submission.SubmittedJob", lambda address: job)
+    server = mock.MagicMock(address="head", **{"find.return_value": ("id", False)})
+    server.start = lambda _, command, folder, *more: run_cli(*command.split()[3:], cwd=folder)
+    monkeypatch.setattr("ray_bpe.jobs.submitted.JobServer", lambda address: server)
     flags = ["--layout=megatron", "--shard-size=50kB", "--address=head", f"-o{tmp_path}/job"]
-    assert (
-        cli.main(["submit", "tokenize", str(small), str(texts), *flags], standalone_mode=False) == 0
+    cli.main(
+        ["submit", "tokenize", *map(str, (small, texts)), *flags, "--no-wait"], "", None, False
     )
     run("clean")
     assert shard_files(tmp_path / "job") == shard_files(tmp_path / "clean")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_bpe.pretokenize.classes import CODE_POINTS
 from ray_bpe.pretokenize.compiler.graph import ACCEPT, FAIL, Ahead, Behind, Fork, Graph, Take
 from ray_bpe.pretokenize.compiler.machine import (
     Machine,
@@ -62,6 +63,7 @@ class Choices:
         )
         points = np.union1d(self._classes.starts, [ord(" "), _SURROGATES[1]])
         points = points[(points < _SURROGATES[0]) | (points >= _SURROGATES[1])]
+        points = points[points < CODE_POINTS]  # no match starts with a reference
         skipped = points[fails[self._backward.output[:, self._classes.of(points)]].any(axis=0)]
         return min(map(chr, skipped), key=lambda found: not found.isprintable(), default=None)
 

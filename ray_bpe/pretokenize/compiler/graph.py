@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from ray_bpe.pretokenize.compiler import parser
 from ray_bpe.pretokenize.compiler.parser import Group, Repeat, UnsupportedError
-from ray_bpe.pretokenize.syntax import V0, V1
+from ray_bpe.pretokenize.compiler.references import check_references
+from ray_bpe.pretokenize.syntax import V0, V1, respelled
 
 ACCEPT, FAIL = -1, -2
+REPEATED = ""  # the set of the characters that equal the one before them
 _MOST_NODES = 4000
 _ANCHORS = {
     r"\A": r"(?<![\s\S])",
@@ -63,9 +65,10 @@ class Graph:
 
     def __init__(self, step: str) -> None:
         tree, sets = parser.parse_step(step)
+        check_references(tree)
         self._version = V1 if sets.nests else V0
         self.nodes: list[Take | Fork | Ahead | Behind] = []
-        self.charsets: list[str] = []  # each is a regex for one character
+        self.charsets: list[str] = []  # each is a regex for one character, or REPEATED
         self.start = self._path(tree, "", ACCEPT)
 
     def _add(self, node: Take | Fork | Ahead | Behind) -> int:
@@ -75,7 +78,11 @@ class Graph:
         return len(self.nodes) - 1
 
     def _charset(self, node: parser.Node, flags: str) -> int:
-        charset = f"{self._version}(?{flags}:{node.text})"
+        charset = f"{self._version}(?{flags}:{respelled(node.text)})"
+        if isinstance(node, parser.Reference):
+            if "i" in flags:
+                raise UnsupportedError(f"{node.text!r} under the flag i")
+            charset = REPEATED
         if charset not in self.charsets:
             self.charsets.append(charset)
         return self.charsets.index(charset)

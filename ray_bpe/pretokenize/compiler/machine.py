@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int64s
 from ray_bpe.pretokenize.classes import CODE_POINTS, runs_of
+from ray_bpe.pretokenize.compiler.graph import REPEATED
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
 
 State = TypeVar("State", bound=Hashable)
@@ -32,7 +33,10 @@ _MOST_STATES = 1024
 
 
 class Classes(NamedTuple):
-    """The code points from `starts[i]` up to the next start belong to the class `numbers[i]`."""
+    """The code points from `starts[i]` up to the next start belong to the class `numbers[i]`.
+
+    Only where repeats matter do they go on past CODE_POINTS: see `references`.
+    """
 
     starts: Int64s
     numbers: Int64s
@@ -40,12 +44,24 @@ class Classes(NamedTuple):
     def of(self, code_points: Int64s) -> Int64s:
         return self.numbers[np.searchsorted(self.starts, code_points, "right") - 1]
 
+    @property
+    def has_repeats(self) -> bool:
+        return bool(self.starts[-1] >= CODE_POINTS)
+
+    def with_repeats(self) -> "Classes":
+        if self.has_repeats:
+            return self
+        return Classes(np.append(self.starts, self.starts + CODE_POINTS), np.tile(self.numbers, 2))
+
     def by_code_point(self) -> Bytes:
-        return np.repeat(self.numbers.astype(np.uint8), np.diff(self.starts, append=CODE_POINTS))
+        end = CODE_POINTS * (1 + self.has_repeats)
+        return np.repeat(self.numbers.astype(np.uint8), np.diff(self.starts, append=end))
 
 
 def common_classes(groupings: Sequence[Classes]) -> tuple[Classes, Int64s]:
     """Divide the code points as all the groupings do. Row c holds class c's number in each."""
+    if any(grouping.has_repeats for grouping in groupings):
+        groupings = [grouping.with_repeats() for grouping in groupings]
     starts = np.unique(np.concatenate([grouping.starts for grouping in groupings]))
     numbers, rows = distinct_rows(np.column_stack([each.of(starts) for each in groupings]))
     return Classes(starts, numbers), rows
@@ -61,6 +77,8 @@ def distinct_rows(table: NDArray[np.int64]) -> tuple[Int64s, Int64s]:
 @functools.lru_cache(maxsize=1024)
 def members_of(charset: str) -> Classes:
     """Ask `regex` what an expression for one character matches. Its members are class 1."""
+    if charset == REPEATED:
+        return Classes(np.array([0, CODE_POINTS]), np.arange(2))
     try:
         edges = np.array([0, *(edge for run in runs_of(charset) for edge in run)])
     except regex.error:

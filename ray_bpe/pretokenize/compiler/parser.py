@@ -24,7 +24,8 @@ _FLAGS = re.compile(r"\(\?[a-zA-Z]*(?:-[a-zA-Z]+)?(?<!\?)\)")
 _OPENING = re.compile(r"\((?:\?(?:<?[=!]|>|P?<\w+>|[a-zA-Z]*(?:-[a-zA-Z]+)?:)|(?![?*]))")
 _QUANTIFIER = re.compile(r"([?*+]|\{(?!\})([0-9]{0,9})(?:,([0-9]{0,9}))?\})([?+]?)")
 _SHORT_QUANTIFIERS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
-# These are references to groups, fuzzy matching, and the like.
+_REFERENCE = re.compile(r"\\[gk]<(\w+)>|\(\?P=(\w+)\)|\\([1-9])(?![0-9])")
+# These are other references to groups, fuzzy matching, and the like.
 _NO_CHARACTER = re.compile(r"\\[1-9gGKLRXkN]$|\\[pP]$|[?*+\\]$")
 _FUZZY = re.compile(r"\{(?:[0-9,]|[deis][^a-zA-Z])")
 _CLASS_ESCAPE = re.compile(r"\\[pPsSdDwWh]|\[.")
@@ -65,6 +66,13 @@ class Flags(Node):
 
 
 @dataclass(frozen=True)
+class Reference(Node):
+    r"""Matches what a group has matched, as `\k<g>` and `\1` do."""
+
+    group: str  # its name or number
+
+
+@dataclass(frozen=True)
 class Set(Node):
     negated: bool
     members: "tuple[str | Set, ...]"  # literals, escapes, the dashes of ranges, and operators
@@ -100,7 +108,7 @@ def may_be_empty(node: Node) -> bool:
         return node.least == 0 or may_be_empty(node.body)
     if isinstance(node, Group) and not is_place(node):
         return any(all(map(may_be_empty, branch)) for branch in node.branches)
-    return not isinstance(node, Character | Set)
+    return not isinstance(node, Character | Set | Reference)
 
 
 def is_place(node: Node) -> bool:
@@ -157,6 +165,8 @@ class _Parser:
             return Anchor(anchor[0])
         if flags := self._take(_FLAGS):
             return Flags(flags[0])
+        if reference := self._take(_REFERENCE):
+            return Reference(reference[0], next(filter(None, reference.groups())))
         if self._sees("("):
             return self._group(depth)
         if self._sees("["):

@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.jit.cache import cached_bytes
 from ray_bpe.kernels.bits import ONE, STRIDE, signed, trailing_zeros, unsigned
-from ray_bpe.kernels.intrinsics import range_mask
+from ray_bpe.kernels.intrinsics import range_mask, same_bytes
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
+from ray_bpe.pretokenize.classes import CODE_POINTS
 from ray_bpe.pretokenize.compiler.choices import machine_of
 from ray_bpe.pretokenize.compiler.machine import Machine, Pass, distinct_rows, fold
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
@@ -40,7 +41,7 @@ _LANES, _LANE_BYTES = 8, 1000
 
 class _Tables(NamedTuple):
     character_codes: Bytes  # by code point
-    byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII
+    byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII. Where repeats matter, twice
     backward: Int32s
     forward: Int32s
 
@@ -58,8 +59,15 @@ class CompiledSteps(NamedTuple):
 
     def cuts_between(self, codes: Int64s) -> NDArray[np.bool_]:
         """Say for each code point but the last whether text may be cut after it."""
-        classes = (self.tables.character_codes[codes] - _FIRST_CLASS) // 2
-        return self.cuts[classes[:-1], classes[1:]]
+        by_code_point = self.tables.character_codes
+        repeated = len(by_code_point) - CODE_POINTS
+
+        def classes_of(points: Int64s) -> Bytes:
+            return (by_code_point[points] - _FIRST_CLASS) // 2
+
+        # What precedes a character may be out of sight, so it is taken both ways.
+        first, after = codes[:-1], classes_of(codes[1:] + repeated * (codes[1:] == codes[:-1]))
+        return self.cuts[classes_of(first), after] & self.cuts[classes_of(first + repeated), after]
 
 
 Stage = CompiledSteps | SlowStep
@@ -110,7 +118,8 @@ def _pack(machine: Machine) -> CompiledSteps:
     if max(backward.next.shape[1], forward.next.shape[1]) + _FIRST_CLASS > _BYTE_VALUES:
         raise UnsupportedError("too many states")
     codes = (machine.classes.by_code_point() * 2 + _FIRST_CLASS).astype(np.uint8)
-    tables = _Tables(codes, np.pad(codes[:0x80], (0, 0x80)), _entries(backward), _entries(forward))
+    of_bytes = np.pad(codes.reshape(-1, CODE_POINTS)[:, :0x80], [(0, 0), (0, 0x80)]).ravel()
+    tables = _Tables(codes, of_bytes, _entries(backward), _entries(forward))
     return CompiledSteps(tables, machine.cuts())
 
 
@@ -128,8 +137,17 @@ def _entries(tables: Pass) -> Int32s:
 
 @inline
 def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
-    for at in range(len(text)):
-        codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
+    if len(tables.byte_codes) == _BYTE_VALUES:
+        for at in range(len(text)):
+            codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
+    else:
+        before = signed(0)
+        for at in range(len(text)):
+            byte = signed(text[unsigned(at)])
+            codes[unsigned(at)] = tables.byte_codes[
+                unsigned(byte + _BYTE_VALUES * (byte == before))
+            ]
+            before = byte
     strides_end = len(text) - len(text) % STRIDE
     for stride in range(0, strides_end, STRIDE):
         leads = range_mask(text, stride, 0xC0, 0xFF)
@@ -143,7 +161,11 @@ def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
 
 @inline
 def _code_wide(text: Bytes, at: int, tables: _Tables, codes: MutBytes) -> None:
-    codes[unsigned(at)] = tables.character_codes[unsigned(code_point_at(text, at)[0])]
+    code_point, end = code_point_at(text, at)
+    before = 2 * at - end  # where the character would start, if it were there before too
+    if len(tables.byte_codes) > _BYTE_VALUES and before >= 0 and text[at - 1] == text[end - 1]:
+        code_point += CODE_POINTS * same_bytes(text, before, text, at, end - at)
+    codes[unsigned(at)] = tables.character_codes[unsigned(code_point)]
 
 
 @inline
