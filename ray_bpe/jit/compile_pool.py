@@ -110,12 +110,13 @@ class CompilePool:
 def _start_builder() -> subprocess.Popen[str]:
     """Start an interpreter that imports this copy of the package, and never the user's script."""
     environment = {
-        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "OPENBLAS_NUM_THREADS": "1",
         cache.FOLDER_VARIABLE: str(cache.writable_folder()),
     }
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "ray_bpe.jit.builder"],
+        cwd=os.sep,  # Numba needs one that stays, and Ray may replace a job's
         env=os.environ | environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

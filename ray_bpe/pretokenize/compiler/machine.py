@@ -29,7 +29,7 @@ State = TypeVar("State", bound=Hashable)
 Input = TypeVar("Input")
 Output = TypeVar("Output", bound=Hashable)
 
-_MOST_STATES = 1024
+_MOST_STATES, _MOST_OUTPUTS = 1024, 2048
 
 
 class Classes(NamedTuple):
@@ -139,7 +139,7 @@ def explore(
                 numbers[after] = len(states)
                 states.append(after)
             table.append((numbers[after], outputs.setdefault(output, len(outputs))))
-        if max(len(states), len(outputs)) > _MOST_STATES:
+        if len(states) > _MOST_STATES or len(outputs) > _MOST_OUTPUTS:
             raise UnsupportedError("too many states")
     return Pass(*np.array(table).T.reshape(2, len(states), len(inputs))), list(outputs)
 

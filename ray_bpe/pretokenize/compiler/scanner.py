@@ -4,14 +4,14 @@ Neighbouring steps share one table, where they fit.
 
 The kernel sweeps over all pieces at once, and no branch in its passes depends on the text. Each
 byte gets a code, the backward pass turns codes into prospects, and the forward pass turns those
-into ones and zeros. A table's entry holds the start of the next state's row above an output byte.
+into ones and zeros. A table's entry holds the start of the next state's row above its output.
 """
 
 import contextlib
 import functools
 import pickle
 import zlib
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import regex
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.jit.cache import cached_bytes
+from ray_bpe.jit.loader import Array
 from ray_bpe.kernels.bits import ONE, STRIDE, signed, trailing_zeros, unsigned
 from ray_bpe.kernels.intrinsics import range_mask, same_bytes
 from ray_bpe.kernels.strings import Strings
@@ -35,6 +36,8 @@ from ray_bpe.pretokenize.syntax import compile_pattern
 # each class. The second of those is for a piece's first character.
 _INSIDE, _SPECIAL, _FIRST_CLASS = range(3)
 _BYTE_VALUES = 256
+_OUTPUT_BITS, _ROW_BITS = 11, 20  # of an entry
+_Prospects = Annotated[NDArray[np.uint16], Array(np.uint16, is_written=True)]
 # A lookup must wait for the one before it, so several stretches of text advance in turn.
 _LANES, _LANE_BYTES = 8, 1000
 
@@ -51,8 +54,8 @@ class CompiledSteps(NamedTuple):
     cuts: NDArray[np.bool_]  # see `Machine.cuts`
 
     def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s) -> Strings:
-        codes, prospects = np.empty((2, strings.total_bytes + STRIDE), np.uint8)
-        scratch = codes, prospects, np.empty(_LANES, np.int64)
+        size = strings.total_bytes + STRIDE
+        scratch = np.empty(size, np.uint8), np.empty(size, np.uint16), np.empty(_LANES, np.int64)
         offsets = room_for_offsets(strings, space)
         count = _scan(strings.joined(), strings.offsets, kinds, self.tables, *scratch, offsets)
         return Strings(strings.data, offsets[:count])
@@ -115,7 +118,13 @@ def _pack(machine: Machine) -> CompiledSteps:
         _interleaved(backward.next, backward.next * 0),
         _interleaved(backward.output, first_prospects) + _FIRST_CLASS,
     )
-    if max(backward.next.shape[1], forward.next.shape[1]) + _FIRST_CLASS > _BYTE_VALUES:
+    (_, classes), (states, prospects) = backward.next.shape, forward.next.shape
+    columns = prospects + _FIRST_CLASS
+    if (
+        classes + _FIRST_CLASS > _BYTE_VALUES
+        or columns >> _OUTPUT_BITS
+        or states * columns >> _ROW_BITS
+    ):
         raise UnsupportedError("too many states")
     codes = (machine.classes.by_code_point() * 2 + _FIRST_CLASS).astype(np.uint8)
     of_bytes = np.pad(codes.reshape(-1, CODE_POINTS)[:, :0x80], [(0, 0), (0, 0x80)]).ravel()
@@ -132,7 +141,7 @@ def _entries(tables: Pass) -> Int32s:
     states = np.arange(len(tables.next))
     after = np.column_stack([states, states * 0, tables.next])
     output = np.column_stack([states * 0 + _INSIDE, states * 0 + _SPECIAL, tables.output])
-    return np.asarray(after * after.shape[1] << 8 | output, np.int32).ravel()
+    return np.asarray(after * after.shape[1] << _OUTPUT_BITS | output, np.int32).ravel()
 
 
 @inline
@@ -182,20 +191,21 @@ def _code_pieces(bounds: Int64s, kinds: Int64s, codes: MutBytes) -> None:
 
 class _Sweep(NamedTuple):
     table: Int32s
-    source: Bytes
-    target: MutBytes
+    source: NDArray[Any]
+    target: NDArray[Any]
     way: int  # 1 or -1
 
 
 @inline
 def _look_up(sweep: _Sweep, entry: int, at: int) -> int:
-    return int(signed(sweep.table[unsigned((entry >> 8) + signed(sweep.source[unsigned(at)]))]))
+    row = entry >> _OUTPUT_BITS
+    return int(signed(sweep.table[unsigned(row + signed(sweep.source[unsigned(at)]))]))
 
 
 @inline
 def _move(sweep: _Sweep, entry: int, at: int) -> int:
     entry = _look_up(sweep, entry, at)
-    sweep.target[unsigned(at)] = entry & 0xFF
+    sweep.target[unsigned(at)] = entry & (1 << _OUTPUT_BITS) - 1
     return entry
 
 
@@ -204,7 +214,7 @@ def _redo(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
     """Do a lane again from its true `entry`, until that meets the guess. Return its last entry."""
     guess = 0
     for _ in range(_LANE_BYTES):
-        if entry >> 8 == guess >> 8:
+        if entry >> _OUTPUT_BITS == guess >> _OUTPUT_BITS:
             return guessed_end
         guess, entry = _look_up(sweep, guess, at), _move(sweep, entry, at)
         at += sweep.way
@@ -239,7 +249,7 @@ def _scan(
     kinds: Int64s,
     tables: _Tables,
     codes: MutBytes,
-    prospects: MutBytes,
+    prospects: _Prospects,
     lanes: MutInt64s,
     offsets: MutInt64s,
 ) -> int:
