@@ -7,10 +7,10 @@ import click
 
 from ray_bpe.cli.flags import storage_flag
 from ray_bpe.cli.jobs import JOBS, JobCommand, show
-from ray_bpe.cli.output import JSON, print_json
+from ray_bpe.cli.output import JSON, output_kept_free, print_json
 from ray_bpe.logs import log, one_line
 
-_SERVER = {"metavar": "http://HEAD:8265", "help": "Ray's job server."}
+_SERVER: Any = {"metavar": "http://HEAD:8265", "help": "Ray's job server."}
 _ADDRESS = click.option("--address", required=True, **_SERVER)
 _SUBMITTING = [
     _ADDRESS,
@@ -45,11 +45,12 @@ def _submit(
     from ray_bpe.jobs.submitted import Submission
 
     submission = Submission(spec, address, no_install, wheels)
-    with submission.stopped_if_interrupted():
+    with submission.stopped_if_interrupted(), output_kept_free():
         job = submission.send()
-        if not no_wait:
-            return show(spec, submission.follow(job), as_json)
-    if as_json:
+        summary = None if no_wait else submission.follow(job)
+    if summary:
+        show(spec, summary, as_json)
+    elif as_json:
         print_json({"job": job.id, "address": address, "attached": submission.is_attached})
     else:
         click.echo(job.id)
@@ -65,11 +66,12 @@ class _Submit(click.Command):
     def make_context(
         self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
     ) -> click.Context:
-        leniently = {"resilient_parsing": True, "allow_interspersed_args": False}
-        rest = super().make_context(info_name, args.copy(), **leniently).params["inputs"] or ()
+        leniently: Any = {"resilient_parsing": True, "allow_interspersed_args": False}
+        rest: Any = super().make_context(info_name, args.copy(), **leniently).params["inputs"] or ()
         for job in (job for job in JOBS if rest[:1] == (job.kind.command,)):
             del args[-len(rest)]
-            return _submitting(job).make_context(f"{info_name} {rest[0]}", args, parent, **extra)
+            command: click.Command = _submitting(job)
+            return command.make_context(f"{info_name} {command.name}", args, parent, **extra)
         return super().make_context(info_name, args, parent, **extra)
 
 
