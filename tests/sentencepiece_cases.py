@@ -8,6 +8,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import ray_bpe
 
+from wheels import from_wheel
+
 CASES = range(int(os.environ.get("RAY_BPE_SENTENCEPIECE_CASES", 18)))
 # Scripts, digits, marks, and what its normaliser or trainer treats specially.
 ATOMS = [
@@ -30,6 +32,14 @@ CHOICES = {
     "control_symbols": [[], [], ["<u2>", "th"]],
     "user_defined_symbols": [[], [], ["<u>"], ["▁▁", "\t", "ﬁ", "a,b"], ["</s>", "b▁a", "a b"]],
     "unk_surface": [" \u2047 ", "?"],
+}
+LLAMA_2 = {
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "split_digits": True,
+    "allow_whitespace_only_pieces": True,
+    "character_coverage": 0.99995,
+    "byte_fallback": True,
 }
 IDS = [{}, {}, {"pad_id": 0, "unk_id": 3}, {"bos_id": -1, "eos_id": 9, "unk_piece": "<?>"}]
 
@@ -83,3 +93,7 @@ def opened(data, folder, name="any.name"):
 def written(lines, file):
     file.write_bytes("\n".join(lines).encode())
     return file
+
+
+def mistral_model(name="tokenizer.model.v1"):
+    return from_wheel("mistral-common==1.13.1") / "mistral_common/data" / name

@@ -109,6 +109,8 @@ def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
     extras = {EXTRAS[protocol] for protocol in protocols if protocol in EXTRAS}
     if getattr(spec, "tokenizers", ()) and not wheels:  # some may need their own libraries
         extras.add("compare")
+    if getattr(spec, "sentencepiece", ()) and not wheels:  # for its normalisation maps
+        extras.add("sentencepiece")
     packages = []
     for requirement in map(Requirement, metadata.requires("ray-bpe") or ()):
         # Any other marker speaks of the cluster's Python, and is left to its pip.

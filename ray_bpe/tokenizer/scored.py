@@ -32,6 +32,12 @@ def divisions(ids: Mapping[bytes, int], tokens: Iterable[bytes]) -> Merges:
     return np.fromiter(chain.from_iterable(rows), np.int64, 4 * len(rows)).reshape(-1, 4)
 
 
+def _priorities(model: Model) -> Int64s:
+    """Order the scores as SentencePiece does, for which 0 is greater than -0."""
+    bits = model.all_scores().view(np.int64)
+    return np.where(bits < 0, bits ^ (2**63 - 1), bits)
+
+
 def merged_by_score(model: Model) -> Model:
     """Give a model the merges that its pieces and scores mean.
 
@@ -41,7 +47,7 @@ def merged_by_score(model: Model) -> Model:
     ordinary = model.ordinary_tokens()
     rows, lengths = divisions(ordinary, ordinary), np.fromiter(map(len, model.tokens), np.int64)
     order = np.lexsort(
-        (-lengths[rows[:, 1]], -lengths[rows[:, 0]], -model.all_scores()[rows[:, 2]])
+        (-lengths[rows[:, 1]], -lengths[rows[:, 0]], ~_priorities(model)[rows[:, 2]])
     )
     return replace(model, merges=PackedMerges(rows[order]))
 
@@ -50,7 +56,7 @@ def shared_ranks(model: Model) -> Int64s | None:
     """Give each merge the row of the first in its run of equal scores."""
     if not model.scores:
         return None
-    scores = model.all_scores()[as_rows(model.merges)[:, 2]]
+    scores = _priorities(model)[as_rows(model.merges)[:, 2]]
     return np.maximum.accumulate(np.arange(len(scores)) * (np.diff(scores, prepend=0) != 0))
 
 
@@ -72,7 +78,8 @@ def encoding_recipe(model: Model) -> Recipe:
     is_inner[offsets] = False
     joins, at = np.full((256, 256), model.whole_words, np.uint8), np.flatnonzero(is_inner)
     joins[data[at - 1], data[at]] = 1
-    if b" " not in ordinary and not options.byte_fallback:  # so a run of unknown text spans it
+    is_known = b" " in ordinary and ordinary[b" "] not in model.unused_ids
+    if not (is_known or options.byte_fallback):  # so a run of unknown text may span a space
         joins[:, ord(" ")] = joins[ord(" ")] = 1
     return model.recipe._replace(joins=joins.tobytes())
 
