@@ -3,8 +3,8 @@
     python benchmarks/sentencepiece_bpe.py CORPUS.txt... [--runs 3] [--vocab-size 50000]
 
 Both trainers take every line as it stands, so SentencePiece is told to drop no long one. It aborts
-on a word of over 65,535 characters, so the lines that could hold one are left out for both. It fails
-if the pieces or their scores differ.
+on a word of over 65,535 characters, so the lines that could hold one are left out for both. This
+fails if the pieces or their scores differ.
 
 Then Mistral's model, from the wheel of mistral-common, encodes the documents between <|endoftext|>.
 SentencePiece is slow, so it gets the start of the corpus, on which the ids must be equal. It and

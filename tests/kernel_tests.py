@@ -15,12 +15,14 @@ TESTS = [
     "tests/pretokenize",
     "tests/tokenizer/test_encoder_cache.py",
     "tests/tokenizer/test_merge_table.py",
+    "tests/tokenizer/test_pieces.py",
     "tests/tokenizer/test_tokenizer.py",
     "tests/bpe/core/test_rounds.py",
     "tests/bpe/test_parity_rounds.py::test_rounds_equal_the_naive_loop",
     "tests/bpe/test_superwords.py::test_runs_equal_the_naive_stages",
     "tests/evaluation/test_eval.py::test_figures_equal_the_naive_ones",
     "tests/jobs/test_prune.py::test_it_equals_the_naive_loop",
+    "tests/jobs/test_sentencepiece.py::test_training_equals_sentencepiece",
     "tests/token_shards/test_documents.py::test_plain_documents_come_out_whole_wherever_they_are_cut",
 ]
 # These spend their time in Python, on kernels that the others call too.

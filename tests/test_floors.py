@@ -6,6 +6,8 @@ import tomllib
 import fsspec
 from packaging.requirements import Requirement
 
+import ray_bpe
+
 from helpers import ROOT, run_cli, tokenizer_files
 from stores import S3Proxy, s3_server
 from tabular import read
@@ -30,6 +32,11 @@ def test_ray_trains_from_s3_to_s3_as_threads_do_on_disk(corpus, clean_files, tmp
         run_cli("train", "--config", file, "--vocab-size", 500, "--address", "local")
         fsspec.filesystem("s3", **store.options).get(f"{store.root}/out/", f"{tmp_path}/out/", True)
     assert tokenizer_files(tmp_path / "out") == clean_files
+
+
+def test_a_model_of_sentencepieces_is_written_and_read(corpus, tmp_path):
+    trained = ray_bpe.train(corpus, sentencepiece="default", vocab_size=200, output=tmp_path / "o")
+    assert ray_bpe.load(tmp_path / "o/tokenizer.model").encode("ﬁle") == trained.encode("file")
 
 
 def test_wet_is_read(tmp_path):

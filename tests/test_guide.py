@@ -15,6 +15,7 @@ import tokenizers
 import ray_bpe
 
 from helpers import END, ROOT, run_cli, run_record
+from sentencepiece_cases import LLAMA_2, their_model
 from shard_readers import read_documents
 
 LETTERS = {
@@ -69,7 +70,21 @@ def write_like_llama_3(folder):
     file.write_bytes((folder / "first/tokenizer.tiktoken").read_bytes())
 
 
-STAND_INS = {"hf": write_like_gpt2, "pip": write_like_llama_3}  # for the programs that download
+def write_like_mistral(folder):
+    """A model with its settings. tests/formats/test_sentencepiece.py extends the real one."""
+    file = folder / "mistral/mistral_common/data/tokenizer.model.v1"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(
+        their_model((folder / "held-out/en/text.txt").read_text().split(), 600, **LLAMA_2)
+    )
+
+
+# For the programs that download, by their names or by their last arguments.
+STAND_INS = {
+    "hf": write_like_gpt2,
+    "llama-models": write_like_llama_3,
+    "mistral-common": write_like_mistral,
+}
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +102,8 @@ def guide(tmp_path_factory):
                 exec(block, {})
             continue
         program, *args = shlex.split(block.replace("\\\n", ""))
-        if program in STAND_INS:
-            STAND_INS[program](folder)
+        if stand_in := STAND_INS.get(program) or STAND_INS.get(args[-1]):
+            stand_in(folder)
             continue
         assert program == "ray-bpe"
         printed = run_cli(*args, cwd=folder).stdout

@@ -114,8 +114,7 @@ def one_name_each(export: Export) -> list[Entry]:
                 f"Hugging Face knows the id {entry.id} only as {first.content!r}, and reads its "
                 f"other name {entry.content!r} as plain text."
             )
-    by_split = huggingface_pieces.splits_at_symbols(export.model)
-    return [entry for entry in kept.values() if entry.special or not by_split]
+    return [e for e in kept.values() if huggingface_pieces.is_added_token(e, export.model)]
 
 
 def _over_bytes(export: Export) -> Json:

@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 
 from ray_bpe.errors import FormatError
+from ray_bpe.formats.added_tokens import Entry
 from ray_bpe.formats.dialects import from_huggingface, to_huggingface
 from ray_bpe.formats.export import Export
 from ray_bpe.formats.huggingface_stages import Json, Stage, flattened, normal_form, refuse
@@ -140,6 +141,14 @@ def splits_at_symbols(model: Model) -> bool:
     if not (options and options.library == "sentencepiece" and model.added):
         return False
     return _normalizers_of(options) != [_ESCAPE]
+
+
+def is_added_token(entry: Entry, model: Model) -> bool:
+    """A user-defined symbol with a plain space is none either: SentencePiece never finds it."""
+    options = model.recipe.sentencepiece
+    if entry.special or not (options and options.library == "sentencepiece"):
+        return True
+    return " " not in entry.content and not splits_at_symbols(model)
 
 
 def stages_of(export: Export) -> Json:

@@ -40,6 +40,10 @@ class PieceDecoder:
             for i in model.specials.values():
                 self._texts[i] = options.unk_surface.encode() * (i == model.unknown_id)
             self._keeps_space.update(model.specials.values())
+        elif options.add_dummy_prefix:  # such a token is found, and decoded, as it is normalised
+            named = model.named
+            for text in (text for text, flags in model.flags.items() if "normalized" in flags):
+                self._texts[named[text]] = b" " + self._texts[named[text]]
         self._packed = Strings.of(self._texts)
 
     def decode(self, runs: Iterable[Int32s], mends: bool = True) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ from helpers import ROOT
 from sentencepiece_cases import (
     ATOMS,
     CASES,
+    mistral_model,
     opened,
     pieces_of,
     processor,
@@ -106,6 +107,32 @@ def test_forms_of_tokenizer_json_follow_hugging_face(form, byte_fallback, rng, t
     parts = [text[i : i + 20] for i in range(0, len(text), 20)]
     line = b"".join(streaming.encoded(ours._model, parts, False, False))
     assert list(map(int, line.split())) == theirs.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3"]
+)
+def test_mistrals_model_before_and_after_an_extension(name, real_documents, rng, tmp_path):
+    tamil = [random_text(rng, 60, "அஆகஙசஞடணதநபமயரலவழளறனாிீு்   ") for _ in range(300)]
+    texts = [*real_documents[:3], *tamil[:20], "a[REFERENCE_DOC_1] b", "😀\t\x00 ▁ 12"]
+    texts += [" " * n + end for n in range(70) for end in ("", "x")]
+    file, output = mistral_model(name), tmp_path / "out"
+    old = processor(file.read_bytes())
+    assert ray_bpe.load(file).encode_batch([*texts, "<s>[INST]"]) == old.encode(
+        [*texts, "<s>[INST]"]
+    )
+
+    ours = ray_bpe.train(
+        texts=tamil, from_tokenizer=file, add=200, output=output, no_checkpoint=True
+    )
+    data = (output / "tokenizer.model").read_bytes()
+    assert pieces_of(data)[:-200] == pieces_of(file.read_bytes())
+    scores = [score for _, score, _ in pieces_of(data)[-200:]]
+    assert scores == sorted(set(scores), reverse=True) and scores[0] < -1e9
+    huggingface = tokenizers.Tokenizer.from_file(str(output / "tokenizer.json"))
+    expected = processor(data).encode(texts)
+    assert ours.encode_batch(texts) == [huggingface.encode(text).ids for text in texts] == expected
+    assert len(ours.encode(tamil[0] * 9)) < 0.8 * len(old.encode(tamil[0] * 9))
 
 
 def test_a_model_takes_the_settings_beside_it(rng, tmp_path):

@@ -9,6 +9,8 @@ OPTIONAL = [
     "pretokenize.masks",
     "pretokenize.compiler.scanner",
     "pretokenize.normalizer",
+    "pretokenize.spacing",
+    "pretokenize.pair_scanner",
     "tokenizer.encode_kernels",
 ]
 PROGRAM = """

@@ -58,6 +58,14 @@ def test_a_cluster_with_too_few_cpus_uses_those_it_has(cluster, corpus, clean_fi
     assert tokenizer_files(tmp_path / "o") == clean_files
 
 
+def test_sentencepiece_gives_the_same_files_as_on_threads(cluster, corpus, tmp_path):
+    options = ["default", "split_by_whitespace=false"]  # with a map and a veto, which must travel
+    flags = "--sentencepiece", options[0], "--sentencepiece", options[1], "--workers", 2
+    run_cli(*train_args(corpus, tmp_path / "o", *flags, "--address", cluster.address))
+    ray_bpe.train(corpus, sentencepiece=options, vocab_size=500, output=tmp_path / "threads")
+    assert tokenizer_files(tmp_path / "o") == tokenizer_files(tmp_path / "threads")
+
+
 def test_a_connected_program_uses_its_ray(cluster, tmp_path):
     (path := tmp_path / "text.txt").write_text(
         "中文 é 文字 ab 七 中文 字 丁 " * 40 + "上 下", "utf-8"
