@@ -15,6 +15,7 @@ from ray_bpe.formats.huggingface_folder import check_model_type
 from ray_bpe.formats.reading import locate, read_given
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.logs import log
+from ray_bpe.settings.sentencepiece import ROLES
 from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import TOKENIZER
@@ -130,7 +131,11 @@ def _warn_of_losses(export: Export, format: Format, is_whole: bool) -> None:
     if Features.SPECIALS not in format.features and model.specials:
         specials = export.specials
         log.warning("The %s format stores no special tokens: give its readers %s", name, specials)
-    if Features.CONVENTIONS not in format.features and model.conventions != Conventions():
+    roles = {r: t for r, t in model.conventions.roles.items() if r.removesuffix("_token") in ROLES}
+    if name == "sentencepiece":
+        if model.conventions != Conventions(roles):
+            log.warning("The %s format stores only four roles, and no template or setting.", name)
+    elif Features.CONVENTIONS not in format.features and model.conventions != Conventions():
         log.warning("The %s format stores no roles, templates or settings: they are lost.", name)
     elif not is_whole and model.conventions != Conventions(template=model.conventions.template):
         log.warning("Roles and chat templates go in a second file: name a folder to keep them.")

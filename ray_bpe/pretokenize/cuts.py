@@ -54,8 +54,9 @@ class TextCuts:
             if self._scanner and pretokenizer.mask_scanner
             else "the pattern allows no cut there, so put a special token between documents"
         )
-        if pretokenizer.recipe.sentencepiece:
-            self.remedy = "break it into lines, or put the separator between documents"
+        if options := pretokenizer.recipe.sentencepiece:
+            by_lines = options.sentence == "line" and not pretokenizer.recipe.joins
+            self.remedy = "break it into lines" if by_lines else "divide it into documents"
 
     def find(self, data: bytes) -> Int64s:
         """Return ascending positions. `data` may be invalid, or start and end in a character."""

@@ -16,7 +16,7 @@ TEXT, SPECIAL, ADDED = range(3)
 NO_TOKEN = -1
 END_OF_TEXT = "<|endoftext|>"
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
-_SPACES_AND_MARKS = str.maketrans(" ▁", "▁ ")
+_SWAP = str.maketrans(" ▁", "▁ ")  # much slower than `replace`, which nearly always serves
 
 
 def token_of(piece: str) -> bytes:
@@ -24,11 +24,12 @@ def token_of(piece: str) -> bytes:
 
     A space in a piece matches no text. It becomes `▁`, of which normalised text has none.
     """
-    return piece.translate(_SPACES_AND_MARKS).encode()
+    return (piece.translate(_SWAP) if " " in piece else piece.replace("▁", " ")).encode()
 
 
 def piece_of(token: bytes) -> str:
-    return token.decode().translate(_SPACES_AND_MARKS)
+    text = token.decode()
+    return text.translate(_SWAP) if "▁" in text else text.replace(" ", "▁")
 
 
 class AddedToken(NamedTuple):

@@ -121,7 +121,7 @@ def test_a_version_1_pattern_with_a_nested_set_keeps_its_meaning(tmp_path):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    text = (FIXTURE / "model.json").read_text("utf-8").replace('"version": 1', '"version": 3')
+    text = (FIXTURE / "model.json").read_text("utf-8").replace('"version": 1', '"version": 4')
     (tmp_path / "model.json").write_text(text, "utf-8")
     assert "upgrade" in refusal(tmp_path, NewerFormatError)
 
@@ -362,7 +362,7 @@ def test_a_sentencepiece_file_is_named_as_one(tmp_path):
     [
         ({"normalizer": {"type": "NFD"}}, "normalizer NFD"),
         ({"pre_tokenizer": {**BYTE_LEVEL, "add_prefix_space": True}}, "add_prefix_space"),
-        ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
+        ({"pre_tokenizer": {"type": "Metaspace", "replacement": "_"}}, "Metaspace"),
         ({"pre_tokenizer": None}, "ByteLevel"),
         ({"pre_tokenizer": splits(BYTE_LEVEL, split("[0-9]{3}"))}, "after ByteLevel"),
         ({"pre_tokenizer": splits(split("a", "Removed", invert=True))}, "Removed"),

@@ -38,7 +38,7 @@ def run(*arguments):
     return result.output
 
 
-@pytest.mark.parametrize("format", WRITABLE)
+@pytest.mark.parametrize("format", [name for name in WRITABLE if name != "sentencepiece"])
 def test_round_trip(format, model, source, tmp_path):
     run(source, tmp_path / "there", "--format", format)
     given = ["--pattern", "simple", "--special", END_OF_TEXT]

@@ -22,7 +22,7 @@ OF_LEARNING = """
     vocab_size add first_new_id reserved pad_to_multiple specials_first add_bos chat_template unit
     primary_vocab_ratio tie_break initial_alphabet min_frequency max_token_length counts temperature
     hot_pair_window_size superwords_after superwords_regex max_words parity parity_after
-    parity_window
+    parity_window sentencepiece
 """
 OF_TRAINING = f"{OF_CHECKPOINTS} {OF_TOKENS} {OF_LEARNING}"
 MAY_PASS_OVER = {
