@@ -127,6 +127,7 @@ class BaseJob(abc.ABC, Generic[S, Made, R]):
                 self._pools.append(pool := Pool(engine, make, self.spec, demand))
                 yield pool
                 pool.collect_records([*pool.workers, *pool.coordinators])
+                self.progress.record_as("finishing")
         except (MissingFileError, ChangedFileError) as error:
             file = error.location
             if file and file.is_local and uses_ray(self.spec.address) and file.exists():

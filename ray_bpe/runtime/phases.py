@@ -102,8 +102,8 @@ def bottleneck(phases: Mapping[str, PhaseCosts]) -> str:
 
 
 def _cause(name: str, phase: PhaseCosts) -> str:
-    if name == "starting":
-        return "Ray's start, and any compiling of kernels"
+    if name in ("starting", "finishing"):
+        return "Ray's start or end, or the compiling of kernels"
     available = max(phase.seconds * max(phase.workers, 1), 1e-3)
     if (waited := phase.storage_wait_seconds / available) > _LARGE_PART:
         requests = plural(phase.requests, "request")

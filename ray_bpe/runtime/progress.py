@@ -46,7 +46,7 @@ class Progress:
         self._bar: Any = None
         self._recorder = Recorder(time.process_time, time.process_time())
         self._records: list[Record] = []
-        self._phase = contextlib.ExitStack()  # the driver's record of it
+        self._phase, self._recorded = contextlib.ExitStack(), ""  # the open record, and its name
         self._lock = threading.RLock()  # of the status
 
     @contextlib.contextmanager
@@ -95,7 +95,7 @@ class Progress:
 
     def records(self) -> list[Record]:
         """Return those of the phases so far, with the CPU time of the driver's process."""
-        self._record_anew()
+        self.record_as(self._recorded)
         self._records += self._recorder.take()
         return self._records
 
@@ -109,7 +109,7 @@ class Progress:
                 status.done, status.total = done, total
                 status.unit = ("tokens" if phase == "merging" else "bytes") if total else None
             self._began, self._done_at_first = time.monotonic(), status.done
-        self._record_anew()
+        self.record_as(phase)
         if total and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from tqdm import tqdm
 
@@ -128,9 +128,11 @@ class Progress:
         if time.monotonic() - self._reported >= _REPORT_SECONDS and done < self.status.total:
             self._publish(logging.INFO if self._bar is None else logging.DEBUG)
 
-    def _record_anew(self) -> None:
+    def record_as(self, name: str) -> None:
+        """Charge what follows to another name than the phase's."""
         self._phase.close()
-        self._phase.enter_context(self._recorder.recording(self.status.phase))
+        self._phase.enter_context(self._recorder.recording(name))
+        self._recorded = name
 
     def _close_line(self) -> None:
         if self._bar is not None:
