@@ -53,7 +53,7 @@ class Thresholds:
     def __ge__(self, other: "Thresholds") -> bool:
         return all(own >= others for own, others in zip(self.counts, other.counts, strict=True))
 
-    def admits_all(self, merges: Int64s) -> bool:
+    def admits_all(self, merges: Int64s, order: object = None) -> bool:
         """The merges are those of a history `with_languages`."""
         return bool((merges[:, 3] >= np.array(self.counts)[merges[:, 4]]).all())
 

@@ -72,7 +72,8 @@ class PieceLearner(Learner):
         # A lone NUL has the shape of what never merges.
         texts = [text if text in usable else b"\0" for text in self._spellings.to_list()]
         largest = shapes.largest_shape(options.max_sentencepiece_length)
-        limit = PieceLimit(shapes_of(texts, options), largest)
+        heads = np.fromiter(map(shapes.head_of, texts), np.int64)
+        limit = PieceLimit(shapes_of(texts, options), heads, largest)
         self._history = replace(self._history, piece_limit=limit, first_ranks=shared_ranks(base))
 
     def grow(self, size: int, cutoff: int = 1, lookahead: int = 0) -> None:

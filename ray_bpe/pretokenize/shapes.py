@@ -6,6 +6,9 @@ them are a place to divide words, and a pair of symbols that breaks them need ne
 
     bits   0 to 7         8 to 15       16 to 19     20 and up
            first script   last script   four flags   the number of characters
+
+Ties go to the shorter text, and then to the smaller. So a text also has a head, another integer,
+with its first six bytes above three bits for their number.
 """
 
 from typing import Any
@@ -16,6 +19,7 @@ NO_SCRIPT, ANY_SCRIPT = range(2)
 LEADS, TRAILS, _MISPLACED, SOLID, CHARACTER = (1 << bit for bit in range(16, 21))
 _FLAGS = LEADS | TRAILS | _MISPLACED | SOLID
 BARRED = CHARACTER << 16  # more characters than any limit
+_HEAD_BYTES = 6
 
 
 def shape_of(script: Any, flags: Any) -> Any:
@@ -37,3 +41,19 @@ def joined(left: Any, right: Any) -> Any:
     is_barred = clashes | ((flags & (_MISPLACED | SOLID)) == _MISPLACED | SOLID)
     characters = (left & -CHARACTER) + (right & -CHARACTER)
     return characters + is_barred * BARRED + flags + (last << 8) + first
+
+
+def head_of(text: bytes) -> int:
+    head = text.replace(b" ", "▁".encode())[:_HEAD_BYTES]
+    return int.from_bytes(head.ljust(_HEAD_BYTES, b"\0")) << 3 | len(head)
+
+
+def joined_head(left: Any, right: Any) -> Any:
+    size = (left & 7) + (right & 7)
+    size = size - (size > _HEAD_BYTES) * (size - _HEAD_BYTES)
+    return (left >> 3 | right >> 3 >> 8 * (left & 7)) << 3 | size
+
+
+def tie_order(left: Any, right: Any, head: Any) -> Any:
+    """Of two pairs that count alike, the lower wins. The heap orders those that are equal here."""
+    return ((left // CHARACTER + right // CHARACTER) & 0x7FF) << 8 * _HEAD_BYTES | head >> 3

@@ -10,6 +10,7 @@ import ray_bpe
 from ray_bpe.errors import FormatError
 from ray_bpe.tokenizer import streaming
 
+from format_cases import tokenizers_1_ids
 from helpers import ROOT
 from sentencepiece_cases import (
     ATOMS,
@@ -133,6 +134,17 @@ def test_mistrals_model_before_and_after_an_extension(name, real_documents, rng,
     expected = processor(data).encode(texts)
     assert ours.encode_batch(texts) == [huggingface.encode(text).ids for text in texts] == expected
     assert len(ours.encode(tamil[0] * 9)) < 0.8 * len(old.encode(tamil[0] * 9))
+
+
+def test_tokenizers_1_loads_our_files(rng, tmp_path):
+    lines, expected = random_lines(rng), []
+    texts = [random_text(rng, atoms=[*"ab  ж1\n", "the", "<u>"]) for _ in range(50)]
+    families = ["llama2", "gemma", "default", ["llama2", "user_defined_symbols=<u>"]]
+    folders = [tmp_path / str(i) for i in range(len(families))]
+    for family, folder in zip(families, folders, strict=True):
+        ours = ray_bpe.train(texts=lines, sentencepiece=family, vocab_size=450, output=folder)
+        expected.append(ours.encode_batch(texts))
+    assert [plain for plain, _ in tokenizers_1_ids(folders, texts)] == expected
 
 
 def test_a_model_takes_the_settings_beside_it(rng, tmp_path):

@@ -150,6 +150,20 @@ def test_a_mix_in_little_memory_equals_repeated_text(lines, rng, tmp_path, monke
     assert any(each["depth"] for each in run_record(tmp_path / "out")["round_details"])
 
 
+@pytest.mark.parametrize("split_by_whitespace", [True, False])
+def test_a_long_tie_is_divided(split_by_whitespace, rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(CoordinatorBounds, "within", lambda _: CoordinatorBounds(100, 4096))
+    alphabet = [*map(chr, range(0x430, 0x450)), *map(chr, range(0x460, 0x470)), "  "]
+    lines = ["".join(rng.choices(alphabet, k=rng.randint(2, 14))) for _ in range(250)]
+    options = LLAMA_2 | {"split_by_whitespace": split_by_whitespace}
+    settings = {"vocab_size": 1200, "workers": 2, "output": tmp_path / "out"}
+    ray_bpe.train(texts=lines, sentencepiece=options, **settings)
+    assert pieces_of(model_in(tmp_path / "out")) == pieces_of(their_model(lines, 1200, **options))
+    in_the_tie = [r for r in run_record(tmp_path / "out")["round_details"] if r["threshold"] == 1]
+    assert len(in_the_tie) > 3 and all(r["window_symbols"] <= 100 for r in in_the_tie)
+    assert sum(r["merges"] for r in in_the_tie) > 4 * len(in_the_tie)
+
+
 def test_roles_templates_and_further_tokens(text, tmp_path):
     from transformers import AutoTokenizer
 

@@ -178,12 +178,11 @@ class Coordinator:
             if window := self._fragments(request, hot, budget, stats):
                 return window
             if min(len(hot.keys), request.wanted * 64) > LONGEST_TIE_BY_SINGLE_MERGES:
-                rule = request.rules.tie_break
-                other_rule = "--tie-break smallest_pair_id, " * (rule != "shortest_text")
                 raise ConfigError(
                     f"{len(hot.keys):,} pairs tie at the count {hot.threshold.count}, too many to "
-                    f"order by {rule} in this memory: pass {other_rule}--min-frequency "
-                    f"{hot.threshold.count + 1}, or more --worker-memory"
+                    f"order by {request.rules.tie_break} in this memory: pass --tie-break "
+                    f"smallest_pair_id, --min-frequency {hot.threshold.count + 1}, or more "
+                    "--worker-memory"
                 )
         arguments = request.history, self._floor(request), hot.keys
         counts = self._shards.reduce(sum_arrays, Shard.pair_counts, *arguments)

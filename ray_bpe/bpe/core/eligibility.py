@@ -96,21 +96,26 @@ class WordLimit(NamedTuple):
 
 class PieceLimit(NamedTuple):
     shapes: Int64s  # by symbol
+    heads: Int64s  # by symbol: the start of its text, which decides most ties
     largest_shape: int
 
     def allows(self, lefts: Int64s, rights: Int64s) -> NDArray[np.bool_]:
         shapes = of_pieces.joined(self.shapes[lefts], self.shapes[rights])
         return np.asarray(shapes <= self.largest_shape)
 
+    def tie_order(self, lefts: Int64s, rights: Int64s) -> Int64s:
+        head = of_pieces.joined_head(self.heads[lefts], self.heads[rights])
+        return np.asarray(of_pieces.tie_order(self.shapes[lefts], self.shapes[rights], head))
+
     def extended(self, merges: Merges) -> "PieceLimit":
         """Each pass takes the merges whose parts are known, and no piece is long."""
-        shapes = np.pad(self.shapes, (0, len(merges)))
+        shapes, heads = (np.pad(array, (0, len(merges))) for array in (self.shapes, self.heads))
         while len(merges):
-            lefts, rights = shapes[merges[:, :2].T]
-            is_ready = (lefts != 0) & (rights != 0)
-            shapes[merges[is_ready, 2]] = of_pieces.joined(lefts[is_ready], rights[is_ready])
-            merges = merges[~is_ready]
-        return self._replace(shapes=shapes)
+            is_ready = shapes[merges[:, :2]].all(axis=1)
+            (lefts, rights, results, _), merges = merges[is_ready].T, merges[~is_ready]
+            shapes[results] = of_pieces.joined(shapes[lefts], shapes[rights])
+            heads[results] = of_pieces.joined_head(heads[lefts], heads[rights])
+        return PieceLimit(shapes, heads, self.largest_shape)
 
 
 def _shape_of(token: bytes) -> int:
@@ -133,3 +138,4 @@ def _joined(left: Any, right: Any) -> Any:
 
 
 joined_shape, joined_piece = inline(_joined), inline(of_pieces.joined)
+joined_head, piece_tie_order = inline(of_pieces.joined_head), inline(of_pieces.tie_order)

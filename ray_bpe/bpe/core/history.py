@@ -12,6 +12,7 @@ import numpy as np
 
 from ray_bpe.bpe.core.bounds import CoordinatorBounds
 from ray_bpe.bpe.core.eligibility import PieceLimit, Veto, WordLimit
+from ray_bpe.bpe.core.ranking import tie_order
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.pair_table import split_keys
 from ray_bpe.kernels.strings import Strings
@@ -47,6 +48,12 @@ class History:
         if self.piece_limit:
             return short[self.piece_limit.allows(lefts[short], rights[short])]
         return short
+
+    def tie_order(self, lefts: Int64s, rights: Int64s) -> Int64s:
+        """The order in which a threshold may divide a tie."""
+        if self.piece_limit:
+            return self.piece_limit.tie_order(lefts, rights)
+        return tie_order(lefts, rights)
 
     def extended(self, merges: Merges, lengths: Int64s) -> "History":
         return replace(
@@ -106,4 +113,4 @@ class Request:
     @property
     def divides_ties(self) -> bool:
         """Whether a threshold may fall within a tie."""
-        return self.rules.tie_break == "smallest_pair_id"
+        return self.rules.tie_break in ("smallest_pair_id", "shortest_text")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_bpe.bpe.core.history import History, Request
-from ray_bpe.bpe.core.ranking import Report, Threshold, joined, sum_reports, tie_order
+from ray_bpe.bpe.core.ranking import Report, Threshold, joined, sum_reports
 from ray_bpe.bpe.core.shard import Shard
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.hash_range import ALL_HASHES
@@ -54,12 +54,12 @@ class HotPairFinder:
         return hot or self._from_exact_counts(request, floor, size)
 
     def _from_reports(self, request: Request, floor: Threshold, size: int) -> Hot | None:
-        most = request.rules.bounds.reported_pairs
+        most, order = request.rules.bounds.reported_pairs, request.history.tie_order
         report_size = min(_REPORT_SIZE_PER_PAIR * size + len(self.passed_over), most)
         while True:
             report = self._report(_Asked(request.history, floor, report_size))
             threshold = floor.stricter(Threshold(self._candidates(report).threshold(size)))
-            hot = report.keys[threshold.admits(report.keys, report.at_most)]
+            hot = report.keys[threshold.admits(report.keys, report.at_most, order)]
             is_last_try = report_size == most or self._reports_failed
             # Loose bounds are correct too, but make many pairs hot that are not.
             is_tight = 2 * report.left_out < threshold.count or len(hot) <= 2 * size
@@ -90,18 +90,18 @@ class HotPairFinder:
                 continue
             pending.pop()
             self.received_bytes += report.nbytes
-            best = joined([best, _admitted(report, threshold)])
-            threshold = threshold.stricter(self._threshold_of(best, size, request.divides_ties))
-            best = _admitted(best, threshold)
+            best = joined([best, _admitted(report, threshold, request.history)])
+            threshold = threshold.stricter(self._threshold_of(best, size, request))
+            best = _admitted(best, threshold, request.history)
         self._exact_ranges = max(1, self._exact_ranges // 2)  # a later level may have fewer pairs
         return Hot(best.keys, threshold, True)
 
-    def _threshold_of(self, exact: Report, size: int, divides_ties: bool) -> Threshold:
+    def _threshold_of(self, exact: Report, size: int, request: Request) -> Threshold:
         candidates = self._candidates(exact)
         count = candidates.threshold(size)
-        tied = tie_order(*split_keys(candidates.keys[candidates.at_least == count]))
+        tied = request.history.tie_order(*split_keys(candidates.keys[candidates.at_least == count]))
         room = size - np.count_nonzero(candidates.at_least > count)
-        if not divides_ties or len(tied) <= room:
+        if not request.divides_ties or len(tied) <= room:
             return Threshold(count)
         return Threshold(count, int(np.partition(tied, room - 1)[room - 1]))
 
@@ -111,8 +111,8 @@ class HotPairFinder:
         return report.where(~np.isin(report.keys, self.passed_over))
 
 
-def _admitted(exact: Report, threshold: Threshold) -> Report:
-    return exact.where(threshold.admits(exact.keys, exact.at_least))
+def _admitted(exact: Report, threshold: Threshold, history: History) -> Report:
+    return exact.where(threshold.admits(exact.keys, exact.at_least, history.tie_order))
 
 
 def _sum_exact(replies: Iterable[Report | None], most: int) -> Report | None:

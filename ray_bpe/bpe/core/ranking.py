@@ -4,7 +4,7 @@ A report has bounds on the counts of the leading pairs, and is small enough to s
 reports is a report, so they can be summed in any order, and in a tree.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +18,20 @@ _WHOLE_TIE = 2**63 - 1
 _NONE = np.empty(0, np.int64)
 
 
+def tie_order(lefts: Int64s, rights: Int64s) -> Int64s:
+    order: Int64s = lefts << 32 | rights
+    return order
+
+
+_Order = Callable[[Int64s, Int64s], Int64s]
+
+
 class Threshold(NamedTuple):
     """Admits the pairs that count more than `count`, and some or all that count just that.
 
     Only under `smallest_pair_id` may it divide a tie. A new symbol is greater than all before it,
-    so the pair at a boundary can only move back in that order, as its count can only fall.
+    so the pair at a boundary can only move back in that order, as its count can only fall. So too
+    under `shortest_text`, since a later pair there is longer.
     """
 
     count: int  # type: ignore[assignment]
@@ -39,19 +48,14 @@ class Threshold(NamedTuple):
     def stricter(self, other: "Threshold") -> "Threshold":
         return self if self.strictness >= other.strictness else other
 
-    def admits(self, keys: Int64s, counts: Int64s) -> NDArray[np.bool_]:
+    def admits(self, keys: Int64s, counts: Int64s, order: _Order = tie_order) -> NDArray[np.bool_]:
         if not self.divides_a_tie:
             return counts >= self.count
-        return counts + (tie_order(*split_keys(keys)) <= self.last_tied) > self.count
+        return counts + (order(*split_keys(keys)) <= self.last_tied) > self.count
 
-    def admits_all(self, merges: Merges) -> bool:
+    def admits_all(self, merges: Merges, order: _Order = tie_order) -> bool:
         lefts, rights, _, counts = merges.T
-        return bool((counts + (tie_order(lefts, rights) <= self.last_tied) > self.count).all())
-
-
-def tie_order(lefts: Int64s, rights: Int64s) -> Int64s:
-    order: Int64s = lefts << 32 | rights
-    return order
+        return bool((counts + (order(lefts, rights) <= self.last_tied) > self.count).all())
 
 
 class Report(NamedTuple):

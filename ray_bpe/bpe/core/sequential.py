@@ -12,8 +12,10 @@ import numpy as np
 from ray_bpe.bpe.core.eligibility import (
     SpellingHashes,
     hash_and_suspect,
+    joined_head,
     joined_piece,
     joined_shape,
+    piece_tie_order,
 )
 from ray_bpe.bpe.core.heap import FIRST_SEEN, Heap, pop, push
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, inline, kernel
@@ -48,6 +50,7 @@ class Window(NamedTuple):
     lengths: MutInt64s  # by symbol
     shapes: MutInt64s  # by symbol, as in `WordLimit`; they stay 0 if there is no such limit
     pieces: MutInt64s  # by symbol, the shapes of `PieceLimit`; empty if there is no such limit
+    heads: MutInt64s  # its heads, likewise
     hashes: SpellingHashes
     used: MutInt64s  # counters, by the names above
     threshold: int
@@ -116,8 +119,12 @@ def count_numbered(window: Window, first: int, numbers: Int64s, first_number: in
 
 @inline
 def _is_admitted(window: Window, pair: Any) -> bool:
-    is_early_in_tie = signed(pair.left) << 32 | pair.right <= window.last_tied
-    return bool(pair.total + is_early_in_tie > window.threshold)
+    left, right = signed(pair.left), signed(pair.right)
+    order = left << 32 | right
+    if len(window.pieces) and pair.total == window.threshold:
+        head = joined_head(window.heads[left], window.heads[right])
+        order = piece_tie_order(window.pieces[left], window.pieces[right], head)
+    return bool(pair.total + (order <= window.last_tied) > window.threshold)
 
 
 @inline
@@ -266,6 +273,7 @@ def _obstacle(window: Window, heap: Heap, number: int, symbol: int) -> int:
     window.shapes[symbol] = joined_shape(window.shapes[pair.left], window.shapes[pair.right])
     if len(window.pieces):
         window.pieces[symbol] = joined_piece(window.pieces[pair.left], window.pieces[pair.right])
+        window.heads[symbol] = joined_head(window.heads[pair.left], window.heads[pair.right])
     is_suspect = hash_and_suspect(window.hashes, pair.left, pair.right, symbol)
     if (is_suspect or window.has_vetoes) and number != window.used[CLEARED]:
         return MAY_BE_REFUSED

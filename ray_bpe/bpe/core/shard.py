@@ -193,7 +193,7 @@ def counts_in(stored: StoredArrays) -> Counts:
 def _stays_within(history: History, earlier: History, threshold: Threshold) -> bool:
     """Whether all merges since `earlier` fall inside the fragments that were taken then."""
     since = history.merges[len(earlier.merges) :]
-    return history.has_eligibility_of(earlier) and threshold.admits_all(since)
+    return history.has_eligibility_of(earlier) and threshold.admits_all(since, history.tie_order)
 
 
 def _drain(items: list[T]) -> Iterator[T]:

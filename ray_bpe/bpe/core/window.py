@@ -123,6 +123,7 @@ def _allocate(
         lengths=np.pad(request.history.lengths, (0, wanted)),
         shapes=np.pad(limit.shapes, (0, wanted)) if limit else np.zeros(symbols, np.int64),
         pieces=np.pad(pieces.shapes, (0, wanted)) if pieces else np.empty(0, np.int64),
+        heads=np.pad(pieces.heads, (0, wanted)) if pieces else np.empty(0, np.int64),
         hashes=spelling_hashes(request.spellings, wanted, request.rules.existing_tokens),
         used=sequential.first_counters(),
         threshold=threshold.count,
