@@ -4,14 +4,13 @@ Both reading and writing refuse whatever would make the library's ids differ fro
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import countOf
 
 import msgspec
-import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats import huggingface_config, huggingface_pieces, huggingface_stages
@@ -22,9 +21,8 @@ from ray_bpe.formats.huggingface_config import Config, read_config
 from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import spell, spell_all, spelled_merges, spelled_tokens, unspell
-from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
-from ray_bpe.pretokenize.pieces import BYTE_PIECES, piece_of, token_of
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.storage.location import Location
@@ -71,8 +69,11 @@ class _Document(msgspec.Struct):
 def render(export: Export) -> dict[str, bytes]:
     model, normalize = export.model, export.model.recipe.normalize
     if model.recipe.sentencepiece:
-        stages, vocabulary = _over_pieces(export), export.vocabulary_of(_as_pieces)
-        pairs = _piece_pairs(export)
+        stages, vocabulary = (
+            _over_pieces(export),
+            export.vocabulary_of(huggingface_pieces.spell_pieces),
+        )
+        pairs = huggingface_pieces.merge_pairs(export)
     elif export.starts_from_bytes:
         stages, vocabulary = _over_bytes(export), export.vocabulary
         pairs = map(_pairs_in, export.merge_lines())
@@ -156,20 +157,6 @@ def _over_pieces(export: Export) -> Json:
         whole_words=model.whole_words or huggingface_pieces.splits_at_symbols(model),
     )
     return huggingface_pieces.stages_of(export) | {"model": bpe | {"fuse_unk": True}}
-
-
-def _as_pieces(tokens: Sequence[bytes]) -> list[str]:
-    return list(map(piece_of, tokens))
-
-
-def _piece_pairs(export: Export) -> Iterator[bytes]:
-    """Yield the merges as JSON's `["a","b"],["ab","c"]`, in batches."""
-    names = map(msgspec.json.encode, _as_pieces(export.model.tokens))
-    parts = Strings.of([b"[", b",", b"],", *names])
-    for some in batches(export.merges):
-        chosen = np.tile(np.array([0, 3, 1, 3, 2], np.int32), (len(some), 1))
-        chosen[:, 1::2] += some[:, :2]
-        yield parts.concatenate(chosen.ravel())[:-1].tobytes()
 
 
 def _pairs_in(lines: bytes) -> bytes:

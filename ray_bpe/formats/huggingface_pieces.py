@@ -6,15 +6,18 @@ first: Prepend before every stretch between added tokens, and Metaspace only whe
 
 import base64
 import re
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.added_tokens import Entry
 from ray_bpe.formats.dialects import from_huggingface, to_huggingface
-from ray_bpe.formats.export import Export
+from ray_bpe.formats.export import Export, batches
 from ray_bpe.formats.huggingface_stages import Json, Stage, flattened, normal_form, refuse
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.piece_cuts import WORDS_AT_SPACES
 from ray_bpe.pretokenize.pieces import piece_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
@@ -149,6 +152,20 @@ def is_added_token(entry: Entry, model: Model) -> bool:
     if entry.special or not (options and options.library == "sentencepiece"):
         return True
     return " " not in entry.content and not splits_at_symbols(model)
+
+
+def spell_pieces(tokens: Sequence[bytes]) -> list[str]:
+    return list(map(piece_of, tokens))
+
+
+def merge_pairs(export: Export) -> Iterator[bytes]:
+    """Yield the merges as JSON's `["a","b"],["ab","c"]`, in batches."""
+    names = map(msgspec.json.encode, spell_pieces(export.model.tokens))
+    parts = Strings.of([b"[", b",", b"],", *names])
+    for some in batches(export.merges):
+        chosen = np.tile(np.array([0, 3, 1, 3, 2], np.int32), (len(some), 1))
+        chosen[:, 1::2] += some[:, :2]
+        yield parts.concatenate(chosen.ravel())[:-1].tobytes()
 
 
 def stages_of(export: Export) -> Json:
