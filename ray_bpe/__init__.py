@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from ray_bpe.api import convert, count, evaluate, load, prune, status, submit, tokenize, train
+    from ray_bpe.api import (
+        convert,
+        count,
+        evaluate,
+        load,
+        prune,
+        resize,
+        status,
+        submit,
+        tokenize,
+        train,
+    )
     from ray_bpe.compat.model import BpeModel
     from ray_bpe.compat.textbook import load_merges, save_merges, train_bpe
     from ray_bpe.compat.trainer import BpeTrainer
@@ -27,6 +38,7 @@ _HOMES = {
         "evaluate",
         "load",
         "prune",
+        "resize",
         "status",
         "submit",
         "tokenize",
@@ -57,6 +69,7 @@ __all__ = [
     "load",
     "load_merges",
     "prune",
+    "resize",
     "save_merges",
     "status",
     "submit",

@@ -24,7 +24,8 @@ from ray_bpe.settings.specs import (
     TokenizeSpec,
     TrainSpec,
 )
-from ray_bpe.settings.vocabulary import RecipeOptions
+from ray_bpe.settings.vocabulary import EditOptions
+from ray_bpe.storage.hub_names import path_or_hub, tokenizer_at
 from ray_bpe.storage.location import Location, Url
 from ray_bpe.tokenizer.tokenizer import Tokenizer
 
@@ -89,12 +90,13 @@ def evaluate(
 
     several = isinstance(tokenizers, Sequence) and not isinstance(tokenizers, str)
     listed: Any = tokenizers if several else [tokenizers]
-    named = [each if isinstance(each, Tokenizer) else os.fspath(each) for each in listed]
     # An argument that is left at its default gives way to the config file.
     settings |= {"parallel": parallel} if parallel else {}
     settings |= {"rare_documents": min_documents} if min_documents != FEW_DOCUMENTS else {}
     with visible_log():
         spec = make_spec(EvalSpec, config, inputs=inputs, **settings)
+        options = spec.input_storage_options
+        named = [t if isinstance(t, Tokenizer) else path_or_hub(t, options) for t in listed]
         return _run(job := Evaluate(spec, named), job.summary)
 
 
@@ -185,10 +187,27 @@ def convert(
     """Write a tokenizer in another format, as `ray-bpe convert` does, and return the files."""
     from ray_bpe.jobs.convert import convert
 
-    places = Location.of(source, storage_options), Location.of(dest, storage_options)
     with visible_log():
-        given = make_options(RecipeOptions, **settings)
-        return list(map(str, convert(*places, format, given, source_format, overwrite)))
+        places = tokenizer_at(source, storage_options), Location.of(dest, storage_options)
+        given = make_options(EditOptions, **settings)
+        written = convert(*places, format, given, source_format, overwrite, storage_options)
+        return list(map(str, written))
+
+
+def resize(
+    model: Url,
+    *,
+    tokenizer: Url,
+    output: Url,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Rewrite a Hugging Face model for another tokenizer, as `ray-bpe resize` does."""
+    from ray_bpe.jobs.resize import resize
+
+    with visible_log():
+        sources = tokenizer_at(model, storage_options), tokenizer_at(tokenizer, storage_options)
+        resize(*sources, Location.of(output, storage_options), overwrite)
 
 
 def load(
@@ -199,7 +218,7 @@ def load(
     special_tokens: Sequence[str] | Mapping[str, int] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """Open a tokenizer's folder, or one of its files, at any fsspec URL.
+    """Open a tokenizer's folder, or one of its files, at any fsspec URL or by its hub name.
 
     The three middle options are for formats that do not store them, such as `.tiktoken`. `pattern`
     is a preset or a regular expression, or a list of them as steps. `special_tokens` is a list in
@@ -208,7 +227,8 @@ def load(
     from ray_bpe.formats.reading import read_model
 
     recipe = Recipe.given_in(make_config(steps=pattern or None, normalize=normalize))
-    location = Location.of(url, storage_options)
+    with visible_log():
+        location = tokenizer_at(url, storage_options)
     ids = special_tokens if isinstance(special_tokens, Mapping) else None
     specials = () if isinstance(special_tokens, Mapping) else special_tokens
     return Tokenizer(read_model(location, pattern=recipe, specials=specials, special_ids=ids))

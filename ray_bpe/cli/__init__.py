@@ -14,13 +14,17 @@ from ray_bpe import __version__, errors
 from ray_bpe.cli.cluster import cancel, status, submit
 from ray_bpe.cli.jobs import JOBS
 from ray_bpe.cli.output import print_json, wishes_in
-from ray_bpe.cli.tools import convert, decode, encode, warm
+from ray_bpe.cli.tools import convert, decode, encode, resize, warm
 from ray_bpe.errors import ConfigError, RayBpeError, StoppedError
 from ray_bpe.logs import log, log_events, log_to_stderr
 
 
 @click.group(
-    commands=[*(job.local for job in JOBS), submit, status, cancel, encode, decode, convert, warm],
+    commands=[
+        *(job.local for job in JOBS),
+        *(submit, status, cancel),
+        *(encode, decode, convert, resize, warm),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="ray-bpe")

@@ -7,8 +7,8 @@ import click
 
 from ray_bpe.errors import ConfigError
 from ray_bpe.settings.config import S, make_options, make_spec
-from ray_bpe.settings.fields import Group, Setting, settings_of
-from ray_bpe.settings.vocabulary import TOKEN_LISTS, RecipeOptions, check_is_one_token
+from ray_bpe.settings.fields import G, Group, Setting, settings_of
+from ray_bpe.settings.vocabulary import TOKEN_LISTS, check_is_one_token
 from ray_bpe.storage.credentials import literal_secrets
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -59,8 +59,8 @@ def spec_of(kind: type[S], given: dict[str, Any]) -> S:
     return make_spec(kind, settings.pop("config", None), **settings)
 
 
-def recipe_options_of(given: dict[str, Any]) -> RecipeOptions:
-    return make_options(RecipeOptions, **_without_unset(given))
+def options_of(group: type[G], given: dict[str, Any]) -> G:
+    return make_options(group, **_without_unset(given))
 
 
 def input_flag(about: str) -> Flag:

@@ -1,6 +1,7 @@
-"""The commands that run no job: `encode`, `decode`, `convert` and `warm`."""
+"""The commands that run no job: `encode`, `decode`, `convert`, `resize` and `warm`."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from ray_bpe.cli.flags import flags, flags_of, recipe_options_of, storage_flag
+from ray_bpe.cli.flags import flags, flags_of, options_of, storage_flag
 from ray_bpe.errors import StorageError
 from ray_bpe.formats.table import FORMATS, WRITABLE
 from ray_bpe.logs import log, plural
 from ray_bpe.settings.config import make_config
 from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.running import RunOptions
-from ray_bpe.settings.vocabulary import RecipeOptions
+from ray_bpe.settings.vocabulary import EditOptions, RecipeOptions
 
 if TYPE_CHECKING:
     from ray_bpe.storage.location import Location
@@ -34,16 +35,28 @@ _ARGUMENTS = [
 @flags(*_ARGUMENTS)
 @click.option("--specials-as-text", is_flag=True, help="Treat special tokens as plain text.")
 @click.option("--add-special-tokens", is_flag=True, help="Apply the template, such as a BOS token.")
+@click.option("--show", is_flag=True, help="Print a line for each pretoken, with its tokens.")
 @flags(*flags_of(RunOptions, without=settings_of(RunOptions).keys() - {"worker_memory"}))
 def encode(
-    specials_as_text: bool, add_special_tokens: bool, worker_memory: str | None, **arguments: Any
+    specials_as_text: bool,
+    add_special_tokens: bool,
+    show: bool,
+    worker_memory: str | None,
+    **arguments: Any,
 ) -> None:
     """Print the ids of FILE, or of standard input, separated by spaces."""
     from ray_bpe.runtime.memory import Allowance
     from ray_bpe.tokenizer.streaming import encoded
 
     bound = make_config(worker_memory=worker_memory).as_group(RunOptions).worker_memory
-    _print(encoded(*_open(**arguments), specials_as_text, add_special_tokens, Allowance(bound)))
+    options = specials_as_text, add_special_tokens, Allowance(bound)
+    if show:
+        from ray_bpe.evaluation.showing import shown
+
+        is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        _print(shown(*_open(**arguments), *options, is_coloured))
+    else:
+        _print(encoded(*_open(**arguments), *options))
 
 
 @click.command()
@@ -60,22 +73,40 @@ def decode(**arguments: Any) -> None:
 @click.argument("dest")
 @click.option("--format", type=click.Choice(WRITABLE), required=True, help="The format to write.")
 @click.option("--source-format", type=click.Choice(list(FORMATS)), help="[default: by file name]")
-@flags(*flags_of(RecipeOptions))
+@flags(*flags_of(EditOptions, without=["from_tokenizer", "like"]))
 @click.option("--overwrite", is_flag=True, help="Replace another tokenizer.")
 def convert(
     source: str, dest: str, format: str, source_format: str | None, overwrite: bool, **given: Any
 ) -> None:
-    """Write the tokenizer at SOURCE to DEST in another format.
+    """Write the tokenizer at SOURCE to DEST in another format, or with more tokens or a template.
 
     SOURCE is a folder or a file, at any URL. DEST is a folder, or for a format of one file, a name
     that ends in .json, .tiktoken or .gob.
     """
     from ray_bpe.jobs.convert import convert
+    from ray_bpe.storage.hub_names import tokenizer_at
     from ray_bpe.storage.location import Location
 
-    places, options = (Location.of(source), Location.of(dest)), recipe_options_of(given)
+    options = options_of(EditOptions, given)
+    places = tokenizer_at(source), Location.of(dest)
     for file in convert(*places, format, options, source_format, overwrite):
         log.info("Wrote %s", file)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--tokenizer", required=True, metavar="NEW", help="A pruned or extended tokenizer.")
+@click.option("--output", "-o", required=True, metavar="FOLDER", help="Where to write the model.")
+@click.option("--overwrite", is_flag=True, help="Replace another model.")
+@storage_flag("--storage-option storage_options", "all three")
+def resize(model: str, **arguments: Any) -> None:
+    """Rewrite the Hugging Face model at MODEL for another tokenizer.
+
+    A kept token keeps its embeddings, and a new one starts from the mean of its old pieces.
+    """
+    from ray_bpe.api import resize
+
+    resize(model, **arguments)
 
 
 @click.command()
@@ -110,10 +141,11 @@ def _open(
     tokenizer: str, file: str, storage_options: dict[str, Any], **given: Any
 ) -> tuple["Model", Iterator[str]]:
     from ray_bpe.formats.reading import read_given
+    from ray_bpe.storage.hub_names import tokenizer_at
     from ray_bpe.storage.location import Location
     from ray_bpe.tokenizer.streaming import texts_of
 
-    model = read_given(Location.of(tokenizer, storage_options), recipe_options_of(given))
+    model = read_given(tokenizer_at(tokenizer, storage_options), options_of(RecipeOptions, given))
     if file == "-":
         return model, texts_of(_reads(sys.stdin.buffer), "standard input")
     location = Location.of(file, storage_options)

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
+from ray_bpe.evaluation.lines import Lines
 from ray_bpe.evaluation.usage import Usage, Vocabulary, unreachable_ids
 from ray_bpe.jit import Int64s, MutInt64s, kernel
 from ray_bpe.limits import MAX_VOCAB_SIZE
@@ -56,6 +58,16 @@ class Listed(msgspec.Struct):
     examples: list[Token]
 
 
+class Repeated(Token):
+    lines: int  # distinct ones
+    line: str  # the first of them, or its part around the token
+
+
+class InFewLines(msgspec.Struct):
+    ids: list[int]
+    examples: list[Repeated]
+
+
 class Waste(msgspec.Struct):
     """Tokens whose embeddings all the sources together would train little or never."""
 
@@ -63,6 +75,8 @@ class Waste(msgspec.Struct):
     unreachable: Listed | None  # None for another kind of tokenizer
     in_few_documents: Listed
     min_documents: int
+    in_few_lines: InFewLines | None  # None for another kind of tokenizer
+    min_lines: int | None
 
 
 class Parity(msgspec.Struct):
@@ -102,6 +116,7 @@ def evaluated(
     usages: Mapping[str, Usage],
     min_documents: int,
     parallel: bool,
+    lines: Lines | None = None,
 ) -> Evaluated:
     recipe = vocabulary.model.recipe if vocabulary.model else Recipe()
     measure, sources, total = _Measures(vocabulary), {}, Usage.empty(len(vocabulary.tokens))
@@ -119,7 +134,7 @@ def evaluated(
         normalize=recipe.normalize,
         sources=sources,
         total=measure.figures(total),
-        waste=measure.waste(total, min_documents),
+        waste=measure.waste(total, min_documents, lines),
         parity=_parity(sources) if parallel else None,
     )
 
@@ -153,7 +168,7 @@ class _Measures:
             curve=None if self._undoable is None else _curve(self._undoable, frequencies),
         )
 
-    def waste(self, usage: Usage, min_documents: int) -> Waste:
+    def waste(self, usage: Usage, min_documents: int, lines: Lines | None) -> Waste:
         def listed(ids: Int64s, keys: Int64s) -> Listed:
             return Listed(ids.tolist(), self._least(ids, keys, usage))
 
@@ -165,7 +180,17 @@ class _Measures:
             listed(np.array(unreachable_ids(model), np.int64), -self._lengths) if model else None,
             listed(few, -usage.frequencies),
             min_documents,
+            self._in_few_lines(usage, lines) if lines else None,
+            lines.most if lines else None,
         )
+
+    def _in_few_lines(self, usage: Usage, lines: Lines) -> InFewLines:
+        ids = lines.rare[self._is_for_text[lines.rare]].astype(np.int64)
+        examples = [
+            Repeated(*astuple(token) + lines.example(token.id, self._vocabulary.tokens))
+            for token in self._least(ids, -usage.frequencies, usage)
+        ]
+        return InFewLines(ids.tolist(), examples)
 
     def _least(self, ids: Int64s, keys: Int64s, usage: Usage) -> list[Token]:
         """Describe those of the ids that have the least keys."""

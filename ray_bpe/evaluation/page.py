@@ -15,15 +15,8 @@ import jinja2
 from ray_bpe.corpus.splits import Split
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.evaluation.figures import Evaluated, Figures, Report
-from ray_bpe.evaluation.table import (
-    HEADINGS,
-    best_of,
-    cells,
-    escaped,
-    escaped_character,
-    matrices,
-    waste_of,
-)
+from ray_bpe.evaluation.quoting import escaped, escaped_character
+from ray_bpe.evaluation.table import HEADINGS, best_of, cells, matrices, waste_of
 from ray_bpe.evaluation.usage import Vocabulary
 from ray_bpe.evaluation.worker import Meter
 from ray_bpe.logs import one_line, plural, size_text
@@ -51,6 +44,7 @@ def render_page(report: Report, vocabularies: Sequence[Vocabulary], samples: Sam
     )
     helpers = cells, chart_of, escaped, matrices, one_line, plural, size_text, spans_of, waste_of
     environment.globals |= {helper.__name__: helper for helper in (best_of, *helpers)}
+    environment.globals["from_hex"] = bytes.fromhex
     return environment.get_template("page.html").render(
         report=report,
         vocabularies=vocabularies,

@@ -13,20 +13,23 @@ which also gives a token's documents exactly: a sum would count a document of tw
 """
 
 import heapq
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ray_bpe.evaluation.lines import Lines
 from ray_bpe.evaluation.usage import Encoded, LoadedTokenizer, OwnTokenizer, Usage, Vocabulary
 from ray_bpe.jit import Int32s, Int64s, MutInt32s, MutInt64s, kernel
 from ray_bpe.kernels.bits import unsigned
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.model import Model, text_of
 from ray_bpe.tokenizer.packed import PackedMerges, as_rows
-from ray_bpe.tokenizer.words import Alphabet
+from ray_bpe.tokenizer.words import Alphabet, Words
 
 _NONE = -1
 
@@ -34,7 +37,7 @@ _NONE = -1
 class MergeTree(NamedTuple):
     """Which two tokens each token of a model is built from.
 
-    The tree is also an `AnyTokenizer`, whose encoder gives every token that was formed.
+    The tree is also an `AnyTokenizer`, whose encoder also gives every token that was formed.
     """
 
     model: Model
@@ -50,11 +53,12 @@ class MergeTree(NamedTuple):
             operands[i] = pair
         return MergeTree(model, operands)
 
-    def fixed_ids(self) -> set[int]:
+    def fixed_ids(self, kept: Iterable[int] = ()) -> set[int]:
         """Return the ids that stay whatever the corpus, with all that they are built from."""
         model, ordinary = self.model, self.model.ordinary_tokens()
         fixed = {*model.named.values(), *(i for token, i in ordinary.items() if len(token) == 1)}
         fixed.update(ordinary[t] for t in map(str.encode, _mentioned(model)) if t in ordinary)
+        fixed.update(kept)
         if model.unknown_id is not None:
             fixed.add(model.unknown_id)
         # Without a token that holds a missing byte, its text would lose that byte.
@@ -67,12 +71,29 @@ class MergeTree(NamedTuple):
             unvisited += new
         return fixed
 
-    def leaves_to_remove(self, formed: Usage, most_tokens: int, min_documents: int) -> list[int]:
-        """List ids in order of removal: those in too few documents, then any beyond the size."""
+    def is_in_enough_lines(self, lines: Lines) -> NDArray[np.bool_]:
+        """Say so by id. A token is also in the lines of all that are built from it."""
+        is_common, hashes = np.zeros(len(self.operands), np.bool_), defaultdict(set, lines.by_id())
+        is_common[lines.common] = True
+        lengths = np.fromiter(map(len, self.model.tokens), np.int64)
+        for i in np.argsort(-lengths).tolist():
+            own = hashes.pop(i, set())
+            is_common[i] |= len(own) >= lines.most
+            for operand in {*self.operands[i].tolist()} - {_NONE}:
+                if is_common[i]:
+                    is_common[operand] = True
+                elif own:
+                    hashes[operand] |= own
+        return is_common
+
+    def leaves_to_remove(
+        self, formed: Usage, most_tokens: int, is_common: NDArray[np.bool_], fixed: set[int]
+    ) -> list[int]:
+        """List ids in order of removal: those that are not common, then any beyond the size."""
         is_removable = np.fromiter(map(bool, self.model.tokens), np.bool_)
         excess = np.count_nonzero(is_removable) - most_tokens
-        is_removable[list(self.fixed_ids())] = False
-        is_common, ids = formed.document_frequencies >= min_documents, np.flatnonzero(is_removable)
+        is_removable[list(fixed)] = False
+        ids = np.flatnonzero(is_removable)
         order = ids[np.lexsort((-ids, formed.frequencies[ids], is_common[ids]))]
         places = np.full(len(is_removable), _NONE)  # by id, in that order
         places[order], first_common = np.arange(len(order)), np.count_nonzero(~is_common[ids])
@@ -102,7 +123,7 @@ class MergeTree(NamedTuple):
             ids = np.empty(lengths.take(encoded.ids).sum() + 1, np.int32)
             offsets = np.zeros_like(encoded.offsets)
             _list_formed(parts, encoded.ids, encoded.offsets, ids, offsets)
-            return encoded._replace(ids=ids[: offsets[-1]], offsets=offsets)
+            return encoded._replace(formed=Words(ids[: offsets[-1]], offsets))
 
         return loaded._replace(encode=encode)
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tabulate import tabulate
-
-from ray_bpe.evaluation.figures import Evaluated, Figures, Listed, Report, Token
-from ray_bpe.logs import one_line, plural
+from ray_bpe.evaluation.figures import Evaluated, Figures, InFewLines, Listed, Report, Token
+from ray_bpe.evaluation.quoting import quoted, table
+from ray_bpe.logs import plural
 
 HEADINGS = ("Bytes/token", "Tokens/word", "Tokens", "Vocabulary", "Used", "Round trip")
 _SHOWN_TOKENS = 3
 _SHOWN_CHARACTERS = 16
+_REPEATS = 5
 
 
 class Row(NamedTuple):
@@ -41,15 +41,27 @@ def render_table(report: Report) -> str:
             examples = " ".join(map(_brief, listed.examples[:_SHOWN_TOKENS]))
             waste.append([tokenizer.name, title, f"{len(listed.ids):,}", examples])
     tables = [
-        _table(["Source", "Tokenizer", *HEADINGS], figures, slice(2, None)),
-        _table(["Source", "Tokenizer", "Longest (bytes)", "Rarest (uses)"], tokens, slice(0)),
-        _table(["Tokenizer", "Tokens that", "Number", "Examples"], waste, slice(2, 3)),
+        table(["Source", "Tokenizer", *HEADINGS], figures, slice(2, None)),
+        table(["Source", "Tokenizer", "Longest (bytes)", "Rarest (uses)"], tokens, slice(0)),
+        table(["Tokenizer", "Tokens that", "Number", "Examples"], waste, slice(2, 3)),
     ]
     for matrix in matrices(report):
         headings = [matrix.title, *(tokenizer.name for tokenizer in report.tokenizers)]
         lines = [[row.name, *(f"{value:.3f}" for value in row.values)] for row in matrix.rows]
-        tables.append(_table(headings, lines, slice(1, None)))
+        tables.append(table(headings, lines, slice(1, None)))
+    if repeated := list(_repeated(report)):
+        headings = ["Tokenizer", "In few lines", "Uses", "Lines", "The first of them"]
+        tables.append(table(headings, repeated, slice(2, 4)))
     return "\n\n".join(tables)
+
+
+def _repeated(report: Report) -> Iterator[list[str]]:
+    """A token that is merely rare has about as many lines as uses."""
+    for tokenizer in report.tokenizers:
+        for token in listed.examples if (listed := tokenizer.waste.in_few_lines) else ():
+            if token.count >= _REPEATS * token.lines:
+                counts = f"{token.count:,}", str(token.lines)
+                yield [tokenizer.name, _brief(token), *counts, quoted(token.line.encode(), 300)]
 
 
 def matrices(report: Report) -> Iterator[Matrix]:
@@ -71,13 +83,15 @@ def best_of(rows: Sequence[tuple[Evaluated, Figures]]) -> Figures:
     return min((figures for _, figures in rows), key=lambda f: (not f.round_trips, f.tokens))
 
 
-def waste_of(tokenizer: Evaluated) -> Iterator[tuple[str, Listed]]:
+def waste_of(tokenizer: Evaluated) -> Iterator[tuple[str, Listed | InFewLines]]:
     """Yield each list with the words that complete "tokens that"."""
     waste = tokenizer.waste
     yield "never occur", waste.unused
     if waste.unreachable:
         yield "no text can reach", waste.unreachable
     yield f"occur in under {plural(waste.min_documents, 'document')}", waste.in_few_documents
+    if waste.in_few_lines:
+        yield f"occur in under {plural(waste.min_lines or 0, 'distinct line')}", waste.in_few_lines
 
 
 def cells(tokenizer: Evaluated, figures: Figures) -> list[str]:
@@ -93,29 +107,5 @@ def cells(tokenizer: Evaluated, figures: Figures) -> list[str]:
     ]
 
 
-def escaped(token: Token, limit: int) -> str:
-    r"""Spell its first `limit` characters. A byte that is only part of one is `\xNN`."""
-    text = bytes.fromhex(token.hex).decode(errors="surrogateescape")
-    return "".join(map(escaped_character, text[:limit])) + "…" * (len(text) > limit)
-
-
-def escaped_character(character: str) -> str:
-    code = ord(character)
-    if 0xDC80 <= code <= 0xDCFF:
-        return f"\\x{code & 0xFF:02x}"
-    # Python would write U+0080 as \x80, which here is one byte.
-    if 0x80 <= code <= 0xFF and not character.isprintable():
-        return f"\\u{code:04x}"
-    return one_line(character.replace("\\", "\\\\"))
-
-
 def _brief(token: Token) -> str:
-    return '"' + escaped(token, _SHOWN_CHARACTERS).replace('"', '\\"') + '"'
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], figures: slice) -> str:
-    """The columns of `figures` go to the right, and all others to the left."""
-    columns = range(len(headings))
-    sides = ["right" if column in columns[figures] else "left" for column in columns]
-    headings, *rows = (list(map(one_line, row)) for row in (headings, *rows))
-    return tabulate(rows, headings, tablefmt="plain", colalign=sides, disable_numparse=True)
+    return quoted(bytes.fromhex(token.hex), _SHOWN_CHARACTERS)

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.evaluation.lines import Lines
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
@@ -20,6 +21,7 @@ from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of
 from ray_bpe.tokenizer.packed import packed
+from ray_bpe.tokenizer.words import Words
 
 _TOKENS_AT_A_TIME = 1 << 16
 # Unicode's White_Space. Python's own idea of whitespace has four ASCII separators more.
@@ -34,6 +36,7 @@ class Encoded(NamedTuple):
     offsets: Int64s  # of each document's ids
     round_trips: bool  # whether the ids decode to the text as the tokenizer prepared it
     changes_text: bool  # whether preparing it, by normalising or stripping, changed it
+    formed: Words | None = None  # these count in place of the ids, if they are given
 
 
 class _Edge(NamedTuple):
@@ -53,6 +56,7 @@ class Usage:
     changes_text: bool = False
     opening: _Edge | None = None  # None unless the first document began before this text
     closing: _Edge | None = None  # None if there is no text
+    lines: Lines | None = None  # a sum has none: they add up in a `LineCounter`
 
     @staticmethod
     def empty(vocab_size: int) -> "Usage":
@@ -61,7 +65,7 @@ class Usage:
     @staticmethod
     def of(batch: Batch, encoded: Encoded, vocab_size: int) -> "Usage":
         """The batch must have a document, and none that is empty."""
-        (texts, continues, _), (ids, offsets, _, _) = batch, encoded
+        (texts, continues, _), (ids, offsets) = batch, encoded.formed or encoded[:2]
         usage = Usage.empty(vocab_size)
         last_seen = np.full(vocab_size, -1)
         _count_ids(ids, offsets, usage.frequencies, usage.document_frequencies, last_seen)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ray_bpe.corpus.reader import Reader, in_blocks
 from ray_bpe.corpus.splits import Segment, Split, SplitTask
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
+from ray_bpe.evaluation.lines import LineCounter, Spellings
 from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts
@@ -34,7 +36,7 @@ class Meter:
     def __init__(
         self, tokenizer: AnyTokenizer, separators: Sequence[str], allowance: Allowance
     ) -> None:
-        self._vocab_size = len(tokenizer.vocabulary().tokens)
+        self._vocabulary = tokenizer.vocabulary()
         self.encode, recipe, added = tokenizer.start(allowance.cache_bytes())
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
@@ -46,14 +48,28 @@ class Meter:
         self._reader = Reader(self._pretokenizer, allowance.record_limit)
         self._allowance, self._cuts = allowance, TextCuts(self._pretokenizer)
 
-    def measure(self, split: Split) -> Usage:
-        usage, losses = Usage.empty(self._vocab_size), Totals()
+    def measure(self, split: Split, min_lines: int = 0) -> Usage:
+        """Other kinds of tokenizer may drop line ends, so they get no count of lines."""
+        size = len(self._vocabulary.tokens)
+        usage, losses = Usage.empty(size), Totals()
+        lines = LineCounter(size, min_lines) if min_lines and self._vocabulary.model else None
+        for batch in self.batches(split, losses):
+            usage += Usage.of(batch, encoded := self.encode(batch.documents), size)
+            if lines:
+                lines.add_text(self._spellings, encoded.ids, encoded.offsets, batch.continues)
+        usage.totals += losses
+        usage.lines = lines.lines() if lines else None
+        return usage
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings.of(self._vocabulary.tokens)
+
+    def batches(self, split: Split, totals: Totals) -> Iterator[Batch]:
+        """Yield text in amounts that are fit to encode."""
         read = self._whole_documents if self._needs_whole_documents else self._blocks
         for segment in split.segments:
-            for batch in read(segment, split.reading, losses):
-                usage += Usage.of(batch, self.encode(batch.documents), self._vocab_size)
-        usage.totals += losses
-        return usage
+            yield from read(segment, split.reading, totals)
 
     def texts(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Yield the documents without their separators. None is empty."""
@@ -118,6 +134,7 @@ class Meter:
 class Task(SplitTask):
     tokenizer: int
     source: str
+    min_lines: int
 
 
 class EvaluationWorker:
@@ -133,4 +150,4 @@ class EvaluationWorker:
         if (i := task.tokenizer) not in self._meters:
             self._meters.clear()  # before the next is made
             self._meters[i] = Meter(self._tokenizers[i], self._separators, self._allowance)
-        return self._meters[i].measure(task.split).sparse()
+        return self._meters[i].measure(task.split, task.min_lines).sparse()

@@ -5,7 +5,7 @@ usually started from the mean of those. `id_map.json` links a pruned tokenizer's
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import msgspec
 
@@ -19,28 +19,40 @@ NEW_TOKENS_FILE, ID_MAP_FILE = "new_tokens.json", "id_map.json"
 VERSION = 1  # of each
 
 
-def render_new_tokens(old: Model, model: Model) -> bytes:
-    """A learned token lies within one pretoken, so the old merges apply to all its bytes at once.
+def old_pieces(old: Model, model: Model, new: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Yield each of the `new` ids with the ids that the old tokenizer spells its token with.
 
-    A new special or added token is text, which the old tokenizer encodes as any other.
+    A learned token lies within one pretoken, so the old merges apply to all its bytes at once. A
+    special or added token is text, which the old tokenizer encodes as any other.
     """
     from ray_bpe.tokenizer.encoder import Encoder  # whose kernels a plain run need not compile
 
     apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
-
-    def rows(new: list[int]) -> Iterator[bytes]:
-        texts, learned = [i for i in new if i in apart], [i for i in new if i not in apart]
+    for some in batches(new):
+        texts, learned = [i for i in some if i in apart], [i for i in some if i not in apart]
         old_ids: dict[int, list[int]] = {}
         for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
             ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
             spans = zip(chosen, pairwise(offsets), strict=True)
             old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
-        for i in new:
-            name = model.tokens[i].decode() if i in apart else spell(model.tokens[i])
-            yield msgspec.json.encode({"id": i, "token": name, "old_ids": old_ids[i]})
+        yield from ((i, old_ids[i]) for i in some)
+
+
+def same_tokens(old: Model, model: Model) -> dict[int, int]:
+    """Map each id whose token the old tokenizer has too to its id there."""
+    ordinary, named = old.ordinary_tokens(), old.named
+    same = {i: ordinary[token] for token, i in model.ordinary_tokens().items() if token in ordinary}
+    return same | {i: named[text] for text, i in model.named.items() if text in named}
+
+
+def render_new_tokens(old: Model, model: Model) -> bytes:
+    def row(i: int, old_ids: list[int]) -> bytes:
+        name = model.tokens[i].decode() if i in apart else spell(model.tokens[i])
+        text = msgspec.json.encode({"id": i, "token": name, "old_ids": old_ids})
+        return b",\n  " * (i > new[0]) + text
 
     new = [i for i in range(len(old.tokens), len(model.tokens)) if model.tokens[i]]
-    listed = (b",\n  " * (some[0] > new[0]) + b",\n  ".join(rows(some)) for some in batches(new))
+    apart, listed = model.ids_apart(), starmap(row, old_pieces(old, model, new))
     opening = versioned.dump("new_tokens", VERSION, {"old_vocab_size": len(old.tokens)})
     return joined([opening.removesuffix(b"\n}\n"), b',\n "tokens": [\n  '], listed, [b"\n ]\n}\n"])
 

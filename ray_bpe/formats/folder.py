@@ -34,7 +34,12 @@ class RunRecord(msgspec.Struct):
 
 class TokenizerFiles(Output):
     kind, is_small, rival = TOKENIZER, True, "_counts.json"
-    main_files = ("model.json", "tokenizer.json", "vocab.json", "tokenizer.tiktoken")
+    main_files: tuple[str, ...] = (
+        "model.json",
+        "tokenizer.json",
+        "vocab.json",
+        "tokenizer.tiktoken",
+    )
 
 
 class TokenizerFolder(TokenizerFiles):
@@ -76,15 +81,20 @@ class TokenizerFolder(TokenizerFiles):
             "fingerprint": self.fingerprint,
         }
 
-    def publish(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
+    def claim(self) -> bytes:
+        return versioned.dump("run", VERSION, RunRecord(self.fingerprint, complete=False))
+
+    def record(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> bytes:
         """`about` names the inputs and may quote them, so a repository does not get it."""
         digests = {name: digest(files[name]) for name in files}
         record = {"fingerprint": self.fingerprint, "complete": True, "files": digests}
         record |= {} if self.folder.is_repository else about
-        whole = versioned.dump("run", VERSION, record)
-        claim = versioned.dump("run", VERSION, RunRecord(self.fingerprint, complete=False))
+        return versioned.dump("run", VERSION, record)
+
+    def publish(self, files: Mapping[str, bytes], about: Mapping[str, Any]) -> None:
+        whole = ChainMap({RUN_FILE: self.record(files, about)}, cast(Any, files))
         with self.held() as folder:
-            self.commit(folder, ChainMap({RUN_FILE: whole}, cast(Any, files)), claim=claim)
+            self.commit(folder, whole, claim=self.claim())
 
 
 def read_run(folder: Location) -> RunRecord | None:

@@ -6,7 +6,9 @@ Its files are known before the folder is looked at, so their content stands in f
 import contextlib
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from ray_bpe.errors import ConfigError, FormatError
 from ray_bpe.formats.export import Export
@@ -14,25 +16,36 @@ from ray_bpe.formats.folder import RUN_FILE, TokenizerFiles
 from ray_bpe.formats.huggingface_folder import check_model_type
 from ray_bpe.formats.reading import locate, read_given
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
+from ray_bpe.jobs.start import edited
 from ray_bpe.logs import log
-from ray_bpe.settings.vocabulary import RecipeOptions
+from ray_bpe.settings.specs import TrainSpec
+from ray_bpe.settings.vocabulary import EditOptions
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.own_files import TOKENIZER
 from ray_bpe.tokenizer.model import Conventions
 
-_NOTHING_GIVEN = RecipeOptions()
+_NOTHING_GIVEN = EditOptions()
+_TEMPLATE_FILE = "chat_template.jinja"
 
 
 def convert(
     source: Location,
     dest: Location,
     format: str,
-    given: RecipeOptions = _NOTHING_GIVEN,
+    given: EditOptions = _NOTHING_GIVEN,
     source_format: str | None = None,
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Location]:
     """Return the files written. `dest` is a folder, unless it is named like the format's file."""
-    row, export = format_named(format), Export(read_given(source, given, source_format))
+    row, model = format_named(format), read_given(source, given, source_format)
+    if is_edited := bool(given.roles or given.added_tokens or given.add_bos or given.chat_template):
+        spec = replace(given, special_token_ids=(), special_tokens=()).as_group(TrainSpec)
+        model = edited(model, replace(spec, input_storage_options=dict(storage_options or {})))
+    export = Export(model)
+    # transformers prefers this file, so where there is one it must agree.
+    template = model.conventions.chat_templates.get("default", "").encode()
+    own_template = {_TEMPLATE_FILE: template} if given.chat_template else {}
     try:
         files = export.render(row)
     except FormatError as error:
@@ -40,15 +53,17 @@ def convert(
     if is_one_file := _is_one_file(dest, row):
         output = _Converted(dest.parent, overwrite, {dest.name: next(iter(files.values()))})
     elif (home := locate(source, source_format).file.parent).real_url == dest.real_url:
-        is_edited = bool(given.special_tokens or given.special_token_ids)
+        is_edited |= bool(given.special_tokens or given.special_token_ids)
         others = _present_formats(Export(export.model), home) if is_edited else {}
         if is_edited and (home / "tokenizer.json").exists() and "tokenizer.json" not in others:
             raise ConfigError(f"the tokenizer.json in {dest} cannot hold this: name another folder")
+        if any((home / name).exists() for name in (_TEMPLATE_FILE, TOKENIZER.folders)):
+            others |= own_template
         output = _Converted(dest, overwrite, files | others, replaces_its_source=True)
     else:
         _refuse_preferred(dest, row)
         check_model_type(dest, export.model.recipe, "name another folder")
-        alike = _present_formats(Export(export.model), dest)
+        alike = _present_formats(Export(export.model), dest) | own_template
         output = _Converted(dest, overwrite, files, alike)
     output.check()
     output.publish()

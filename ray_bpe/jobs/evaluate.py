@@ -17,7 +17,7 @@ from ray_bpe.jobs.measuring import Measuring, Usages
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
-from ray_bpe.settings.specs import EvalSpec
+from ray_bpe.settings.specs import FEW_LINES, EvalSpec
 from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
@@ -30,7 +30,7 @@ class Evaluate(Measuring[EvalSpec, Report]):
     def __init__(self, spec: EvalSpec, tokenizers: Sequence[str | Tokenizer] = ()) -> None:
         """`tokenizers` stand in place of the spec's, and may be in memory."""
         super().__init__(spec)
-        self._given = tokenizers or spec.tokenizers
+        self._given, self.min_lines = tokenizers or spec.tokenizers, spec.min_lines or FEW_LINES
         recipes = [recipe.as_group(RecipeOptions) for recipe in spec.recipes] or [spec]
         self._recipes = list(map(Recipe.given_in, recipes))
 
@@ -62,7 +62,7 @@ class Evaluate(Measuring[EvalSpec, Report]):
         names = (redact(each) if isinstance(each, str) else repr(each) for each in self._given)
         few, parallel = self.spec.rare_documents, self.spec.parallel
         tokenizers = [
-            evaluated(name, vocabulary, usages, min_documents=few, parallel=parallel)
+            evaluated(name, vocabulary, usages, few, parallel, usages.lines)
             for name, vocabulary, usages in zip(names, self.vocabularies, made, strict=True)
         ]
         for tokenizer in tokenizers:

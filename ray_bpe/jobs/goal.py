@@ -4,7 +4,6 @@ import functools
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import msgspec
 
@@ -14,7 +13,7 @@ from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
 from ray_bpe.formats.huggingface_folder import check_model_type
-from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
+from ray_bpe.jobs.start import RESERVED, Start, conventions_of, padded, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.patterns import steps_of
@@ -150,11 +149,7 @@ class Goal:
         model = self.completed(learned)
         if len(model.tokens) < size:
             self._explain_shortfall(len(model.tokens), size)
-        lacking = -len(model.tokens) % (self.spec.pad_to_multiple or 1)
-        if not lacking:
-            return model
-        used = {*model.tokens, *map(str.encode, model.named)}
-        return model.with_specials(islice(spare_names(used), lacking))
+        return padded(model, self.spec.pad_to_multiple)
 
     def render(self, model: Model) -> tuple[Mapping[str, bytes], dict[str, str]]:
         """Return the content of each file to publish, and the reason for each that is left out."""

@@ -12,6 +12,7 @@ from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.corpus.splits import Split, default_split_size, make_splits, segments_of
 from ray_bpe.corpus.totals import Totals, check_totals
 from ray_bpe.errors import ConfigError
+from ray_bpe.evaluation.lines import LineCounter, Lines
 from ray_bpe.evaluation.usage import AnyTokenizer, OwnTokenizer, SparseUsage, Usage
 from ray_bpe.evaluation.worker import EvaluationWorker, Task
 from ray_bpe.jobs.estimate import Costs, Estimate, encoding_costs, encoding_memory, estimate_of
@@ -36,6 +37,28 @@ class KeptUsages(Mapping[str, Usage]):
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size, self.kept = vocab_size, dict[str, InMemory | OnDisk]()
+        self.lines: Lines | None = None  # of all the sources
+        self._so_far: Usage | None = None
+        self._counter: LineCounter | None = None
+
+    def add(self, later: SparseUsage) -> None:
+        self._so_far = self._so_far or Usage.empty(self.vocab_size)
+        self._so_far += later.dense(self.vocab_size)
+        if lines := later.usage.lines:
+            if not self._counter:
+                self._counter = LineCounter(self.vocab_size, lines.most)
+                self._counter.end_line()  # nothing comes before the corpus
+            self._counter.add(lines)
+
+    def end_source(self, source: str, store: SpillStore) -> Totals:
+        usage, self._so_far = self._so_far or Usage.empty(self.vocab_size), None
+        self.kept[source] = _kept(usage.sparse(), store)
+        return usage.totals
+
+    def end_corpus(self) -> None:
+        if self._counter:
+            self._counter.end_line()
+            self.lines, self._counter = self._counter.lines(), None
 
     def __getitem__(self, source: str) -> Usage:
         return _loaded(self.kept[source]).dense(self.vocab_size)
@@ -56,10 +79,12 @@ def _loaded(kept: InMemory | OnDisk) -> SparseUsage:
     return usage
 
 
-Usages = Sequence[Mapping[str, Usage]]  # by tokenizer, and then by source
+Usages = Sequence[KeptUsages]  # by tokenizer, and then by source
 
 
 class Measuring(BaseJob[S, Usages, R]):
+    min_lines = 0  # each token's distinct lines are counted up to so many
+
     def plan_sources(self, own_urls: str | None, sources: Sequence[Source] = ()) -> None:
         """By default they are the spec's, and each plain input is one, named by its path."""
         plain = [Source(name=redact(url), paths=(url,)) for url in self.spec.inputs]
@@ -99,17 +124,18 @@ class Measuring(BaseJob[S, Usages, R]):
         return estimate_of(self.spec, sources, sample, tasks, costs_with, passes, tokens=tokens[0])
 
     def work(self) -> Usages:
-        """Count every token's uses and documents."""
+        """Count every token's uses, documents and lines."""
         release_unused_memory(tokens := sum(len(each.tokens) for each in self.vocabularies))
         splits = self._splits()
         # The tasks go in order of tokenizer, so that a worker seldom starts a new cache.
-        tasks = [Task(s, i, name) for i in range(len(self.tokenizers)) for name, s in splits]
+        numbers = range(len(self.tokenizers))
+        tasks = [Task(s, i, name, self.min_lines) for i in numbers for name, s in splits]
         usages = [KeptUsages(len(vocabulary.tokens)) for vocabulary in self.vocabularies]
-        self.totals: dict[str, Totals] = {}  # by source
         memory = int(self.allowance.coordinator_bytes() * _FRACTION_FOR_USAGES)
         store = SpillStore(memory, self.allowance.scratch)
         # Usages add up only in the corpus's order, so one that arrives early waits.
-        due, early, so_far = deque(tasks), dict[Task, InMemory | OnDisk](), None
+        due, early = deque(tasks), dict[Task, InMemory | OnDisk]()
+        self.totals: dict[str, Totals] = {}  # by source
         make = partial(EvaluationWorker, self.tokenizers, self.separators, self.allowance)
         with self.workers(make, Demand.of(tasks)) as pool:
             self.progress.begin("evaluating", sum(task.stored_bytes for task in tasks))
@@ -117,16 +143,13 @@ class Measuring(BaseJob[S, Usages, R]):
                 early[reply.task] = _kept(reply.result, store)
                 while due and due[0] in early:
                     task = due.popleft()
-                    size = usages[task.tokenizer].vocab_size
-                    so_far = so_far or Usage.empty(size)
-                    so_far += _loaded(early.pop(task)).dense(size)
-                    if not due or (due[0].tokenizer, due[0].source) != (
-                        task.tokenizer,
-                        task.source,
-                    ):
-                        usages[task.tokenizer].kept[task.source] = _kept(so_far.sparse(), store)
-                        self.totals.setdefault(task.source, so_far.totals)
-                        so_far = None
+                    kept = usages[task.tokenizer]
+                    kept.add(_loaded(early.pop(task)))
+                    is_last = not due or due[0].tokenizer != task.tokenizer
+                    if is_last or due[0].source != task.source:
+                        self.totals.setdefault(task.source, kept.end_source(task.source, store))
+                    if is_last:
+                        kept.end_corpus()
         for name, totals in self.totals.items():
             check_totals(name, totals)
         release_unused_memory(tokens)

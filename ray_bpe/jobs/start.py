@@ -16,7 +16,6 @@ import msgspec
 from ray_bpe.counts.store import read_index
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats.added_tokens import Entry, can_share_id, entries_of, made_special, with_entries
-from ray_bpe.formats.found import read_text
 from ray_bpe.formats.reading import locate, read_model
 from ray_bpe.formats.table import Features
 from ray_bpe.pretokenize.patterns import steps_of
@@ -26,8 +25,6 @@ from ray_bpe.storage.location import Location
 from ray_bpe.tokenizer.model import END_OF_TEXT, Conventions, Model, Slot, Template, byte_tokens
 
 RESERVED = re.compile(r"<\|reserved_\d+\|>")
-# transformers adds this pair of tags to Jinja, to mark what the assistant says.
-_GENERATION_TAG = re.compile(r"{%[-+]?\s*(?:end)?generation\s*[-+]?%}")
 
 
 class Start(NamedTuple):
@@ -41,7 +38,18 @@ class Start(NamedTuple):
 
 
 def start_of(spec: TrainSpec) -> Start:
-    start = _extending(spec) if spec.from_tokenizer else _from_nothing(spec)
+    return _settled(_extending(spec) if spec.from_tokenizer else _from_nothing(spec))
+
+
+def edited(model: Model, spec: TrainSpec) -> Model:
+    """Give it the tokens, roles and templates that an extension would, and learn nothing."""
+    model = made_special(model, _asked_for(spec))
+    base, last, _ = _settled(Start(model, tuple(_new_entries(spec, model))))
+    model = with_entries(base, (entry.at(len(base.tokens) + entry.id) for entry in last))
+    return replace(model, conventions=conventions_of(spec, base))
+
+
+def _settled(start: Start) -> Start:
     ordinary = start.base.ordinary_tokens()
     for entry in start.last:
         if entry.special and entry.content.encode() in ordinary:
@@ -56,6 +64,14 @@ def start_of(spec: TrainSpec) -> Start:
 
 def spare_names(used: set[bytes]) -> Iterator[str]:
     return (name for i in count() if (name := f"<|reserved_{i}|>").encode() not in used)
+
+
+def padded(model: Model, multiple: int | None) -> Model:
+    """Fill it up with spare special tokens."""
+    if not (lacking := -len(model.tokens) % (multiple or 1)):
+        return model
+    used = {*model.tokens, *map(str.encode, model.named)}
+    return model.with_specials(islice(spare_names(used), lacking))
 
 
 def _from_nothing(spec: TrainSpec) -> Start:
@@ -173,8 +189,10 @@ def conventions_of(spec: TrainSpec, base: Model) -> Conventions:
         template = _starting_with(roles["bos_token"], template)
     chat_templates = old.chat_templates
     if spec.chat_template:
+        from ray_bpe.formats.chat_templates import read_chat_template  # Jinja is slow to import
+
         file = Location.of(spec.chat_template, spec.input_storage_options)
-        chat_templates = chat_templates | {"default": _read_chat_template(file)}
+        chat_templates = chat_templates | {"default": read_chat_template(file)}
     return Conventions(roles, template, chat_templates, old.settings)
 
 
@@ -200,19 +218,3 @@ def _starting_with(token: str, old: Template | None) -> Template:
         for slots in (old.single, old.pair)
     )
     return Template(single, pair)
-
-
-def _read_chat_template(file: Location) -> str:
-    import jinja2
-
-    text = read_text(file)
-    if not text.strip():
-        raise ConfigError(f"the chat template {file} is empty: check the path")
-    try:
-        environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], autoescape=True)
-        environment.parse(_GENERATION_TAG.sub("", text))
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(
-            f"the chat template {file} is not valid Jinja at line {error.lineno}: {error.message}"
-        ) from None
-    return text

@@ -40,9 +40,23 @@ def make_spec(kind: type[S], file: str | os.PathLike[str] | None = None, /, **se
     if config.superwords_after and not issubclass(kind, CountSpec):
         config = replace(config, pattern=None, regex=None, steps=())  # only the first stage's
     try:
-        return config.as_group(kind)
+        spec = config.as_group(kind)
     except ValueError as error:
         raise ConfigError(str(error)) from None
+    return _with_hub_urls(spec)
+
+
+def _with_hub_urls(spec: S) -> S:
+    """It is decided once, and here, whether a tokenizer's name is a path: a job may run afar."""
+    from ray_bpe.storage.hub_names import path_or_hub
+
+    urls: dict[str, Any] = {}
+    for key in ("tokenizer", "from_tokenizer", "like"):
+        if name := getattr(spec, key, None):
+            urls[key] = path_or_hub(name, spec.input_storage_options)
+    if names := getattr(spec, "tokenizers", None):
+        urls["tokenizers"] = tuple(path_or_hub(n, spec.input_storage_options) for n in names)
+    return replace(spec, **urls) if urls else spec
 
 
 def make_options(group: type[G], /, **settings: Any) -> G:

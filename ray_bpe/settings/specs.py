@@ -24,6 +24,8 @@ from ray_bpe.settings.vocabulary import (
 LayoutName = Literal["megatron", "datatrove", "parquet"]
 IDS_COLUMN = "input_ids"
 FEW_DOCUMENTS = 3  # by default, `eval` lists the tokens that occur in fewer
+FEW_LINES = 3  # likewise
+_Lines = Annotated[int, Meta(ge=1, le=100)]  # each token keeps a hash of so many
 
 
 class TokenizeOptions(Group):
@@ -64,12 +66,19 @@ class ReportOptions(Group):
     rare_documents: Annotated[int, Meta(ge=0)] = setting(
         FEW_DOCUMENTS, "List the tokens that occur in fewer documents.", "N", "--min-documents"
     )
+    min_lines: _Lines | None = setting(
+        None, f"List the tokens that fewer distinct lines hold.  [default: {FEW_LINES}]", "N"
+    )
     html: Name | None = setting(None, "Also write a self-contained page.", "URL", is_url=True)
     samples: bool = setting(False, "Quote the start of each source in that page.")
 
 
 class PruneOptions(Group):
     min_documents: Positive | None = setting(None, "Remove tokens that fewer documents hold.", "N")
+    min_lines: _Lines | None = setting(None, "Remove tokens that fewer distinct lines hold.", "N")
+    keep_tokens: Name | None = setting(
+        None, "Keep the tokens in this file, one to a line.", "FILE", is_url=True
+    )
 
 
 class Spec(RunOptions, OutputOptions, RecipeOptions, ReadOptions, InputOptions):
@@ -153,15 +162,18 @@ class EvalSpec(ReportOptions, Spec):
 
 class PruneSpec(PruneOptions, CheckpointOptions, MixOptions, Spec):
     command = "prune"
-    required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
+    required, cannot_obey = ("tokenizer", "output"), ("counts",)
     tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
     vocab_size: tuple[int, ...] = setting((), "Prune down to this size.", "N", repeats=False)
+    pad_to_multiple: int | None = setting(None, "Fill up with spare special tokens.", "N")
 
     def check(self) -> None:
         if len(self.vocab_size) > 1:
             raise ValueError("prune writes one tokenizer: give --vocab-size one size")
-        if not (self.vocab_size or self.min_documents):
-            raise ValueError("say how far to prune: pass --vocab-size, --min-documents or both")
+        if not (self.vocab_size or self.min_documents or self.min_lines):
+            raise ValueError(
+                "say how far to prune: pass --vocab-size, --min-documents or --min-lines"
+            )
 
 
 SPECS: dict[str, type[Spec]] = {

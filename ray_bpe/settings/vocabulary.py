@@ -85,6 +85,17 @@ class TokenOptions(RecipeOptions):
         return {role: token for role, token in roles.items() if token}
 
 
+class EditOptions(TokenOptions):
+    """What `convert` gives a tokenizer, with no corpus."""
+
+    add_bos: bool = setting(False, "Have the template begin each text with the BOS token.")
+    chat_template: Name | None = setting(None, "A Jinja file, for apply_chat_template.", "FILE")
+
+    def check(self) -> None:
+        if self.from_tokenizer or self.like:
+            raise ConfigError("convert takes one tokenizer: drop from_tokenizer and like")
+
+
 def _check_lengths(specials: Iterable[str]) -> None:
     for special in specials:
         if len(special.encode()) == 1:

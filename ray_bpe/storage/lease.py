@@ -33,7 +33,7 @@ from ray_bpe.storage.requests import tidy_up
 EXPIRY_SECONDS = 15.0
 _BEATS_BEFORE_EXPIRY = 5
 _POLL_SECONDS = 0.1
-_CHUNK_BYTES = 8 << 20  # S3 takes no part under 5 MiB but the last
+CHUNK_BYTES = 8 << 20  # S3 takes no part under 5 MiB but the last
 _LEASE = re.compile(r"\.lease(-\w+)?")
 _LEFTOVER = re.compile(r"\.(shard-\w+|(.+\.)?[0-9a-f]{12,16})\.partial|\.lease-\w+\.beat")
 
@@ -54,8 +54,8 @@ class Leased(Location):
         return (self.lease.parent / f".{os.urandom(8).hex()}.partial").path
 
     def write(self, data: bytes | memoryview) -> None:
-        view, starts = memoryview(data), range(0, len(data) or 1, _CHUNK_BYTES)
-        self._put(lambda: (view[i : i + _CHUNK_BYTES] for i in starts), len(data))
+        view, starts = memoryview(data), range(0, len(data) or 1, CHUNK_BYTES)
+        self.put(lambda: (view[i : i + CHUNK_BYTES] for i in starts), len(data))
 
     def upload(self, file: IO[bytes]) -> None:
         """Write the content of an open file, a few chunks at a time."""
@@ -64,11 +64,12 @@ class Leased(Location):
         def chunk_at(start: int) -> bytes:
             with lock:  # a try that was given up may still read
                 file.seek(start)
-                return file.read(_CHUNK_BYTES)
+                return file.read(CHUNK_BYTES)
 
-        self._put(lambda: map(chunk_at, range(0, size or 1, _CHUNK_BYTES)), size)
+        self.put(lambda: map(chunk_at, range(0, size or 1, CHUNK_BYTES)), size)
 
-    def _put(self, chunks: Chunks, size: int) -> None:
+    def put(self, chunks: Chunks, size: int) -> None:
+        """All chunks but the last have CHUNK_BYTES."""
         put = self.driver.upload if self.may_upload else self.driver.write_aside
         self._write_in_steps(put, chunks)
         heartbeat.beat(written_bytes=size)

@@ -42,7 +42,7 @@ OVERRIDING = (
 )
 TOKENIZER = Kind(
     r"(?:model|tokenizer|tokenizer_config|vocab|id_map|new_tokens|run)\.json|merges\.txt"
-    rf"|tokenizer\.tiktoken|{OVERRIDING}",
+    rf"|tokenizer\.tiktoken|removed_tokens\.tsv|{OVERRIDING}",
     "additional_chat_templates",
     ("run.json", "model.json"),
 )

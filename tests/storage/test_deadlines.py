@@ -229,7 +229,7 @@ def test_a_try_that_was_given_up_cannot_spoil_the_next(tmp_path, monkeypatch):
     """Nothing can cancel this one, so it goes on after the write is done."""
     monkeypatch.setattr(attempts, "UNSEEN_SECONDS", PATIENCE)
     monkeypatch.setattr(attempts, "SILENCE_SECONDS", 10 * PATIENCE)
-    monkeypatch.setattr(lease, "_CHUNK_BYTES", 2)
+    monkeypatch.setattr(lease, "CHUNK_BYTES", 2)
     root = Location.of(f"memory://{tmp_path}")
     folder, held, woken = leased(root), [], threading.Event()
     monkeypatch.setattr(type(root.driver), "is_concurrent", True)

@@ -1,0 +1,62 @@
+"""Tokens and text as people see them: in quotes, with an escape for all that is invisible.
+
+What is spelled so cannot drive a terminal or forge a line, and reads back as the same bytes.
+"""
+
+import re
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from ray_bpe.logs import one_line
+
+_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"(?:\t.*)?')
+_ESCAPE = re.compile(
+    r'\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U00(?:0[1-9a-f]|10)[0-9a-f]{4}|[nrt"\\])'
+)
+_NAMED = {"n": "\n", "r": "\r", "t": "\t"}
+
+
+def escaped(data: bytes, limit: int | None = None) -> str:
+    r"""Spell the first `limit` characters. A byte that is only part of one is `\xNN`."""
+    text = data.decode(errors="surrogateescape")
+    return "".join(map(escaped_character, text[:limit])) + "…" * (len(text) > (limit or len(text)))
+
+
+def escaped_character(character: str) -> str:
+    code = ord(character)
+    if 0xDC80 <= code <= 0xDCFF:
+        return f"\\x{code & 0xFF:02x}"
+    # Python would write U+0080 as \x80, which here is one byte.
+    if 0x80 <= code <= 0xFF and not character.isprintable():
+        return f"\\u{code:04x}"
+    return one_line(character.replace("\\", "\\\\"))
+
+
+def quoted(data: bytes, limit: int | None = None) -> str:
+    return '"' + escaped(data, limit).replace('"', '\\"') + '"'
+
+
+def readings(text: str) -> list[bytes]:
+    """Return what a user may mean: the text itself, and what it quotes before any tab."""
+    inner = _QUOTED.fullmatch(text)
+    return [text.encode(errors="surrogateescape"), *([unescaped(inner[1])] if inner else [])]
+
+
+def unescaped(text: str) -> bytes:
+    def meant(escape: re.Match[str]) -> str:
+        kind, digits = escape[1][0], escape[1][1:]
+        if not digits:
+            return _NAMED.get(kind, kind)
+        code = int(digits, 16)
+        return chr(0xDC00 + code if kind == "x" and code >= 0x80 else code)
+
+    return _ESCAPE.sub(meant, text).encode(errors="surrogateescape")
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]], figures: slice = slice(0)) -> str:
+    """The columns of `figures` go to the right, and all others to the left."""
+    columns = range(len(headings or rows[0]))
+    sides = ["right" if column in columns[figures] else "left" for column in columns]
+    headings, *rows = (list(map(one_line, row)) for row in (headings, *rows))
+    return tabulate(rows, headings, tablefmt="plain", colalign=sides, disable_numparse=True)
