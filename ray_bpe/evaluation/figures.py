@@ -186,8 +186,9 @@ class _Measures:
 
     def _in_few_lines(self, usage: Usage, lines: Lines) -> InFewLines:
         ids = lines.rare[self._is_for_text[lines.rare]].astype(np.int64)
+        texts = self._vocabulary.texts()
         examples = [
-            Repeated(*astuple(token) + lines.example(token.id, self._vocabulary.tokens))
+            Repeated(*astuple(token) + lines.example(token.id, texts))
             for token in self._least(ids, -usage.frequencies, usage)
         ]
         return InFewLines(ids.tolist(), examples)

@@ -21,6 +21,7 @@ from ray_bpe.runtime.memory import release_unused_memory
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of
 from ray_bpe.tokenizer.packed import packed
+from ray_bpe.tokenizer.piece_decoder import with_bytes
 from ray_bpe.tokenizer.words import Words
 
 _TOKENS_AT_A_TIME = 1 << 16
@@ -165,11 +166,15 @@ class Vocabulary(NamedTuple):
     unknown_id: int | None
     model: Model | None = None  # of a tokenizer that we run ourselves
 
+    def texts(self) -> Sequence[bytes]:
+        """By id, the bytes that a token stands for. A byte piece is spelled otherwise."""
+        return with_bytes(self.model) if self.model else self.tokens
+
 
 class LoadedTokenizer(NamedTuple):
     """A tokenizer ready to encode. It finds no special tokens: they are taken out before."""
 
-    encode: Callable[[Strings], Encoded]
+    encode: Callable[..., Encoded]  # of `Strings`, and with a recipe also whether they continue
     # These say where a document may be cut. With no recipe, the tokenizer needs whole documents.
     recipe: Recipe | None = None
     added: Sequence[AddedToken] = ()
@@ -193,16 +198,21 @@ class OwnTokenizer(NamedTuple):
 
     def start(self, cache_bytes: int) -> LoadedTokenizer:
         encoder = Encoder(self.model, match_specials=False, cache_bytes=cache_bytes)
-        separator, tokens = encoder.pretokenizer.separator, packed(self.model.tokens)
+        separator, tokens = encoder.pretokenizer.separator, packed(with_bytes(self.model))
+        unspaced = separator.without_dummy_spaces()
 
-        def encode(texts: Strings) -> Encoded:
-            ids, offsets = encoder.encode_each(texts)
-            prepared = separator.separate(texts).strings if separator.changes_text else texts
+        def encode(texts: Strings, continues: bool = False) -> Encoded:
+            ids, offsets = encoder.encode_each(texts, continues)
+            prepared = texts
+            if separator.changes_text:
+                prepared = separator.separate(texts, continues).strings
             round_trips = np.array_equal(tokens.concatenate(ids), prepared.joined())
+            if unspaced:
+                prepared = unspaced.separate(texts, continues).strings
             changes_text = not np.array_equal(prepared.joined(), texts.joined())
             return Encoded(ids, offsets, round_trips, changes_text)
 
-        return LoadedTokenizer(encode, self.model.recipe, separator.tokens)
+        return LoadedTokenizer(encode, encoder.pretokenizer.recipe, separator.tokens)
 
 
 def unreachable_ids(model: Model) -> list[int]:
@@ -211,7 +221,11 @@ def unreachable_ids(model: Model) -> list[int]:
     Merges make a token within a word only if they make it from its own bytes alone.
     """
     release_unused_memory(len(model.tokens))
-    named_ids, encoder, unreachable = set(model.named.values()), Encoder(model, warns=False), []
+    named_ids, encoder, unreachable = (
+        {*model.named.values(), *model.byte_ids},
+        Encoder(model, warns=False),
+        [],
+    )
     for first in range(0, len(model.tokens), _TOKENS_AT_A_TIME):
         some = enumerate(model.tokens[first : first + _TOKENS_AT_A_TIME], first)
         tried = {}

@@ -12,7 +12,7 @@ from ray_bpe.corpus.splits import Segment, Split, SplitTask
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.lines import LineCounter, Spellings
-from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
+from ray_bpe.evaluation.usage import AnyTokenizer, Encoded, SparseUsage, Usage
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.patterns import PRESETS
@@ -54,16 +54,21 @@ class Meter:
         usage, losses = Usage.empty(size), Totals()
         lines = LineCounter(size, min_lines) if min_lines and self._vocabulary.model else None
         for batch in self.batches(split, losses):
-            usage += Usage.of(batch, encoded := self.encode(batch.documents), size)
+            usage += Usage.of(batch, encoded := self.encoded(batch), size)
             if lines:
                 lines.add_text(self._spellings, encoded.ids, encoded.offsets, batch.continues)
         usage.totals += losses
         usage.lines = lines.lines() if lines else None
         return usage
 
+    def encoded(self, batch: Batch) -> Encoded:
+        return (
+            self.encode(batch.documents, True) if batch.continues else self.encode(batch.documents)
+        )
+
     @cached_property
     def _spellings(self) -> Spellings:
-        return Spellings.of(self._vocabulary.tokens)
+        return Spellings.of(self._vocabulary.texts())
 
     def batches(self, split: Split, totals: Totals) -> Iterator[Batch]:
         """Yield text in amounts that are fit to encode."""

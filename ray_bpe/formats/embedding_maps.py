@@ -12,8 +12,10 @@ import msgspec
 from ray_bpe.formats.export import batches, joined
 from ray_bpe.formats.vocabulary import spell
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.pretokenize.pieces import piece_of
 from ray_bpe.storage import versioned
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.words import Words
 
 NEW_TOKENS_FILE, ID_MAP_FILE = "new_tokens.json", "id_map.json"
 VERSION = 1  # of each
@@ -28,10 +30,17 @@ def old_pieces(old: Model, model: Model, new: list[int]) -> Iterator[tuple[int, 
     from ray_bpe.tokenizer.encoder import Encoder  # whose kernels a plain run need not compile
 
     apart, encoder = model.ids_apart(), Encoder(old, match_specials=False, warns=False)
+
+    def encode_texts(texts: Strings) -> Words:
+        if not old.recipe.sentencepiece:
+            return encoder.encode_each(texts)
+        # As whole texts they would each get a dummy space.
+        return encoder.merge(Strings.of(t.replace("▁".encode(), b" ") for t in texts.to_list()))
+
     for some in batches(new):
         texts, learned = [i for i in some if i in apart], [i for i in some if i not in apart]
         old_ids: dict[int, list[int]] = {}
-        for chosen, encode in (learned, encoder.merge), (texts, encoder.encode_each):
+        for chosen, encode in (learned, encoder.merge), (texts, encode_texts):
             ids, offsets = encode(Strings.of(model.tokens[i] for i in chosen))
             spans = zip(chosen, pairwise(offsets), strict=True)
             old_ids |= {i: ids[start:end].tolist() for i, (start, end) in spans}
@@ -42,12 +51,17 @@ def same_tokens(old: Model, model: Model) -> dict[int, int]:
     """Map each id whose token the old tokenizer has too to its id there."""
     ordinary, named = old.ordinary_tokens(), old.named
     same = {i: ordinary[token] for token, i in model.ordinary_tokens().items() if token in ordinary}
+    same |= {
+        i: was for i, was in zip(model.byte_ids, old.byte_ids, strict=False) if min(i, was) >= 0
+    }
     return same | {i: named[text] for text, i in model.named.items() if text in named}
 
 
 def render_new_tokens(old: Model, model: Model) -> bytes:
+    spelled = piece_of if old.recipe.sentencepiece else spell
+
     def row(i: int, old_ids: list[int]) -> bytes:
-        name = model.tokens[i].decode() if i in apart else spell(model.tokens[i])
+        name = model.tokens[i].decode() if i in apart else spelled(model.tokens[i])
         text = msgspec.json.encode({"id": i, "token": name, "old_ids": old_ids})
         return b",\n  " * (i > new[0]) + text
 

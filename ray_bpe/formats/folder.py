@@ -39,6 +39,7 @@ class TokenizerFiles(Output):
         "tokenizer.json",
         "vocab.json",
         "tokenizer.tiktoken",
+        "tokenizer.model",
     )
 
 
