@@ -60,6 +60,10 @@ class PieceLearner(Learner):
         self._start = base
         self._gaps = [] if old else [i for i, token in enumerate(base.tokens) if not token]
         self._alphabet = alphabet_of(characters, options, {*old, *map(token_of, base.named)})
+        needed = {b" ", *map(token_of, options.required_chars)}
+        self._alphabet = [
+            c for c in self._alphabet if c in needed or not any(veto(c) for veto in rules.vetoes)
+        ]
         usable = {*old, *self._alphabet}
         tokens = tuple(dict.fromkeys((*byte_tokens("raw"), *old, *self._alphabet)))
         ids, merges = {token: i for i, token in enumerate(tokens)}, as_rows(base.merges).copy()

@@ -15,6 +15,7 @@ from ray_bpe.cli.cluster import cancel, status, submit
 from ray_bpe.cli.jobs import JOBS
 from ray_bpe.cli.output import print_json, wishes_in
 from ray_bpe.cli.tools import convert, decode, encode, resize, warm
+from ray_bpe.cli.views import diff, inspect
 from ray_bpe.errors import ConfigError, RayBpeError, StoppedError
 from ray_bpe.limits import check_platform
 from ray_bpe.logs import log, log_events, log_to_stderr
@@ -24,7 +25,7 @@ from ray_bpe.logs import log, log_events, log_to_stderr
     commands=[
         *(job.local for job in JOBS),
         *(submit, status, cancel),
-        *(encode, decode, convert, resize, warm),
+        *(encode, decode, inspect, diff, convert, resize, warm),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

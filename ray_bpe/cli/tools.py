@@ -49,14 +49,15 @@ def encode(
     from ray_bpe.tokenizer.streaming import encoded
 
     bound = make_config(worker_memory=worker_memory).as_group(RunOptions).worker_memory
-    options = specials_as_text, add_special_tokens, Allowance(bound)
+    model, texts = _open(**arguments)
+    given = model, texts, specials_as_text, add_special_tokens, Allowance(bound)
     if show:
         from ray_bpe.evaluation.showing import shown
 
         is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        _print(shown(*_open(**arguments), *options, is_coloured))
+        _print(shown(*given, is_coloured))
     else:
-        _print(encoded(*_open(**arguments), *options))
+        _print(encoded(*given))
 
 
 @click.command()

@@ -5,6 +5,7 @@ A chat model is prompted with the text of its template, which an ordinary corpus
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ import jinja2
 from ray_bpe.evaluation.quoting import quoted, readings
 from ray_bpe.evaluation.usage import Usage
 from ray_bpe.formats.chat_templates import chat_environment, without_generation_tags
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model, text_of
 
@@ -35,13 +37,19 @@ _CHATS: list[dict[str, Any]] = [
 
 def ids_to_keep(model: Model, listed: str) -> set[int]:
     """Each line of `listed` is a token, or else text that must be encoded as before."""
-    wanted = {data for line in listed.split("\n") for data in readings(line)}
+    wanted = {data for line in listed.split("\n") for data in readings(line, model)}
     ordinary = model.ordinary_tokens() if listed else {}
+    ids = {ordinary[data] for data in wanted & ordinary.keys()}
     texts = [text for data in wanted - ordinary.keys() if (text := text_of(data))]
     for template in model.conventions.chat_templates.values():
         texts += _texts_of(without_generation_tags(template), model.roles)
-    encoded = Encoder(model, warns=False).list_each(texts) if texts else []
-    return {*chain.from_iterable(encoded), *(ordinary[data] for data in wanted & ordinary.keys())}
+    if texts:
+        ids.update(Encoder(model, warns=False).encode(Strings.of_texts(texts)).tolist())
+    if texts and model.recipe.sentencepiece:  # within a prompt, a text gets no dummy space
+        within = Encoder(replace(model, specials={}, added=model.named), warns=False)
+        for text in texts:
+            ids.update(within.encode(Strings.of_text(text), continues=True).tolist())
+    return ids
 
 
 def _texts_of(template: str, roles: dict[str, str]) -> Iterator[str]:

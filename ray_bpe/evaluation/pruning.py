@@ -74,6 +74,14 @@ class MergeTree(NamedTuple):
             unvisited += new
         return fixed
 
+    def is_built_on(self, id: int) -> NDArray[np.bool_]:
+        """Say by id whether a token is this one, or is made of it at any depth."""
+        found = np.zeros(len(self.operands) + 1, np.bool_)  # the last item serves _NONE
+        found[id] = True
+        while (new := found[self.operands].any(axis=1) & ~found[:-1]).any():
+            found[:-1] |= new
+        return found[:-1]
+
     def is_in_enough_lines(self, lines: Lines) -> NDArray[np.bool_]:
         """Say so by id. A token is also in the lines of all that are built from it."""
         is_common, hashes = np.zeros(len(self.operands), np.bool_), defaultdict(set, lines.by_id())

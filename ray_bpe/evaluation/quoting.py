@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from ray_bpe.logs import one_line
+from ray_bpe.tokenizer.model import Model
 
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"(?:\t.*)?')
 _ESCAPE = re.compile(
@@ -37,10 +38,12 @@ def quoted(data: bytes, limit: int | None = None) -> str:
     return '"' + escaped(data, limit).replace('"', '\\"') + '"'
 
 
-def readings(text: str) -> list[bytes]:
-    """Return what a user may mean: the text itself, and what it quotes before any tab."""
+def readings(text: str, model: Model) -> list[bytes]:
+    """Return the tokens that a user may mean: what the text quotes before any tab, and itself."""
     inner = _QUOTED.fullmatch(text)
-    return [text.encode(errors="surrogateescape"), *([unescaped(inner[1])] if inner else [])]
+    meant = [*([unescaped(inner[1])] if inner else []), text.encode(errors="surrogateescape")]
+    as_pieces = [data.replace("▁".encode(), b" ") for data in meant if model.recipe.sentencepiece]
+    return meant + as_pieces
 
 
 def unescaped(text: str) -> bytes:

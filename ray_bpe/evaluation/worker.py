@@ -13,6 +13,7 @@ from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.lines import LineCounter, Spellings
 from ray_bpe.evaluation.usage import AnyTokenizer, Encoded, SparseUsage, Usage
+from ray_bpe.jit import Int32s, Int64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts
 from ray_bpe.pretokenize.patterns import PRESETS
@@ -56,7 +57,7 @@ class Meter:
         for batch in self.batches(split, losses):
             usage += Usage.of(batch, encoded := self.encoded(batch), size)
             if lines:
-                lines.add_text(self._spellings, encoded.ids, encoded.offsets, batch.continues)
+                lines.add_text(self._spellings, *self.with_line_ends(batch, encoded))
         usage.totals += losses
         usage.lines = lines.lines() if lines else None
         return usage
@@ -65,6 +66,23 @@ class Meter:
         return (
             self.encode(batch.documents, True) if batch.continues else self.encode(batch.documents)
         )
+
+    def with_line_ends(self, batch: Batch, encoded: Encoded) -> tuple[Int32s, Int64s, bool]:
+        """Return ids in which each line ends, their documents, and whether the first continues.
+
+        SentencePiece may turn a line end into a space. Then each line is encoded as a document.
+        """
+        if not self._keeps_line_ends:
+            data, offsets = batch.documents
+            starts = offsets[0] + np.flatnonzero(batch.documents.joined() == ord("\n"))
+            continues = batch.continues and offsets[0] not in starts[:1]
+            batch = Batch(Strings(data, np.union1d(offsets, starts)), continues)
+            encoded = self.encoded(batch)
+        return encoded.ids, encoded.offsets, batch.continues
+
+    @cached_property
+    def _keeps_line_ends(self) -> bool:
+        return bool(self._spellings.breaks[self.encode(Strings.of_text("a\nb")).ids].any())
 
     @cached_property
     def _spellings(self) -> Spellings:

@@ -22,14 +22,14 @@ _IDS_KEY = re.compile(r".*(token_ids?|token_index|suppress_tokens|words_ids|_to_
 class Resizing:
     def __init__(self, old: Model, new: Model, config: dict[str, Any]) -> None:
         texts = config.get("text_config") or config
-        self.rows, self.size = texts.get("vocab_size"), len(new.tokens)
-        if not isinstance(self.rows, int):
+        if not isinstance(rows := texts.get("vocab_size"), int):
             raise FormatError("its config.json has no vocab_size: name a language model")
+        self.rows, self.size = rows, len(new.tokens)
         self._is_untied = (
             config.get("tie_word_embeddings", texts.get("tie_word_embeddings")) is False
         )
         self._is_untied &= "ForCausalLM" in str(config.get("architectures"))
-        # A model may have rows that no token of its tokenizer names. A gap in the new one keeps them.
+        # A model may have rows that its tokenizer does not name. A gap in the new one keeps them.
         unnamed = (i for i in range(self.size) if not (new.tokens[i] or any(old.tokens[i : i + 1])))
         same = {i: i for i in unnamed} | same_tokens(old, new)
         self.kept = {i: row for i, row in same.items() if row < self.rows}

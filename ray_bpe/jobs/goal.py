@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from ray_bpe.bpe.core.history import Rules
+from ray_bpe.bpe.steering import Steering
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
@@ -91,6 +92,8 @@ class Goal:
         floor = max(self.spec.min_frequency, 1) if has_all else 1
         spec = self.spec
         rules = Rules(spec.tie_break, floor, frozenset(taken), spec.hot_pair_window_size)
+        if spec.block or spec.only:
+            rules = replace(rules, vetoes=(Steering(spec.block, spec.only),))
         if not spec.parity:
             return rules
         # Hugging Face compares GPT-2's spellings, which is to compare the ids of `byte_level`.
@@ -112,7 +115,8 @@ class Goal:
         """It covers all settings that the sequence of merges depends on."""
         spec, last = self.spec, [entry.content for entry in self.start.last]
         limits = max(spec.min_frequency, 1), spec.max_token_length
-        return versioned.fingerprint(_identity(self.base), last, spec.tie_break, limits)
+        steering = [(spec.block, spec.only)] if spec.block or spec.only else []
+        return versioned.fingerprint(_identity(self.base), last, spec.tie_break, limits, *steering)
 
     def result_fingerprint(self, of_merges: str, size: int) -> str:
         """Add the settings that change the files but not the merges. Defaults add nothing."""
@@ -169,6 +173,8 @@ class Goal:
             "min_frequency": least,
             "max_token_length": self.spec.max_token_length,
             "max_words": self.max_words,
+            "block": " and ".join(self.spec.block),
+            "only": " or ".join(self.spec.only),
         }
         within = " and ".join(f"{key} {value}" for key, value in limits.items() if value)
         if (options := self.base.recipe.sentencepiece) and options.hard_vocab_limit:
@@ -182,6 +188,7 @@ class Goal:
         )
 
     def _check(self) -> None:
+        Steering(self.spec.block, self.spec.only).check()
         if self.spec.primary_vocab_ratio is not None and self.base.unit != "unicode":
             raise ConfigError("primary_vocab_ratio is for Unicode units: add --unit unicode")
         least = self.least_size

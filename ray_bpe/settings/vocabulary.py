@@ -159,6 +159,8 @@ class LearnOptions(Group):
         1, "Stop when the best pair counts less.", "N"
     )
     max_token_length: Positive | None = setting(None, "Learn no longer token.", "BYTES")
+    block: tuple[Name, ...] = setting((), "Learn no token in which this is found.", "REGEX")
+    only: tuple[Name, ...] = setting((), "Learn only tokens in which this is found.", "REGEX")
     hot_pair_window_size: Annotated[int, Meta(ge=1, le=2**40)] | None = setting(
         None, "Leading pairs in a round. Never changes the result.", "K"
     )

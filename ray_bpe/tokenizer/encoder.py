@@ -153,6 +153,11 @@ class Encoder:
         with (state := self._idle_state()).lock:
             return self._encode_pieces(state, pieces)
 
+    def encode_pretokens(self, pieces: Pieces, pretokens: Strings) -> Words:
+        """Do as `encode_pieces` does, with pieces that may be divided at any of their pretokens."""
+        with (state := self._idle_state()).lock:
+            return self._finished(state.cache.encode(pieces, pretokens, self._token_ids))
+
     def list_each(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text as a list."""
         with (state := self._idle_state()).lock:

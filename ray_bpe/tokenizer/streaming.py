@@ -70,7 +70,7 @@ def encoded(
     """Yield one line: the ids that `Tokenizer.encode` gives for the texts joined."""
     encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
     numbers = packed([b" %d" % i for i in range(len(model.tokens))])
-    blocks = _from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
+    blocks = from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
     runs: Iterable[Int32s] = map(encoder.encode, blocks, chain([False], repeat(True)))
     if add_special_tokens:
         runs = _in_template(model, runs)
@@ -103,7 +103,7 @@ def _in_template(model: Model, runs: Iterable[Int32s]) -> Iterator[Int32s]:
             yield np.array([slot], np.int32)
 
 
-def _from_cut_to_cut(
+def from_cut_to_cut(
     reads: Iterable[bytes], pretokenizer: Pretokenizer, allowance: Allowance
 ) -> Iterator[Strings]:
     def checked(data: bytearray) -> Strings:

@@ -70,6 +70,9 @@ class Learner:
             self._history = replace(self._history, word_limit=limit)
 
         self._character_counts = {symbols[code]: count for code, count in characters.items()}
+        new = (symbol for symbol in self._character_counts if self._ids[symbol] == _NO_ID)
+        if vetoed := [s for s in new if any(veto(spellings[s]) for veto in rules.vetoes)]:
+            self._history = self._history.barring(vetoed)
         tie = 1 if rules.tie_break == "largest_content" else -1
         # (count, symbol) of the characters that may yet take a slot, the best last.
         self._waiting = sorted(
@@ -77,7 +80,7 @@ class Learner:
                 (count, symbol)
                 for symbol, count in self._character_counts.items()
                 if self._ids[symbol] == _NO_ID
-                and len(spellings[symbol]) <= self._history.max_token_length
+                and self._history.lengths[symbol] <= self._history.max_token_length
             ),
             key=lambda character: (character[0], tie * character[1]),
         )
