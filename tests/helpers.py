@@ -23,6 +23,23 @@ def run_cli(*args, code=0, timeout=300, **options):
     return result
 
 
+def invoke(*args, input=None):
+    """Run a command in this process, and return its output as a terminal would get it."""
+    from click.testing import CliRunner
+
+    from ray_bpe.cli import cli
+
+    result = CliRunner().invoke(cli, list(map(str, args)), input, catch_exceptions=False, color=True)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def unavailable(reason):
+    import pytest
+
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def tokenizer_files(folder):
     """The files that must be the same in every run."""
     files = {p.name: p.read_bytes() for p in Path(folder).iterdir() if p.name != "run.json"}

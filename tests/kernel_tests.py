@@ -20,6 +20,7 @@ TESTS = [
     "tests/bpe/test_parity_rounds.py::test_rounds_equal_the_naive_loop",
     "tests/bpe/test_superwords.py::test_runs_equal_the_naive_stages",
     "tests/evaluation/test_eval.py::test_figures_equal_the_naive_ones",
+    "tests/evaluation/test_lines.py::test_eval_lists_them_wherever_the_text_is_cut",
     "tests/jobs/test_prune.py::test_it_equals_the_naive_loop",
     "tests/token_shards/test_documents.py::test_plain_documents_come_out_whole_wherever_they_are_cut",
 ]

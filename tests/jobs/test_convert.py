@@ -128,3 +128,21 @@ def test_the_function_writes_what_the_command_does(corpus, tmp_path):
     assert ray_bpe.load(tmp_path / "hf").encode("import os") == trained.encode("import os")
     with pytest.raises(ray_bpe.RayBpeError, match="unknown key 'vocab_size'"):
         ray_bpe.convert(ranks, tmp_path / "other", "huggingface", vocab_size=3)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_it_sets_a_chat_template_and_adds_tokens(model, source, tmp_path, in_place):
+    from transformers import AutoTokenizer
+
+    (source / "chat_template.jinja").write_text("the old one")
+    (template := tmp_path / "new.jinja").write_text("<|turn|>{{ messages[0].content }}<think>")
+    dest = source if in_place else tmp_path / "dest"
+    flags = "--special", "<|turn|>", "--added", "<think>", "--bos-token", "<s>", "--add-bos"
+    for _ in range(2):
+        run(source, dest, "--format", "huggingface", "--chat-template", template, *flags, *["--overwrite"] * in_place)
+    theirs, ours, size = AutoTokenizer.from_pretrained(dest), read(dest), len(model.tokens)
+    chat = [{"role": "user", "content": "a"}]
+    assert theirs.apply_chat_template(chat, return_dict=False) == [size, ord("a"), size + 2]
+    assert theirs("a").input_ids == [theirs.bos_token_id, ord("a")] == [size + 1, ord("a")]
+    assert (ours.tokens[:size], ours.added) == (model.tokens, {"<think>": size + 2})
+    assert ours.conventions.chat_templates == {"default": template.read_text()}

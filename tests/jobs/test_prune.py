@@ -205,13 +205,13 @@ def test_it_replaces_a_tokenizer_only_when_told_to(old, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("seed: 0", "pass --vocab-size, --min-documents or both"),
+        ("seed: 0", "pass --vocab-size, --min-documents or --min-lines"),
         ("vocab_size: 257", "use 258 or more"),
         ("vocab_size: 503", "more than the tokenizer's 502"),
         ("vocab_size: [300, 400]", "one size"),
         ("{vocab_size: 300, pattern: qwen2}", "has the pattern 'gpt2'"),
         ("{vocab_size: 300, counts: there}", "counts does not apply"),
-        ("{vocab_size: 300, pad_to_multiple: 64}", "pad_to_multiple does not apply"),
+        ("min_lines: 101", "min_lines: Expected `int` <= 100"),
         ("{vocab_size: 300, sources: [{name: a, paths: a.txt, weight: 0}]}", "has weight 0"),
         ("{vocab_size: 300, sources: [{name: a, paths: a.txt, max_bytes: 9}]}", "has max_bytes"),
     ],
@@ -240,3 +240,49 @@ def test_a_weight_counts_as_the_text_so_many_times(old, tmp_path):
 def test_a_corpus_of_too_few_documents_is_refused(old, tmp_path):
     with pytest.raises(InputError, match="only 1 document, so"):
         prune(old, tmp_path, "--min-documents", 2, documents=["one long text"])
+
+
+def test_lines_of_the_list_of_what_went_keep_their_tokens(old, tmp_path):
+    model, flags = read(old), ["--min-documents", 1, "--overwrite"]
+    _, old_ids = prune(old, tmp_path, *flags, documents=["z"])
+    heading, *rows = (tmp_path / "new/removed_tokens.tsv").read_text("utf-8").splitlines()
+    assert heading.split() == ["token", "old_id", "uses", "documents"]
+    ids = [int(row.split("\t")[1]) for row in rows]
+    assert sorted(ids + old_ids) == list(range(502))
+    assert all(row.replace("\t", "").isprintable() for row in rows)
+    (keep := tmp_path / "keep.txt").write_text("\r\n".join(rows), "utf-8-sig")
+    assert prune(old, tmp_path, *flags, "--keep-tokens", keep, documents=["z"])[0] == model
+
+
+def test_a_kept_line_is_a_token_or_text_and_spare_tokens_fill_up(tmp_path):
+    pairs = [("a", "b"), ("ab", "c"), (" ", "x"), ("y", "z"), ('"', '"'), ("u", "v")]
+    save(handmade(pairs), tmp_path / "old")
+    (keep := tmp_path / "keep.txt").write_text('abc\n\nyz xx\n""\n')
+    flags = "--min-documents", 1, "--keep-tokens", keep, "--pad-to-multiple", 8
+    new, old_ids = prune(tmp_path / "old", tmp_path, *flags, documents=["z"])
+    assert new.tokens[256:261] == (b"ab", b"abc", b" x", b"yz", b'""')
+    assert (new.specials, len(old_ids)) == ({f"<|reserved_{i}|>": 261 + i for i in range(3)}, 261)
+    keep.write_text("uv")
+    with pytest.raises(ConfigError, match="pass --overwrite"):
+        prune(tmp_path / "old", tmp_path, *flags, documents=["z"])
+
+
+@pytest.mark.parametrize("sentencepiece", [None, "llama2"])
+def test_a_chat_is_encoded_as_before(tmp_path, sentencepiece):
+    from transformers import AutoTokenizer
+
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}<|turn|>{{ m.role }}{{ ':' }}{{ '>' }} {{ m.content }}\n"
+        "{% if m.code %}Python ```{% endif %}{% endfor %}"
+    )
+    texts = ["user:> assistant:> Python ```\nuser\nassistant\nelephant"] * 3
+    settings = {"chat_template": template, "special_tokens": "<|turn|>", "vocab_size": 400}
+    ray_bpe.train(texts=texts, sentencepiece=sentencepiece, output=tmp_path / "old", **settings)
+    new, old_ids = prune(tmp_path / "old", tmp_path, "--min-documents", 1, documents=["z"])
+    assert not any(b"elephant" in token for token in new.tokens)
+    chat = [{"role": "user", "content": "a", "code": True}, {"role": "assistant", "content": "a"}]
+    before, after = (
+        AutoTokenizer.from_pretrained(tmp_path / name).apply_chat_template(chat, return_dict=False)
+        for name in ("old", "new")
+    )
+    assert [old_ids[i] for i in after] == before
