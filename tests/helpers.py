@@ -29,7 +29,9 @@ def invoke(*args, input=None):
 
     from ray_bpe.cli import cli
 
-    result = CliRunner().invoke(cli, list(map(str, args)), input, catch_exceptions=False, color=True)
+    result = CliRunner().invoke(
+        cli, list(map(str, args)), input, catch_exceptions=False, color=True
+    )
     assert result.exit_code == 0, result.output
     return result.stdout
 

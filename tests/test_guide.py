@@ -15,6 +15,7 @@ import tokenizers
 import ray_bpe
 
 from helpers import END, ROOT, run_cli, run_record
+from sentencepiece_cases import LLAMA_2, their_model
 from shard_readers import read_documents
 
 LETTERS = {
@@ -69,7 +70,21 @@ def write_like_llama_3(folder):
     file.write_bytes((folder / "first/tokenizer.tiktoken").read_bytes())
 
 
-STAND_INS = {"hf": write_like_gpt2, "pip": write_like_llama_3}  # for the programs that download
+def write_like_mistral(folder):
+    """A model with its settings. tests/formats/test_sentencepiece.py extends the real one."""
+    file = folder / "mistral/mistral_common/data/tokenizer.model.v1"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(
+        their_model((folder / "held-out/en/text.txt").read_text().split(), 600, **LLAMA_2)
+    )
+
+
+# For the programs that download, by their names or by their last arguments.
+STAND_INS = {
+    "hf": write_like_gpt2,
+    "llama-models": write_like_llama_3,
+    "mistral-common": write_like_mistral,
+}
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +101,11 @@ def guide(tmp_path_factory):
             with contextlib.chdir(folder):
                 exec(block, {})
             continue
+        if "SmolLM2" in block:
+            continue  # tests/jobs/test_resize.py runs these, on the real model
         program, *args = shlex.split(block.replace("\\\n", ""))
-        if program in STAND_INS:
-            STAND_INS[program](folder)
+        if stand_in := STAND_INS.get(program) or STAND_INS.get(args[-1]):
+            stand_in(folder)
             continue
         assert program == "ray-bpe"
         printed = run_cli(*args, cwd=folder).stdout
@@ -122,6 +139,10 @@ def test_the_extension_of_ranks_keeps_the_special_ids_free(guide):
     assert sorted(new.vocab.values()) == [*range(4001), *range(128256, 130256)]
     assert new.encode("", add_special_tokens=True) == [3999]
     assert len(new.encode(held_out["ja"])) < len(old.encode(held_out["ja"])) / 4
+
+
+def test_the_larger_tokenizer_is_pruned_to_size(guide):
+    assert ray_bpe.load(guide[0] / "clean").vocab_size == 4000
 
 
 def test_the_shards_hold_the_records_that_pass_the_filter(guide):

@@ -44,7 +44,9 @@ class Refused:
     def holders(part):
         data = all_characters()
         places = (found.start() for found in regex.finditer(regex.escape(part), data))
-        return [data[data.rfind(b"\n", 0, at) + 1 : at + 4].split(b"\n")[0].decode() for at in places]
+        return [
+            data[data.rfind(b"\n", 0, at) + 1 : at + 4].split(b"\n")[0].decode() for at in places
+        ]
 
 
 @pytest.fixture
@@ -75,7 +77,9 @@ def test_a_block_that_finds_nothing_changes_nothing(text):
     ids=str,
 )
 def test_every_method_obeys(text, method):
-    source = {"name": "a", "paths": str(text[0])} | ({"parity_ratio": 1} if "parity" in method else {})
+    source = {"name": "a", "paths": str(text[0])} | (
+        {"parity_ratio": 1} if "parity" in method else {}
+    )
     tokens = ray_bpe.train(sources=[source], vocab_size=330, block="ab|の", **method).vocab
     assert "日本".encode() in tokens
     assert not any(b"ab" in token or "の".encode() in token for token in tokens)

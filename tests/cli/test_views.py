@@ -49,7 +49,11 @@ def test_show_has_the_ids_of_encode(folders, name, monkeypatch):
     monkeypatch.setattr(tools, "_READ_BYTES", 500)
     text, tokenizer = " ".join([*TEXTS, HOSTILE, "ᚠᚡ ᚢ"]), ray_bpe.load(folders / name)
     output = invoke("encode", folders / name, "--show", "--add-special-tokens", input=text.encode())
-    cells = [cell for line in output.splitlines() for cell in re.findall(rf"  {QUOTED} (\d+)", re.sub(f"^{QUOTED}", "", line))]
+    cells = [
+        cell
+        for line in output.splitlines()
+        for cell in re.findall(rf"  {QUOTED} (\d+)", re.sub(f"^{QUOTED}", "", line))
+    ]
     assert [int(i) for _, i in cells] == tokenizer.encode(text, add_special_tokens=True)
     assert all(tokenizer.vocab[unescaped(token)] == int(i) for token, i in cells)
     assert is_text(output)
@@ -81,7 +85,9 @@ def test_the_summary(folders):
 
 
 def test_a_tokens_tree_and_lines(folders, tmp_path):
-    (text := tmp_path / "text.txt").write_text(f"x abab\r\nab{HOSTILE}{END}x abab\nab" + "-" * 300, "utf-8")
+    (text := tmp_path / "text.txt").write_text(
+        f"x abab\r\nab{HOSTILE}{END}x abab\nab" + "-" * 300, "utf-8"
+    )
     tree = json.loads(invoke("inspect", folders / "small", " abab", "--json"))["tree"]
     assert [(node["text"], node["parts"], node["count"]) for node in tree] == [
         (" abab", [32, 257], 70), (" ", [], None), ("abab", [256, 256], 80), ("ab", [97, 98], 90),
@@ -116,7 +122,11 @@ def test_what_differs(folders, tmp_path):
     found = json.loads(invoke("diff", folders / "small", tmp_path / "b", "--json"))
     assert found["properties"]["normalize"] == [None, "nfc"]
     assert found["properties"]["roles.bos_token"] == [END, None]
-    assert [(t["text"], t["id"], t["id_in_b"]) for t in found["moved"]] == [("ab", 256, 257), ("12", 259, 256), (END, 262, 259)]
+    assert [(t["text"], t["id"], t["id_in_b"]) for t in found["moved"]] == [
+        ("ab", 256, 257),
+        ("12", 259, 256),
+        (END, 262, 259),
+    ]
     assert [t["id"] for t in found["only_in_a"]] == [257, 258, 260, 261, 263]
     assert ([t["text"] for t in found["only_in_b"]], found["same_id"]) == (["xy"], 256)
     assert not (found["identical"] or found["same_merges"])
@@ -135,7 +145,10 @@ def test_the_lines_that_change_most(folders, tmp_path, monkeypatch):
     arguments = "diff", folders / "small", folders / "bytes", "--input", text
     found = json.loads(invoke(*arguments, "--json"))["texts"]
     lines = [line for document in documents for line in re.findall(r"[^\n]*\n|[^\n]+", document)]
-    a, b = ([e.tokens for e in huggingface_of(at).encode_batch(lines, add_special_tokens=False)] for at in arguments[1:3])
+    a, b = (
+        [e.tokens for e in huggingface_of(at).encode_batch(lines, add_special_tokens=False)]
+        for at in arguments[1:3]
+    )
     assert (found["lines"], found["changed_lines"]) == (len(lines), sum(map(list.__ne__, a, b)))
     assert found["tokens"] == [sum(map(len, a)), sum(map(len, b))]
     gains = {line: abs(len(x) - len(y)) for line, x, y in zip(lines, a, b, strict=True)}

@@ -45,7 +45,9 @@ def test_eval_lists_them_wherever_the_text_is_cut(rng, tmp_path, monkeypatch):
         given = tmp_path / "old", tmp_path / "text.txt"
         waste = ray_bpe.evaluate(*given, min_lines=least)["tokenizers"][0]["waste"]
         expected = naive_lines(model, documents)
-        assert waste["in_few_lines"]["ids"] == sorted(i for i in expected if len(expected[i]) < least)
+        assert waste["in_few_lines"]["ids"] == sorted(
+            i for i in expected if len(expected[i]) < least
+        )
         for token in waste["in_few_lines"]["examples"]:
             assert token["lines"] == len(expected[token["id"]])
             assert (token["text"] or "").rstrip("\r\n") in token["line"]
@@ -83,7 +85,11 @@ def test_spam_and_a_footer_are_listed_and_removed(real_documents, tmp_path, sent
     assert junk.keys() <= trained.vocab.keys()
 
     waste = ray_bpe.evaluate(old, corpus, html=tmp_path / "page.html")["tokenizers"][0]["waste"]
-    listed = {t["text"].encode(): t["line"].strip() for t in waste["in_few_lines"]["examples"] if t["text"]}
+    listed = {
+        t["text"].encode(): t["line"].strip()
+        for t in waste["in_few_lines"]["examples"]
+        if t["text"]
+    }
     assert junk.items() <= listed.items()
     assert FOOTER not in (tmp_path / "page.html").read_text("utf-8")
     assert FOOTER in invoke("eval", old, "--input", corpus)

@@ -50,12 +50,16 @@ def their_ids(tmp_path, monkeypatch):
     (tmp_path / "llama.cpp").symlink_to(CLONE)
 
     def converted(name, *flags):
-        monkeypatch.setattr(sys, "argv", ["to_gguf.py", name, "model", "--outfile", "a.gguf", *flags])
+        monkeypatch.setattr(
+            sys, "argv", ["to_gguf.py", name, "model", "--outfile", "a.gguf", *flags]
+        )
         exec(re.search(r"```python\n(import sys.*?)```", PAGE, re.DOTALL)[1], {})
 
         def encode(text):
             command = "llama-tokenize -m a.gguf --stdin --ids --no-escape --no-bos --log-disable"
-            done = subprocess.run(command.split(), input=text.encode(), capture_output=True, check=True)
+            done = subprocess.run(
+                command.split(), input=text.encode(), capture_output=True, check=True
+            )
             return json.loads(done.stdout)
 
         return encode
@@ -72,7 +76,9 @@ def configure(folder, size):
 @pytest.mark.parametrize(("preset", "name"), NAMES)
 def test_the_split_differs_only_where_the_table_says(preset, name, their_ids, rng, tmp_path):
     texts = {
-        kind: ["".join(rng.choices(USUAL + 3 * more, k=rng.randint(1, 8))) + "." for _ in range(300)]
+        kind: [
+            "".join(rng.choices(USUAL + 3 * more, k=rng.randint(1, 8))) + "." for _ in range(300)
+        ]
         for kind, more in KINDS.items()
     }
     # The merges ignore the pattern, so that any difference in splitting changes the ids.
@@ -90,7 +96,9 @@ def test_it_does_not_normalise(their_ids, tmp_path):
     ours = ray_bpe.train(texts=["café"], vocab_size=260, **settings)
     configure(tmp_path / "model", 260)
     theirs = their_ids("qwen2", "--vocab-only")
-    assert theirs("café") == ours.encode("café") == ours.encode("cafe\u0301") != theirs("cafe\u0301")
+    assert (
+        theirs("café") == ours.encode("café") == ours.encode("cafe\u0301") != theirs("cafe\u0301")
+    )
 
 
 def test_pieces_need_no_name(their_ids, corpus, real_documents, tmp_path):

@@ -38,7 +38,7 @@ def run(*arguments):
     return result.output
 
 
-@pytest.mark.parametrize("format", WRITABLE)
+@pytest.mark.parametrize("format", [name for name in WRITABLE if name != "sentencepiece"])
 def test_round_trip(format, model, source, tmp_path):
     run(source, tmp_path / "there", "--format", format)
     given = ["--pattern", "simple", "--special", END_OF_TEXT]
@@ -139,7 +139,16 @@ def test_it_sets_a_chat_template_and_adds_tokens(model, source, tmp_path, in_pla
     dest = source if in_place else tmp_path / "dest"
     flags = "--special", "<|turn|>", "--added", "<think>", "--bos-token", "<s>", "--add-bos"
     for _ in range(2):
-        run(source, dest, "--format", "huggingface", "--chat-template", template, *flags, *["--overwrite"] * in_place)
+        run(
+            source,
+            dest,
+            "--format",
+            "huggingface",
+            "--chat-template",
+            template,
+            *flags,
+            *["--overwrite"] * in_place,
+        )
     theirs, ours, size = AutoTokenizer.from_pretrained(dest), read(dest), len(model.tokens)
     chat = [{"role": "user", "content": "a"}]
     assert theirs.apply_chat_template(chat, return_dict=False) == [size, ord("a"), size + 2]

@@ -37,7 +37,11 @@ def saved(folder, kind="phi", dtype="float32", shard="1GB", rows=264, **settings
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = {"bos_token_id": 260, "eos_token_id": 259, "max_position_embeddings": rows} | settings
+    settings = {
+        "bos_token_id": 260,
+        "eos_token_id": 259,
+        "max_position_embeddings": rows,
+    } | settings
     settings |= {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, vocab_size=rows, intermediate_size=rows, **settings)
@@ -94,7 +98,10 @@ def test_pieces_are_pruned_and_extended(torch, corpus, tmp_path):
     settings = {"from_tokenizer": tmp_path / "pruned", "output": tmp_path / "both"}
     new = ray_bpe.train(japanese, add=50, **settings)
     run(tmp_path, tokenizer=tmp_path / "both")
-    before, after = model.lm_head.weight, load_file(tmp_path / "new/model.safetensors")["lm_head.weight"]
+    before, after = (
+        model.lm_head.weight,
+        load_file(tmp_path / "new/model.safetensors")["lm_head.weight"],
+    )
     assert all(torch.equal(after[i], before[old.vocab[t]]) for t, i in new.vocab.items() if i < 450)
     pieces = [old.vocab[b"<0x%02X>" % byte] for byte in "東".encode()]
     torch.testing.assert_close(after[new.vocab["東".encode()]], before[pieces].mean(0))
@@ -170,7 +177,9 @@ def test_the_guide_teaches_smollm2_japanese_and_leaves_ascii_alone(torch, tmp_pa
     assert len(new(JAPANESE).input_ids) < len(old(JAPANESE).input_ids) / 4
     with torch.no_grad():
         before, after = (
-            AutoModelForCausalLM.from_pretrained(at, dtype=torch.float32)(torch.tensor([ids])).logits
+            AutoModelForCausalLM.from_pretrained(at, dtype=torch.float32)(
+                torch.tensor([ids])
+            ).logits
             for at in (original, "smol-ja")
         )
     assert after.shape[-1] == len(new) > len(old)

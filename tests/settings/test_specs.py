@@ -16,20 +16,21 @@ from ray_bpe.settings.vocabulary import Preset
 
 OF_SHARDS = "tokenizer layout shard_size id_bits no_eos match_specials no_mix keep"
 OF_REPORTS = "tokenizers recipes parallel rare_documents min_documents html samples"
+OF_REPORTS += " min_lines keep_tokens"
 OF_CHECKPOINTS = "checkpoint no_checkpoint"
 OF_TOKENS = "added_tokens bos_token eos_token pad_token from_tokenizer like checkpoint_interval"
 OF_LEARNING = """
     vocab_size add first_new_id reserved pad_to_multiple specials_first add_bos chat_template unit
     primary_vocab_ratio tie_break initial_alphabet min_frequency max_token_length counts temperature
     hot_pair_window_size superwords_after superwords_regex max_words parity parity_after
-    parity_window
+    parity_window sentencepiece block only
 """
 OF_TRAINING = f"{OF_CHECKPOINTS} {OF_TOKENS} {OF_LEARNING}"
 MAY_PASS_OVER = {
     TrainSpec: f"{OF_SHARDS} {OF_REPORTS}",
     CountSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_CHECKPOINTS} {OF_LEARNING}",
     TokenizeSpec: f"{OF_REPORTS} {OF_TRAINING}".replace("add_bos", ""),
-    EvalSpec: f"{OF_SHARDS} {OF_TRAINING} min_documents",
+    EvalSpec: f"{OF_SHARDS} {OF_TRAINING} min_documents keep_tokens",
     PruneSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_TRAINING}",
 }
 
