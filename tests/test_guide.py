@@ -101,6 +101,8 @@ def guide(tmp_path_factory):
             with contextlib.chdir(folder):
                 exec(block, {})
             continue
+        if "SmolLM2" in block:
+            continue  # tests/jobs/test_resize.py runs these, on the real model
         program, *args = shlex.split(block.replace("\\\n", ""))
         if stand_in := STAND_INS.get(program) or STAND_INS.get(args[-1]):
             stand_in(folder)
@@ -137,6 +139,10 @@ def test_the_extension_of_ranks_keeps_the_special_ids_free(guide):
     assert sorted(new.vocab.values()) == [*range(4001), *range(128256, 130256)]
     assert new.encode("", add_special_tokens=True) == [3999]
     assert len(new.encode(held_out["ja"])) < len(old.encode(held_out["ja"])) / 4
+
+
+def test_the_larger_tokenizer_is_pruned_to_size(guide):
+    assert ray_bpe.load(guide[0] / "clean").vocab_size == 4000
 
 
 def test_the_shards_hold_the_records_that_pass_the_filter(guide):

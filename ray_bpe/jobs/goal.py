@@ -4,17 +4,17 @@ import functools
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import msgspec
 
 from ray_bpe.bpe.core.history import Rules
+from ray_bpe.bpe.steering import Steering
 from ray_bpe.errors import ConfigError
 from ray_bpe.formats import embedding_maps
 from ray_bpe.formats.added_tokens import with_entries
 from ray_bpe.formats.export import files_left_out, render_folder, warn_of_left_out
 from ray_bpe.formats.huggingface_folder import check_model_type
-from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, start_of
+from ray_bpe.jobs.start import RESERVED, Start, conventions_of, padded, start_of
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.patterns import steps_of
@@ -92,6 +92,8 @@ class Goal:
         floor = max(self.spec.min_frequency, 1) if has_all else 1
         spec = self.spec
         rules = Rules(spec.tie_break, floor, frozenset(taken), spec.hot_pair_window_size)
+        if spec.block or spec.only:
+            rules = replace(rules, vetoes=(Steering(spec.block, spec.only),))
         if not spec.parity:
             return rules
         # Hugging Face compares GPT-2's spellings, which is to compare the ids of `byte_level`.
@@ -113,7 +115,8 @@ class Goal:
         """It covers all settings that the sequence of merges depends on."""
         spec, last = self.spec, [entry.content for entry in self.start.last]
         limits = max(spec.min_frequency, 1), spec.max_token_length
-        return versioned.fingerprint(_identity(self.base), last, spec.tie_break, limits)
+        steering = [(spec.block, spec.only)] if spec.block or spec.only else []
+        return versioned.fingerprint(_identity(self.base), last, spec.tie_break, limits, *steering)
 
     def result_fingerprint(self, of_merges: str, size: int) -> str:
         """Add the settings that change the files but not the merges. Defaults add nothing."""
@@ -154,11 +157,7 @@ class Goal:
         model = self.completed(learned)
         if len(model.tokens) < size:
             self._explain_shortfall(len(model.tokens), size)
-        lacking = -len(model.tokens) % (self.spec.pad_to_multiple or 1)
-        if not lacking:
-            return model
-        used = {*model.tokens, *map(str.encode, model.named)}
-        return model.with_specials(islice(spare_names(used), lacking))
+        return padded(model, self.spec.pad_to_multiple)
 
     def render(self, model: Model) -> tuple[Mapping[str, bytes], dict[str, str]]:
         """Return the content of each file to publish, and the reason for each that is left out."""
@@ -174,6 +173,8 @@ class Goal:
             "min_frequency": least,
             "max_token_length": self.spec.max_token_length,
             "max_words": self.max_words,
+            "block": " and ".join(self.spec.block),
+            "only": " or ".join(self.spec.only),
         }
         within = " and ".join(f"{key} {value}" for key, value in limits.items() if value)
         if (options := self.base.recipe.sentencepiece) and options.hard_vocab_limit:
@@ -187,6 +188,7 @@ class Goal:
         )
 
     def _check(self) -> None:
+        Steering(self.spec.block, self.spec.only).check()
         if self.spec.primary_vocab_ratio is not None and self.base.unit != "unicode":
             raise ConfigError("primary_vocab_ratio is for Unicode units: add --unit unicode")
         least = self.least_size

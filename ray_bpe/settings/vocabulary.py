@@ -90,6 +90,17 @@ class TokenOptions(RecipeOptions):
         return {role: token for role, token in roles.items() if token}
 
 
+class EditOptions(TokenOptions):
+    """What `convert` gives a tokenizer, with no corpus."""
+
+    add_bos: bool = setting(False, "Have the template begin each text with the BOS token.")
+    chat_template: Name | None = setting(None, "A Jinja file, for apply_chat_template.", "FILE")
+
+    def check(self) -> None:
+        if self.from_tokenizer or self.like:
+            raise ConfigError("convert takes one tokenizer: drop from_tokenizer and like")
+
+
 def _check_lengths(specials: Iterable[str]) -> None:
     for special in specials:
         if len(special.encode()) == 1:
@@ -148,6 +159,8 @@ class LearnOptions(Group):
         1, "Stop when the best pair counts less.", "N"
     )
     max_token_length: Positive | None = setting(None, "Learn no longer token.", "BYTES")
+    block: tuple[Name, ...] = setting((), "Learn no token in which this is found.", "REGEX")
+    only: tuple[Name, ...] = setting((), "Learn only tokens in which this is found.", "REGEX")
     hot_pair_window_size: Annotated[int, Meta(ge=1, le=2**40)] | None = setting(
         None, "Leading pairs in a round. Never changes the result.", "K"
     )
