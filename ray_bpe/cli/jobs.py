@@ -107,7 +107,6 @@ JOBS = (
         "Encode files, folders and globs, and write the ids as shards for a training framework."
         "\n\nThe same command again makes only the shards that are missing or damaged.",
         [_TOKENIZER, INPUTS],
-        without=["seed", "temperature"],
     ),
     JobCommand(
         PruneSpec,

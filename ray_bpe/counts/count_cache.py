@@ -10,13 +10,12 @@ from ray_bpe.kernels.buckets import Bucketed, into_buckets, rows_for, within
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.runtime.base import Peer, PeerLostError
-from ray_bpe.runtime.exchange import Read
+from ray_bpe.runtime.exchange import Read, fetch
 from ray_bpe.runtime.host import Call
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import InMemory, OnDisk, SpillStore
 
 _BUCKETS_OF_A_SUM = 4096  # of all hashes, so most are empty
-_LARGEST_REPLY_BYTES = 16 << 20
 
 
 class CountRef(NamedTuple):
@@ -27,6 +26,10 @@ class CountRef(NamedTuple):
     holder: Peer | None
     multiplier: int = 1
     ranges: Sequence[HashRange] = ()  # if any, its rows lie within them, however unevenly
+
+    @property
+    def size(self) -> int:
+        return self.file.size
 
 
 class _Held(NamedTuple):
@@ -64,23 +67,8 @@ class CountCache:
 
     def read(self, read: Read[CountRef]) -> Iterator[Counts]:
         """Yield weighted counts: from a holder while it answers, and the rest from elsewhere."""
-        ref, fraction, hashes, instead = read
-        if ref.ranges and not any(map(hashes.overlap, ref.ranges)):
-            return
-        for some in hashes.divide(1 + int(ref.file.size * fraction / _LARGEST_REPLY_BYTES)):
-            if (
-                batches := self._from_holder(ref, some, has_others=bool(ref.folder or instead))
-            ) is None:
-                break
-            yield from _weighted(batches, ref.multiplier)
-        else:
-            return
-        rest = hashes._replace(first=some.first)
-        if ref.folder:
-            yield from _weighted(read_counts(ref.folder, ref.file, rest), ref.multiplier)
-        else:
-            assert instead, "a file that is stored nowhere is held until its worker ends"
-            yield from (counts for other in instead(rest) for counts in self.read(other))
+        if not read.source.ranges or any(map(read.hashes.overlap, read.source.ranges)):
+            yield from fetch(read, self._from_holder, _from_storage)
 
     def held_rows(self, file: CountFile, hashes: HashRange) -> list[Counts] | None:
         if (held := self._held.get(file.name)) is None:
@@ -88,17 +76,16 @@ class CountCache:
         wanted = ((arrays, rows_for(hashes, starts)) for arrays, starts in held.pieces)
         return [within(rows_in(kept, rows), hashes, file.buckets) for kept, rows in wanted if rows]
 
-    def _from_holder(
-        self, ref: CountRef, hashes: HashRange, has_others: bool
-    ) -> list[Counts] | None:
+    def _from_holder(self, read: Read[CountRef], hashes: HashRange) -> Iterable[Counts] | None:
+        ref = read.source
         batches = self.held_rows(ref.file, hashes)
         try:
             if batches is None and ref.holder:
                 batches = ref.holder.peek(Call(_held_rows, (ref.file, hashes), {}))
         except PeerLostError:
-            if not has_others:
+            if not (ref.folder or read.instead):
                 raise
-        return batches
+        return batches and _weighted(batches, ref.multiplier)
 
     def _kept(self, content: Bucketed) -> tuple[InMemory | OnDisk, Int64s]:
         (strings, counts), starts = content
@@ -111,6 +98,11 @@ def rows_in(kept: InMemory | OnDisk, rows: range) -> Counts:
     bounds = kept.slice(offsets, rows.start, rows.stop + 1)
     strings = Strings(kept.slice(data, bounds[0], bounds[-1]), bounds - bounds[0])
     return Counts(strings, kept.slice(counts, rows.start, rows.stop))
+
+
+def _from_storage(ref: CountRef, hashes: HashRange) -> Iterable[Counts]:
+    assert ref.folder, "a file that is stored nowhere is held until its worker ends"
+    return _weighted(read_counts(ref.folder, ref.file, hashes), ref.multiplier)
 
 
 def _weighted(batches: Iterable[Counts], multiplier: int) -> Iterable[Counts]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.count_cache import CountRef
@@ -12,8 +11,8 @@ from ray_bpe.counts.files import CountFile
 from ray_bpe.counts.store import Stored
 from ray_bpe.counts.worker import CountWorker, StoredFile, Target
 from ray_bpe.kernels.hash_range import HashRange
-from ray_bpe.runtime.base import PeerLostError, Shared
-from ray_bpe.runtime.exchange import Cell, Exchange, plan
+from ray_bpe.runtime.base import PeerLostError
+from ray_bpe.runtime.exchange import CellTask, Exchange, make_cells, plan
 from ray_bpe.runtime.pool import Pool
 from ray_bpe.runtime.tasks import run_tasks
 from ray_bpe.storage.location import Location
@@ -76,17 +75,7 @@ class LoadedCounts:
         pool, files = self._pool, self.files(source)
         size, workers = sum(ref.file.size for ref in files), max(pool.at_once, len(wanted))
         levels = plan(len(files), size, wanted, workers)
-        made: dict[Cell, tuple[Worker, CountFile]] = {}
-
-        def so_far() -> Exchange[CountRef]:
-            sums = {c: CountRef(f, None, w.peer()) for c, (w, f) in made.items() if not w.loss}
-            return Exchange(files, levels, sums)
-
-        for level in range(len(levels)):
-            shared = pool.engine.share(exchange := so_far())
-            for worker, task, file, _ in run_tasks(pool, _sum, _sums(exchange, level, shared)):
-                made[task.cell] = worker, file
-        return so_far()
+        return make_cells(pool, files, levels, _sum, lambda file, by: CountRef(file, None, by))
 
     def close(self) -> None:
         """Delete the sums, and any that a killed run has left. Other files there are a user's."""
@@ -125,26 +114,7 @@ class LoadedCounts:
         return [old for old in wanted if old not in self._copies or self._copies[old][0].loss]
 
 
-class _Sum(NamedTuple):
-    exchange: Shared[Exchange[CountRef]]
-    cell: Cell
-    stored_bytes: int
-
-    @property
-    def description(self) -> str:
-        level, group, hashes = self.cell
-        return f"the sum of group {group + 1} at level {level}, from the hash {hashes.first}"
-
-
-def _sums(exchange: Exchange[CountRef], level: int, shared: Shared[Any]) -> Iterator[_Sum]:
-    """One file that a worker holds already serves as its own sum."""
-    for cell in exchange.cells(level):
-        reads = exchange.reads(cell.hashes, cell)
-        if len(reads) > 1 or not all(read.source.holder for read in reads):
-            yield _Sum(shared, cell, int(sum(r.source.file.size * r.fraction for r in reads)))
-
-
-def _sum(worker: CountWorker, task: _Sum) -> CountFile:
+def _sum(worker: CountWorker, task: CellTask) -> CountFile:
     return worker.sum_cell(task.exchange, task.cell)
 
 

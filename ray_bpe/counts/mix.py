@@ -76,14 +76,7 @@ def multipliers(
     sources: Sequence[Source], sizes: Mapping[str, int], temperature: float | None = None
 ) -> dict[str, int]:
     """`sizes` has the bytes of each source in use. Whole weights are their own multipliers."""
-    shares = _shares(sources)
-    given = {source.name: Fraction(str(source.weight or 1)) for source in sources}
-    weights = {name: given.get(name, Fraction(1)) for name in sizes if name not in shares}
-    if weights and temperature not in (None, 1):
-        rest = 1 - sum(shares.values(), Fraction())
-        tempered = {name: _root(w * sizes[name], temperature or 1) for name, w in weights.items()}
-        total = sum(tempered.values())
-        shares, weights = shares | {name: rest * x / total for name, x in tempered.items()}, {}
+    shares, weights = _shares_and_weights(sources, sizes, temperature)
     scale = math.lcm(*(weight.denominator for weight in weights.values()))
     result = {name: int(weight * scale) for name, weight in weights.items()}
     if shares:
@@ -94,6 +87,31 @@ def multipliers(
             "weights with fewer digits, or a temperature nearer 1"
         )
     return result
+
+
+def exact_shares(
+    sources: Sequence[Source], sizes: Mapping[str, int], temperature: float | None
+) -> dict[str, Fraction]:
+    """Return what the multipliers come close to. The shares add up to 1."""
+    shares, weights = _shares_and_weights(sources, sizes, temperature)
+    rest, weighted = 1 - sum(shares.values()), sum(w * sizes[name] for name, w in weights.items())
+    shares |= {name: rest * w * sizes[name] / weighted for name, w in weights.items()}
+    return {name: shares[name] / sum(shares.values()) for name in sizes}
+
+
+def _shares_and_weights(
+    sources: Sequence[Source], sizes: Mapping[str, int], temperature: float | None
+) -> tuple[dict[str, Fraction], dict[str, Fraction]]:
+    """Each source has one of the two. A temperature turns weights into shares."""
+    shares = _shares(sources)
+    given = {source.name: Fraction(str(source.weight or 1)) for source in sources}
+    weights = {name: given.get(name, Fraction(1)) for name in sizes if name not in shares}
+    if weights and temperature not in (None, 1):
+        rest = 1 - sum(shares.values(), Fraction())
+        tempered = {name: _root(w * sizes[name], temperature or 1) for name, w in weights.items()}
+        total = sum(tempered.values())
+        shares, weights = shares | {name: rest * x / total for name, x in tempered.items()}, {}
+    return shares, weights
 
 
 def _shares(sources: Sequence[Source]) -> dict[str, Fraction]:

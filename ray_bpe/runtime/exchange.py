@@ -12,16 +12,32 @@ to the cell's own inputs, so a loss costs some reads and nothing is ever made ag
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange, coalesced, gaps_between
+from ray_bpe.runtime.base import Actor, Peer, R, Shared, W
+from ray_bpe.runtime.pool import Pool
+from ray_bpe.runtime.tasks import run_tasks
+
+
+class Input(Protocol):
+    """An input or a cell's result, and where to find it."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def holder(self) -> Peer | None: ...
+
 
 T = TypeVar("T")
+In = TypeVar("In", bound=Input)
 
 _FEW_READS = 256  # so many cost less than a level does
 _LARGE_READ_BYTES = 2 << 20  # its request costs little beside its content
+_LARGEST_REPLY_BYTES = 16 << 20
 
 
 class Level(NamedTuple):
@@ -86,6 +102,62 @@ class Exchange(NamedTuple, Generic[T]):
                 else:
                     reads += instead(some)
         return reads
+
+
+class CellTask(NamedTuple):
+    exchange: Shared[Exchange[Any]]
+    cell: Cell
+    stored_bytes: int
+
+    @property
+    def description(self) -> str:
+        level, group, hashes = self.cell
+        return f"the exchange of group {group + 1} at level {level}, from the hash {hashes.first}"
+
+
+def make_cells(
+    pool: Pool[W],
+    inputs: Sequence[In],
+    levels: Sequence[Level],
+    make: Callable[[W, CellTask], R],
+    held_by: Callable[[R, Peer], In],
+) -> Exchange[In]:
+    """Have the workers `make` and hold each cell. One input that is held serves as its own."""
+    made: dict[Cell, tuple[Actor[W], R]] = {}
+
+    def so_far() -> Exchange[In]:
+        results = {cell: held_by(r, w.peer()) for cell, (w, r) in made.items() if not w.loss}
+        return Exchange(inputs, levels, results)
+
+    def tasks(exchange: Exchange[In], level: int) -> Iterator[CellTask]:
+        shared = pool.engine.share(exchange)
+        for cell in exchange.cells(level):
+            reads = exchange.reads(cell.hashes, cell)
+            if len(reads) > 1 or not all(read.source.holder for read in reads):
+                yield CellTask(shared, cell, int(sum(r.source.size * r.fraction for r in reads)))
+
+    for level in range(len(levels)):
+        for worker, task, result, _ in run_tasks(pool, make, tasks(so_far(), level)):
+            made[task.cell] = worker, result
+    return so_far()
+
+
+def fetch(
+    read: Read[In],
+    held: Callable[[Read[In], HashRange], Iterable[R] | None],
+    stored: Callable[[In, HashRange], Iterable[R]],
+) -> Iterator[R]:
+    """Yield from a holder while it answers, and the rest from a cell's inputs or from storage."""
+    source, fraction, hashes, instead = read
+    for some in hashes.divide(1 + int(source.size * fraction / _LARGEST_REPLY_BYTES)):
+        if (batches := held(read, some)) is None:
+            rest = hashes._replace(first=some.first)
+            if instead:
+                yield from (batch for each in instead(rest) for batch in fetch(each, held, stored))
+            else:
+                yield from stored(source, rest)
+            return
+        yield from batches
 
 
 def _divided(count: int, groups: int) -> list[range]:

@@ -17,13 +17,14 @@ from ray_bpe.settings.fields import RIVALS, SIZE, G, check_distinct, settings_of
 from ray_bpe.settings.filters import keep_as_typed
 from ray_bpe.settings.inputs import Source
 from ray_bpe.settings.specs import CountSpec, Spec
+from ray_bpe.settings.tokenizing import TokenizeOptions
 from ray_bpe.settings.vocabulary import TOKEN_LISTS, check_is_one_token
 
 S = TypeVar("S", bound=Spec)
 _LONE_SIZE = re.compile(r"(?:(?<=^vocab_size)|(?<=^add))\[0\]")
 
 
-class Config(specs.PruneOptions, specs.ReportOptions, specs.TokenizeOptions, specs.TrainSpec):
+class Config(specs.PruneOptions, specs.ReportOptions, TokenizeOptions, specs.TrainSpec):
     """Every setting of every job. None means "not given"."""
 
     def __post_init__(self) -> None:

@@ -5,14 +5,15 @@ One config file serves all jobs. Each passes over the keys of the others, but fo
 """
 
 import re
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
 from ray_bpe.errors import ConfigError
-from ray_bpe.settings.fields import SIZE, Group, Name, Positive, check_distinct, setting
+from ray_bpe.settings.fields import Group, Name, Positive, setting
 from ray_bpe.settings.inputs import InputOptions, MixOptions, ReadOptions
 from ray_bpe.settings.running import CheckpointOptions, OutputOptions, RunOptions, SavingOptions
+from ray_bpe.settings.tokenizing import TokenizeOptions
 from ray_bpe.settings.vocabulary import (
     LearnOptions,
     MethodOptions,
@@ -21,33 +22,7 @@ from ray_bpe.settings.vocabulary import (
     TokenOptions,
 )
 
-LayoutName = Literal["megatron", "datatrove", "parquet"]
-IDS_COLUMN = "input_ids"
 FEW_DOCUMENTS = 3  # by default, `eval` lists the tokens that occur in fewer
-
-
-class TokenizeOptions(Group):
-    """How token ids are laid out in files."""
-
-    tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
-    layout: LayoutName | None = setting(None, "The files to write.")
-    shard_size: Positive | None = setting(
-        None, "The most ids in a shard, in bytes.  [default: 256MB, less for a small corpus]", SIZE
-    )
-    id_bits: int | None = setting(None, "The width of an id.  [default: by layout]", "16|32")
-    no_eos: bool = setting(False, "Put no token after a document.")
-    match_specials: bool = setting(False, "Encode a special token's text as its id.")
-    no_mix: bool = setting(False, "Write each document once, whatever its source's weight.")
-    keep: tuple[Name, ...] = setting((), "A field to carry into Parquet, beside the ids.", "FIELD")
-
-    def check(self) -> None:
-        if self.id_bits not in (None, 16, 32):
-            raise ValueError(f"id_bits is {self.id_bits}: use 16 or 32")
-        check_distinct("the kept field", self.keep)
-        if self.keep and self.layout not in (None, "parquet"):
-            raise ValueError(f"the {self.layout} layout holds only ids: drop keep, or use parquet")
-        if IDS_COLUMN in self.keep:
-            raise ValueError(f"the new ids take the column {IDS_COLUMN!r}: do not keep that field")
 
 
 class GivenRecipe(Group):
@@ -127,21 +102,30 @@ class TrainSpec(CheckpointOptions, MethodOptions, LearnOptions, MixOptions, Coun
 
 
 class TokenizeSpec(TokenizeOptions, MixOptions, Spec):
-    command = "tokenize"
-    required, cannot_obey = ("tokenizer", "output", "layout"), ("add_bos",)
+    command, required = "tokenize", ("tokenizer", "output", "layout")
+    seed: int = setting(0, "For the shuffle, the validation set and samples.", "N")
     eos_token: Name | None = setting(
         None, "The token after each document.  [default: the tokenizer's]", "TOKEN"
     )
-    # Training's, which the tokenizer must have.
-    added_tokens: tuple[Name, ...] = ()
-    bos_token: Name | None = None
+    add_bos: bool = setting(False, "Begin each document with the BOS token.")
+    bos_token: Name | None = setting(None, "For --add-bos.  [default: the tokenizer's]", "TOKEN")
+    chat_template: Name | None = setting(
+        None, "A Jinja file, for --chat-field.  [default: the tokenizer's]", "FILE", is_url=True
+    )
+    added_tokens: tuple[Name, ...] = ()  # training's, which the tokenizer must have
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the sources are to count otherwise than by their sizes."""
+        is_weighted = any(s.share or s.weight not in (None, 0, 1) for s in self.sources)
+        return (is_weighted or self.temperature not in (None, 1)) and not self.no_mix
 
     def check(self) -> None:
-        is_mixed = any(source.share or source.weight not in (None, 1) for source in self.sources)
-        if (is_mixed or self.temperature not in (None, 1)) and not self.no_mix:
+        if self.is_mixed and not self.total_tokens and self.layout not in (None, "megatron"):
             raise ValueError(
-                "tokenize cannot follow weights, shares or a temperature: pass --no-mix to write "
-                "each document of every source once"
+                f"the {self.layout} layout has no blend file, so the weights, shares or "
+                "temperature would be lost: pass --total-tokens to write that mix, or --no-mix to "
+                "write each document of every source once"
             )
 
 

@@ -54,11 +54,13 @@ COUNTS = Kind(
 CHECKPOINT = COUNTS._replace(
     files=rf"(?:superwords/)?(?:{COUNTS.files}|merges/\w+\.json|sums/part-\w+\.parquet)"
 )
+_SHARD = r"shard-\d+-\d+(?:-train)?"
 SHARDS = Kind(
-    r"manifest\.json|_receipts/\w+\.json"
-    r"|shard-\d+-\d+\.(?:bin|idx|parquet|ds(?:\.index|\.metadata)?)",
-    "_receipts",
-    ("manifest.json", "_receipts/claim.json"),
+    r"_?manifest\.json|blend\.json|_receipts/\w+\.(?:json|part)|(?:train/|validation/)?"
+    rf"(?:blend\.txt|{_SHARD}\."
+    r"(?:bin|idx|(?:provenance\.)?parquet|ds(?:\.index|\.metadata|\.loss)?))",
+    "_receipts|train|validation",
+    ("manifest.json", "_manifest.json", "_receipts/claim.json"),
 )
 _ENDINGS = {
     kind: re.compile(f"/(?:{kind.files}|{STATUS_FILE})$")
@@ -97,7 +99,7 @@ def is_converted(file: Location) -> bool:
 
 def is_shard_to_read(file: Location, urls: str | None) -> bool:
     """Token shards may keep their text. They are a corpus where nothing else is meant."""
-    is_shard = re.fullmatch(r"shard-\d+-\d+\.parquet", file.name)
+    is_shard = re.fullmatch(rf"{_SHARD}\.parquet", file.name)
     return bool(is_shard) and not re.fullmatch(urls or "(?!)", str(file))
 
 

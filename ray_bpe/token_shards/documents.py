@@ -1,4 +1,4 @@
-"""The ids of the documents of a segment, each ended by the EOS token.
+"""The ids of the documents of a segment, each between its BOS and EOS tokens.
 
 A document of plain text belongs to the segment in which it begins. So a segment passes over any
 text that continues an earlier document, and reads past its own end to finish its last.
@@ -7,33 +7,37 @@ text that continues an earlier document, and reads past its own end to finish it
 import contextlib
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from ray_bpe.corpus.files import File
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
-from ray_bpe.kernels.arrow import int64_array
+from ray_bpe.kernels.arrow import int64_array, string_array
 from ray_bpe.kernels.intrinsics import copy_bytes
-from ray_bpe.kernels.strings import Strings, offsets_of
+from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
-from ray_bpe.settings.inputs import OnInvalid, ReadOptions
+from ray_bpe.settings.inputs import ReadOptions
+from ray_bpe.settings.tokenizing import FILE_COLUMN, ROW_COLUMN
 from ray_bpe.storage.streams import check_unchanged
+from ray_bpe.token_shards.chat_template import ChatTemplate
+from ray_bpe.token_shards.chats import ChatEncoder, Fault
+from ray_bpe.token_shards.encoding import CheckedEncoder, Encode
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.streaming import check_pretokens
 from ray_bpe.tokenizer.words import SYMBOL_BYTES, Words
 
 Batches = Callable[..., Iterator[Batch]]  # `Reader.batches`, with the options given
-Encode = Callable[[Pieces], Words]
 
 
 class Run(NamedTuple):
@@ -42,6 +46,7 @@ class Run(NamedTuple):
     ids: Int32s
     ends: Int64s  # of the documents that end in this run
     kept: Any = None  # a pyarrow record batch, with a row for each of `ends`
+    digests: Any = None  # of the text of each of `ends`, if the rules ask for them
 
 
 class Rules(NamedTuple):
@@ -51,91 +56,115 @@ class Rules(NamedTuple):
     eos_id: int | None
     match_specials: bool  # without it they are text, or divide plain text that has no separator
     keep: tuple[str, ...]
+    bos_id: int | None = None
+    chat: ChatTemplate | None = None
+    has_provenance: bool = False  # then each document's file and row follow the kept fields
+    has_digests: bool = False
 
 
-class _CheckedEncoder:
-    """A byte that has no token is bad text, and follows `on_invalid`.
+class _Digests:
+    """The CRC-32 of each document's text, which is the same wherever that was cut."""
 
-    Such a byte first gets an id past the vocabulary, which marks it whatever the cache remembers.
-    """
+    def __init__(self, is_wanted: bool) -> None:
+        self._is_wanted, self._of_open = is_wanted, 0
 
-    def __init__(self, model: Model, match_specials: bool, cache_bytes: int) -> None:
-        self._unknown_id, self._mark = model.unknown_id, len(model.tokens)
-        self._lacks_bytes = bool(model.missing_bytes())
-        self._with_unknown_id = functools.cache(
-            lambda i: Encoder(
-                replace(model, unknown_id=i),
-                match_specials,
-                warns=False,
-                cache_bytes=cache_bytes if i == self._mark else cache_bytes // 8,
-            )
-        )
-        self.marking = self._with_unknown_id(self._mark)
+    def of(self, data: Bytes, starts: Int64s, ends: Int64s, whole: int) -> Int64s | None:
+        """The first range goes on with any open document, and one after `whole` stays open."""
+        if not self._is_wanted:
+            return None
+        view, digests = data.data, list[int]()
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            digests.append(zlib.crc32(view[start:end], 0 if digests else self._of_open))
+        self._of_open = sum(digests[whole:])
+        return np.array(digests[:whole], np.int64)
 
-    def encode(self, file: File, on_invalid: OnInvalid, totals: Totals, pieces: Pieces) -> Words:
-        ids, offsets = words = self.marking.encode_pieces(pieces)
-        if not self._lacks_bytes or not (lost := int((is_lost := ids == self._mark).sum())):
-            return words
-        byte = next(b for b in self.marking.lost_bytes() if b in pieces.strings.joined())
-        problem = f"{file.location} has the byte {byte:#04x}, for which the tokenizer has no token"
-        if on_invalid == "error":
-            raise InputError(
-                f"{problem}: pass --on-invalid skip or replace, or extend it with train --from"
-            )
-        totals.first_problem = totals.first_problem or problem
-        if on_invalid == "skip":  # as Hugging Face does, which merges across the gap
-            totals.skipped_bytes += lost
-            return self._with_unknown_id(None).encode_pieces(pieces)
-        totals.replaced_bytes += lost
-        lengths = np.where(is_lost, len(self._replacement), 1)
-        ids = np.repeat(ids, lengths)
-        ids[ids == self._mark] = np.tile(self._replacement, lost)
-        return Words(ids, offsets_of(lengths)[offsets])
-
-    @functools.cached_property
-    def _replacement(self) -> Int32s:
-        if self._unknown_id is None:
-            return self._with_unknown_id(None).encode(Strings.of_text("\ufffd"))
-        return np.array([self._unknown_id], np.int32)
+    def of_each(self, texts: Strings) -> Int64s | None:
+        return self.of(texts.data, texts.offsets[:-1], texts.offsets[1:], texts.size)
 
 
 class DocumentEncoder:
     def __init__(self, rules: Rules, allowance: Allowance) -> None:
-        self._rules = rules
-        self._eos = np.array([] if rules.eos_id is None else [rules.eos_id], np.int32)
+        self._rules, self._digests = rules, _Digests(False)
+        self._bos, self._eos = (
+            np.array([] if i is None else [i], np.int32) for i in (rules.bos_id, rules.eos_id)
+        )
         self._allowance, cache_bytes = allowance, allowance.cache_bytes()
         model = rules.model
+        self._chats = rules.chat and ChatEncoder(rules.chat, model, rules.match_specials)
         if rules.match_specials:  # which then end no document
             model = replace(model, specials={}, added=model.named)
         # A corpus of one kind needs only one of the two.
-        self._encoder = functools.cache(lambda match: _CheckedEncoder(model, match, cache_bytes))
+        self._encoder = functools.cache(lambda match: CheckedEncoder(model, match, cache_bytes))
 
-    def runs(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Run]:
-        """Yield the ids of all documents that are not empty. The last run leaves none open."""
-        of_records = self._rules.match_specials
-        of_text = of_records or (segment.file.may_be_plain and not reading.separator)
-        pretokenizer = self._encoder(of_text).marking.pretokenizer
-        reader = Reader(pretokenizer, self._allowance.record_limit)
+    def runs(
+        self, segment: Segment, reading: ReadOptions, totals: Totals, first_row: int = 0
+    ) -> Iterator[Run]:
+        """Yield the ids of all documents that are not empty. The last run leaves none open.
+
+        `first_row` is the sum of `count_rows` over the earlier segments of the file.
+        """
+        rules, self._digests = self._rules, _Digests(self._rules.has_digests)
+        of_text = self._encoder_of_text(segment, reading)
+        batches, _ = self._batches(of_text.marking, reading, rules.keep)
+        for (kind, file), own in itertools.groupby(batches(segment, totals), _kind_and_file):
+            is_plain = kind is TextBatch
+            checked = of_text if is_plain else self._encoder_of_records()
+            encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
+            if is_plain:
+                plain = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
+                runs = _counted(plain)
+            elif self._chats:
+                runs = self._chat_runs(checked.marking, encode, own, segment, reading, totals)
+            else:
+                runs = self._record_runs(checked.marking, encode, own, totals)
+            for run, rows in runs:
+                totals.documents += len(run.ends)
+                yield _with_origin(run, file, first_row + rows) if rules.has_provenance else run
+
+    def count_rows(self, segment: Segment, reading: ReadOptions) -> int:
+        """Count its lines or records, or the documents of plain text, and encode nothing."""
+        encoder, totals = self._encoder_of_text(segment, reading).marking, Totals()
+        batches, reader = self._batches(encoder, reading, ())
+        own = batches(segment, totals)
+        if segment.file.format == "text":
+            runs = self._plain_runs(encoder, _no_ids, own, batches, segment, totals)
+            return sum(len(run.ends) for run in runs)
+        for _ in own:
+            stop_if_cancelled()
+        return reader.cursor.rows
+
+    def count_tokens(self, documents: Strings) -> int:
+        """For an estimate. Nothing is checked."""
+        encoder = self._encoder(True).marking
+        if self._chats:
+            return len(self._chats.encode(documents, encoder, encoder.encode_pieces, id).ids)
+        return len(encoder.encode(documents))
+
+    def _encoder_of_records(self) -> CheckedEncoder:
+        return self._encoder(self._rules.match_specials or bool(self._chats))
+
+    def _encoder_of_text(self, segment: Segment, reading: ReadOptions) -> CheckedEncoder:
+        is_divided = segment.file.may_be_plain and not reading.separator
+        return self._encoder(True) if is_divided else self._encoder_of_records()
+
+    def _batches(
+        self, encoder: Encoder, reading: ReadOptions, keep: tuple[str, ...]
+    ) -> tuple[Batches, Reader]:
+        pretokenizer, is_numbered = encoder.pretokenizer, self._rules.has_provenance
+        reader = Reader(
+            pretokenizer, self._allowance.record_limit, is_numbered or bool(self._chats)
+        )
 
         def batches(some: Segment, totals: Totals) -> Iterator[Batch]:
-            for batch in reader.batches(some, reading, totals, self._rules.keep):
+            for batch in reader.batches(some, reading, totals, keep):
                 check_pretokens(batch.documents, pretokenizer, self._allowance, some.file.location)
                 yield batch
 
-        for kind, own in itertools.groupby(batches(segment, totals), type):
-            checked = self._encoder(of_text if kind is TextBatch else of_records)
-            encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
-            if kind is TextBatch:
-                runs = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
-            else:
-                runs = self._record_runs(checked.marking, encode, own, totals)
-            for run in runs:
-                totals.documents += len(run.ends)
-                yield run
+        return batches, reader
 
     def _record_runs(
         self, encoder: Encoder, encode: Encode, own: Iterator[Batch], totals: Totals
-    ) -> Iterator[Run]:
+    ) -> Iterator[tuple[Run, Any]]:
         for batch in own:
             pieces = _separated(encoder, batch)
             ids, offsets = encode(pieces)
@@ -143,7 +172,37 @@ class DocumentEncoder:
             filled = np.flatnonzero(batch.documents.lengths())
             totals.bytes += pieces.strings.total_bytes
             run = self._run(ids, offsets[filled], offsets[filled + 1], len(filled))
-            yield run._replace(kept=batch.kept and batch.kept.take(int64_array(filled)))
+            starts, ends = pieces.documents[filled], pieces.documents[filled + 1]
+            digests = self._digests.of(pieces.strings.data, starts, ends, len(filled))
+            yield _of_records(run._replace(digests=digests), batch, filled)
+
+    def _chat_runs(
+        self,
+        encoder: Encoder,
+        encode: Encode,
+        own: Iterator[Batch],
+        segment: Segment,
+        reading: ReadOptions,
+        totals: Totals,
+    ) -> Iterator[tuple[Run, Any]]:
+        def refuse(batch: Batch, fault: Fault) -> None:
+            is_whole = segment.start == 0 or segment.file.format == "parquet"
+            after = "" if is_whole else f" after byte {segment.start}"
+            problem = f"{batch.file}, row {batch.rows[fault.index]}{after}, {fault.problem}"
+            if reading.on_invalid == "error":
+                raise InputError(f"{problem}: {fault.remedy}, or pass --on-invalid skip")
+            totals.first_problem = totals.first_problem or problem
+            totals.skipped_records += 1
+
+        assert self._chats
+        for batch in own:
+            stop_if_cancelled()
+            on_fault = functools.partial(refuse, batch)
+            ids, ends, texts, owners = self._chats.encode(
+                batch.documents, encoder, encode, on_fault
+            )
+            totals.bytes += texts.total_bytes
+            yield _of_records(Run(ids, ends, None, self._digests.of_each(texts)), batch, owners)
 
     def _plain_runs(
         self,
@@ -173,27 +232,65 @@ class DocumentEncoder:
         yield self._ending()
 
     def _open_run(self, encode: Encode, texts: "_Texts", totals: Totals) -> Run:
-        (strings, kinds, tokens, documents), firsts, ends, _ = texts
+        (strings, kinds, tokens, documents), firsts, ends, continues = texts
         totals.bytes += int((strings.offsets[ends] - strings.offsets[firsts]).sum())
-        first, end = firsts[0], ends[-1]
+        first, end, whole = firsts[0], ends[-1], len(firsts) - 1
         wanted = Pieces(strings.between(first, end), kinds[first:end], tokens[first:end], documents)
         ids, offsets = encode(wanted)
-        return self._run(ids, offsets[firsts - first], offsets[ends - first], len(firsts) - 1)
+        run = self._run(ids, offsets[firsts - first], offsets[ends - first], whole, continues)
+        in_text = strings.offsets[firsts], strings.offsets[ends]
+        return run._replace(digests=self._digests.of(strings.data, *in_text, whole))
 
     def _ending(self) -> Run:
-        return Run(self._eos, np.array([len(self._eos)]))
+        digests = self._digests.of_each(Strings.of_text(""))
+        return Run(self._eos, np.array([len(self._eos)]), None, digests)
 
-    def _run(self, ids: Int32s, starts: Int64s, ends: Int64s, whole: int) -> Run:
-        """Join some ranges of the ids. The first `whole` of them each end a document."""
-        lengths, eos = ends - starts, self._eos
+    def _run(
+        self, ids: Int32s, starts: Int64s, ends: Int64s, whole: int, continues: bool = False
+    ) -> Run:
+        """Join some ranges of the ids. The first `whole` of them each end a document.
+
+        Each begins one too, but for the first if that `continues`.
+        """
+        bos, eos = self._bos, self._eos
+        lengths = ends - starts + len(bos)
+        lengths[: int(continues)] -= len(bos)
         document_ends = np.cumsum(lengths[:whole] + len(eos))
         # In most plain text the token between two documents is the EOS, so nothing has to move.
         is_one_apart = whole == len(starts) - 1 and (starts[1:] == ends[:-1] + 1).all()
-        if is_one_apart and len(eos) and (ids[ends[:-1]] == eos).all():
+        if is_one_apart and len(eos) and not len(bos) and (ids[ends[:-1]] == eos).all():
             return Run(ids[starts[0] : ends[-1]], document_ends)
         joined = np.empty(lengths.sum() + whole * len(eos), np.int32)
-        _join(ids.view(np.uint8), starts, ends, whole, eos.view(np.uint8), joined.view(np.uint8))
+        around = _Around(bos.view(np.uint8), eos.view(np.uint8), int(continues), whole)
+        _join(ids.view(np.uint8), starts, ends, around, joined.view(np.uint8))
         return Run(joined, document_ends)
+
+
+def _kind_and_file(batch: Batch) -> tuple[type, str]:
+    return type(batch), batch.file
+
+
+def _no_ids(pieces: Pieces) -> Words:
+    return Words(np.empty(0, np.int32), np.zeros_like(pieces.strings.offsets))
+
+
+def _counted(runs: Iterator[Run]) -> Iterator[tuple[Run, Any]]:
+    """In plain text, a document's row is its number among those that are not empty."""
+    count = 0
+    for run in runs:
+        yield run, np.arange(count, count := count + len(run.ends))
+
+
+def _of_records(run: Run, batch: Batch, owners: Int64s) -> tuple[Run, Any]:
+    kept = batch.kept and batch.kept.take(int64_array(owners))
+    return run._replace(kept=kept), None if batch.rows is None else batch.rows[owners]
+
+
+def _with_origin(run: Run, file: str, rows: Int64s) -> Run:
+    kept = dict(zip(run.kept.schema.names, run.kept.columns, strict=True)) if run.kept else {}
+    files = string_array(Strings.of_text(file)).take(int64_array(np.zeros_like(rows)))
+    columns = kept | {FILE_COLUMN: files.cast(pa.string()), ROW_COLUMN: int64_array(rows)}
+    return run._replace(kept=pa.record_batch(columns))
 
 
 class _Texts(NamedTuple):
@@ -236,13 +333,20 @@ def _separated(encoder: Encoder, batch: Batch) -> Pieces:
     return encoder.pretokenizer.separator.separate(batch.documents)
 
 
+class _Around(NamedTuple):
+    bos: Bytes
+    eos: Bytes
+    first_begun: int  # the ranges from this one on get the BOS
+    whole: int  # and so many get the EOS
+
+
 @kernel
-def _join(
-    ids: Bytes, starts: Int64s, ends: Int64s, whole: int, eos: Bytes, joined: MutBytes
-) -> None:
+def _join(ids: Bytes, starts: Int64s, ends: Int64s, around: _Around, joined: MutBytes) -> None:
     written = 0
     for i in range(len(starts)):
+        if i >= around.first_begun:
+            written = copy_bytes(joined, written, around.bos, 0, len(around.bos))
         start, length = SYMBOL_BYTES * starts[i], SYMBOL_BYTES * (ends[i] - starts[i])
         written = copy_bytes(joined, written, ids, start, length)
-        if i < whole:
-            written = copy_bytes(joined, written, eos, 0, len(eos))
+        if i < around.whole:
+            written = copy_bytes(joined, written, around.eos, 0, len(around.eos))

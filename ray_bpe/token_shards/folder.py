@@ -2,11 +2,17 @@
 
 _receipts/claim.json    written first: the fingerprint of the run that writes here
 shard-00012-00000.bin   the first shard of split 12; each file appears whole or not at all
-_receipts/00012.json    written after all shards of split 12, with their checksums
+_receipts/00012.json    written after all shards or parts of split 12, with their checksums
+_receipts/00012_*.part  its documents, on their way to even shards; gone once all is whole
+_receipts/0_00003.json  written after the fourth even shard of the first series
 manifest.json           written last: the list of all shards
+
+Readers of Parquet take a whole folder. pyarrow passes over names that begin with `_`, so there the
+manifest is `_manifest.json`. `datasets` takes only the files that name a split, if any does.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,7 +30,10 @@ from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import as_rows
 
 VERSION = 1  # of the manifest, and of receipts
-MANIFEST_FILE, _CLAIM = "manifest.json", "_receipts/claim.json"
+TRAIN, VALIDATION = "train", "validation"
+_MANIFESTS, _CLAIM = ("manifest.json", "_manifest.json"), "_receipts/claim.json"
+_EVEN_RECEIPT = re.compile(r"_receipts/(\d+_\d+)\.json")
+_WITHOUT_SPLIT = re.compile(r"shard-\d+-\d+\.parquet")
 
 
 class Checksum(msgspec.Struct, frozen=True):
@@ -32,19 +41,39 @@ class Checksum(msgspec.Struct, frozen=True):
     sha256: str
 
 
-class TokenShard(msgspec.Struct):
-    name: str  # that of its files, without a suffix
-    source: str
-    documents: int
+class TokenShard(msgspec.Struct, omit_defaults=True):
+    name: str  # that of its files, from the folder on and without a suffix
+    source: str | None  # None if it draws on several
+    documents: int  # that begin in it
     tokens: int
     files: dict[str, Checksum]
+    assistant_tokens: int = 0
+    padding: int = 0  # the tokens that fill the last packed row, and count nowhere else
+    split: str | None = None  # TRAIN or VALIDATION, if documents are held out
 
 
-class SourceTotals(msgspec.Struct):
-    shards: int
+class Part(msgspec.Struct, frozen=True):
+    """A file of `parts.py`."""
+
+    name: str
+    checksum: Checksum
+    is_held_out: bool
     documents: int
     tokens: int
+    longest: int  # of its documents
+    blocks: int
+    schema: bytes
+
+
+class SourceTotals(msgspec.Struct, omit_defaults=True):
+    shards: int  # that hold this source alone
+    documents: int  # as written: with the repeats, and with those that are held out
+    tokens: int
     text: Totals  # what was read, skipped and replaced
+    validation_documents: int = 0
+    validation_tokens: int = 0
+    share: float | None = None  # of the tokens to train on, in a mix
+    epochs: float | None = None  # how often the shards hold those, with `total_tokens`
 
 
 class TokenizerRecord(msgspec.Struct):
@@ -65,7 +94,7 @@ class TokenizerRecord(msgspec.Struct):
         return TokenizerRecord(name, digest.hexdigest(), len(model.tokens))
 
 
-class Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     fingerprint: str  # of the inputs and of all settings that the shards depend on
     tokenizer: TokenizerRecord
     layout: str
@@ -75,46 +104,75 @@ class Manifest(msgspec.Struct):
     tokens: int
     sources: dict[str, SourceTotals]
     shards: list[TokenShard]  # in the order of the documents
+    bos_id: int | None = None
+    seed: int | None = None  # if anything was drawn by it
+    pack: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
 
 
-class Receipt(msgspec.Struct):
-    """What a split gave. The claim is a receipt for nothing."""
+class Receipt(msgspec.Struct, omit_defaults=True):
+    """What a task gave. The claim is a receipt for nothing."""
 
-    fingerprint: str  # of all that its shards depend on
-    shards: list[TokenShard] = []
+    fingerprint: str  # of all that its files depend on
+    shards: list[TokenShard] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807
     totals: Totals = msgspec.field(default_factory=Totals)
+    parts: list[Part] = []
+
+    def files(self) -> dict[str, Checksum]:
+        parts = {part.name: part.checksum for part in self.parts}
+        return parts | {name: file for shard in self.shards for name, file in shard.files.items()}
 
 
 class ShardFolder(Output):
-    kind = SHARDS
+    kind, main_files = SHARDS, _MANIFESTS
 
-    def __init__(self, folder: Location, overwrite: bool, fingerprint: str) -> None:
+    def __init__(self, folder: Location, overwrite: bool, fingerprint: str, layout: str) -> None:
         super().__init__(folder, overwrite)
-        self._fingerprint = fingerprint
+        self._fingerprint, self._is_dataset = fingerprint, layout == "parquet"
+
+    @property
+    def name_ending(self) -> str:
+        """For the shards that lie in the folder itself. It is known once that is claimed."""
+        return f"-{TRAIN}" if self._is_dataset else ""
+
+    def manifests(self) -> list[Manifest]:
+        files = (self.folder / name for name in _MANIFESTS)
+        found = (versioned.read_if_sound(file, "manifest", VERSION, Manifest) for file in files)
+        return list(filter(None, found))
 
     def other_result(self) -> str | None:
         claim = versioned.read_if_sound(self.folder / _CLAIM, "receipt", VERSION, Receipt)
-        listed = versioned.read_if_sound(self.folder / MANIFEST_FILE, "manifest", VERSION, Manifest)
-        owners = {record.fingerprint for record in (claim, listed) if record}
-        if owners == {self._fingerprint} or all("/" in name for name in self.present()):
+        owners = {record.fingerprint for record in (claim, *self.manifests()) if record}
+        if owners == {self._fingerprint} or all(n.startswith("_receipts/") for n in self.present()):
             return None
         return "shards from other inputs or settings, or another tokenizer"
 
     def claim(self, folder: Leased, splits: Mapping[str, str]) -> None:
-        """Delete the shards that this run would not make too. `splits` has fingerprints by name."""
+        """Delete the files that this run would not make too. `splits` has fingerprints by name."""
         if self.other_result():
             receipts = side_by_side(lambda name: read_receipt(folder, name, splits[name]), splits)
-            shards = (shard for receipt in receipts if receipt for shard in receipt.shards)
+            kept = set[str]()
+            for name, receipt in zip(splits, receipts, strict=True):
+                if receipt and not any(map(_WITHOUT_SPLIT.fullmatch, receipt.files())):
+                    kept |= {_receipt_name(name), *receipt.files()}
             (folder / _CLAIM).delete()  # so that a crash leaves nothing that vouches for a part
-            self.clear(folder, MANIFEST_FILE, _files_of(shards, splits))
+            self.clear(folder, _MANIFESTS[self._is_dataset], kept)
+        elif self._is_dataset and any(map(_WITHOUT_SPLIT.fullmatch, self.present())):
+            self._is_dataset = False  # an earlier release began it, and its names stay
         write_receipt(folder, "claim", Receipt(self._fingerprint))
 
-    def publish(self, folder: Leased, manifest: Manifest, splits: Iterable[str]) -> None:
-        files = {MANIFEST_FILE: versioned.dump("manifest", VERSION, manifest)}
-        self.commit(folder, files, {_CLAIM, *_files_of(manifest.shards, splits)})
+    def even_receipts(self) -> list[str]:
+        found = map(_EVEN_RECEIPT.fullmatch, self.present("_receipts"))
+        return sorted(match[1] for match in found if match)
+
+    def publish(
+        self, folder: Leased, manifest: Manifest, receipts: Iterable[str], more: Mapping[str, bytes]
+    ) -> None:
+        record = {_MANIFESTS[self._is_dataset]: versioned.dump("manifest", VERSION, manifest)}
+        shards = (name for shard in manifest.shards for name in shard.files)
+        self.commit(folder, {**more, **record}, {_CLAIM, *map(_receipt_name, receipts), *shards})
 
 
 def read_receipt(folder: Location, split: str, fingerprint: str) -> Receipt | None:
@@ -124,10 +182,6 @@ def read_receipt(folder: Location, split: str, fingerprint: str) -> Receipt | No
 
 def write_receipt(folder: Leased, split: str, receipt: Receipt) -> None:
     (folder / _receipt_name(split)).write(versioned.dump("receipt", VERSION, receipt))
-
-
-def _files_of(shards: Iterable[TokenShard], splits: Iterable[str]) -> set[str]:
-    return {*map(_receipt_name, splits), *(name for shard in shards for name in shard.files)}
 
 
 def _receipt_name(split: str) -> str:

@@ -86,7 +86,7 @@ def test_readers_go_round_workers_that_do_not_answer(
         return peek(self, call)
 
     monkeypatch.setattr(ThreadActor, "peek", unsure)
-    monkeypatch.setattr("ray_bpe.counts.count_cache._LARGEST_REPLY_BYTES", 2000)
+    monkeypatch.setattr("ray_bpe.runtime.exchange._LARGEST_REPLY_BYTES", 2000)
     train_on(parts, tmp_path / "out", merge_workers=20)
     assert len(failures) > 50
     assert tokenizer_files(tmp_path / "out") == clean_files

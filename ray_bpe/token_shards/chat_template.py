@@ -1,0 +1,139 @@
+"""Laying out a conversation with a chat template, and finding the assistant's text in it.
+
+A template is a stranger's code, so it runs in Jinja's sandbox. It sees what transformers shows it,
+but no clock: shards must not depend on the day.
+"""
+
+import json
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ray_bpe.errors import ConfigError
+from ray_bpe.token_shards.encoding import ChatTemplate
+
+Message = dict[str, Any]
+
+_EDGE = "\ud800"  # of the assistant's text. Valid text has no surrogate, so none can forge this
+_OF_LOOPS = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
+_OF_DICTS = frozenset(dir(dict))
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatError(Exception):
+    """Its arguments are what is wrong with one conversation, and the remedy."""
+
+
+class Renderer:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._templates = {name: _compiled(source) for name, source in template.sources.items()}
+        self._first, self._eos = template.first_token, template.tokens.get("eos_token", "")
+        self._variables = {**_SANDBOX.globals, **template.tokens, "documents": None}
+
+    def parts(self, messages: list[Message], tools: Any) -> list[str]:
+        """Return the text in an even number of parts. Every second one is the assistant's."""
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        template, is_marked = self._templates[name]
+        messages = [m if len(m) == 2 and m.get("content") else _usual(m) for m in messages]
+        text = self._render(template, messages, tools)
+        parts = text.split(_EDGE) if is_marked else self._turns(text, template, messages, tools)
+        if len(parts) % 2 == 0:
+            raise ChatError("leaves a {% generation %} block open", "mend the chat template")
+        if self._first and not "".join(parts).startswith(self._first):
+            parts[0] = self._first + parts[0]
+        return [*parts, ""]
+
+    def _turns(
+        self, text: str, template: jinja2.Template, messages: list[Message], tools: Any
+    ) -> list[str]:
+        """A turn is what its message adds to the prompt for it, if later ones change neither."""
+        edges = [0]
+        for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
+            prompt = self._render(template, messages[:i], tools, is_prompt=True)
+            is_last = i + 1 == len(messages)
+            answered = text if is_last else self._render(template, messages[: i + 1], tools)
+            if not text.startswith(answered):  # some templates end the whole with the EOS
+                answered = answered.removesuffix(self._eos)
+            is_found = text.startswith(answered) and answered.startswith(prompt)
+            if not (is_found and edges[-1] <= len(prompt) < len(answered)):
+                raise ChatError(
+                    "has an assistant's turn that cannot be found in the template's text",
+                    "put those turns in {% generation %} blocks of a --chat-template",
+                )
+            edges += len(prompt), len(answered)
+        return [text[start:end] for start, end in pairwise([*edges, len(text)])]
+
+    def _render(
+        self, template: jinja2.Template, messages: Any, tools: Any, is_prompt: bool = False
+    ) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": is_prompt}
+        context = template.new_context(self._variables | given, shared=True)
+        try:
+            return "".join(template.root_render_func(context))
+        except Exception as error:  # a template can raise any
+            raise ChatError(
+                f"fails in the chat template ({str(error)!r:.200})", "mend it"
+            ) from None
+
+
+def _compiled(source: str) -> tuple[jinja2.Template, bool]:
+    """Also say whether it marks the assistant's text."""
+    try:
+        tree = _SANDBOX.parse(source)
+        is_marked = any(text.data == _EDGE for text in tree.find_all(nodes.TemplateData))
+        return _SANDBOX.from_string(tree), is_marked
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"the chat template is not valid Jinja at line {error.lineno} ({error.message}): "
+            "give another with --chat-template"
+        ) from None
+
+
+def _usual(message: Message) -> Message:
+    """A null is no field, as a table cannot leave one out. Reasoning goes by several names."""
+    message = {key: value for key, value in message.items() if value is not None}
+    for reasoning in (message[key] for key in _REASONING if key in message):
+        return {"thinking": reasoning} | message | {"reasoning_content": reasoning}
+    return message
+
+
+class _Generation(Extension):
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        edge = nodes.Output([nodes.TemplateData(_EDGE)])
+        return nodes.Scope([edge, *body, edge]).set_lineno(line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The usual look-ups are plain data, and checking them would take most of the time."""
+        if type(obj) is dict and attribute in obj and attribute not in _OF_DICTS:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in _OF_LOOPS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would escape the characters of HTML."""
+    known: Mapping[str, Any] = {k: options[k] for k in options.keys() & _JSON_OPTIONS}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **known)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_JSON_OPTIONS = {"indent", "separators", "sort_keys"}
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_SANDBOX.filters["tojson"], _SANDBOX.globals["raise_exception"] = _to_json, _raise
