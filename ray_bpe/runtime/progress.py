@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from ray_bpe import heartbeat
-from ray_bpe.errors import PassingStorageError
+from ray_bpe.errors import ConfigError, PassingStorageError
 from ray_bpe.logs import log
 from ray_bpe.runtime.engines import job_id
 from ray_bpe.runtime.phases import PhaseCosts, bottleneck
@@ -28,6 +28,7 @@ from ray_bpe.storage.own_files import STATUS_FILE
 
 _REPORT_SECONDS = 5.0
 _REFRESH_SECONDS = 15.0  # when nothing finishes
+_QUICK_PLAN_SECONDS = 3.0
 _LIFETIME = datetime.timedelta(minutes=10)  # of a status. It outlasts an outage and a wrong clock
 _SECONDS_FOR_FAILING_STORAGE = 2.0
 _FIRST_ROUND = 8  # about the merges of a first round
@@ -39,13 +40,13 @@ class Progress:
         self.status = Status("planning", run=self.run_id, job=job_id(), started=now())
         self._exporter: Callable[[Mapping[str, float]], None] | None = None
         self._folder: Location | None = None
-        self._is_stored = False
+        self._is_stored = self._is_own = False
         self._began = self._reported = time.monotonic()
         self._done_at_first = 0
         self._bar: Any = None
         self._recorder = Recorder(time.process_time, time.process_time())
         self._records: list[Record] = []
-        self._phase = contextlib.ExitStack()  # the driver's record of it
+        self._phase, self._recorded = contextlib.ExitStack(), ""  # the open record, and its name
         self._lock = threading.RLock()  # of the status
 
     @contextlib.contextmanager
@@ -65,23 +66,23 @@ class Progress:
             self._end(error, costs())
             heartbeat.CURRENT.reset(token)
 
-    def keep_in(self, folder: Location, at_once: bool) -> None:
-        """Store the status from now on, or else from `store` on.
+    def keep_in(self, folder: Location, at_once: bool, is_own: bool) -> None:
+        """Store the status from now on, or else once planning has passed or has taken a while.
 
+        So a wrong setting leaves nothing behind. Another failure is stored if the folder `is_own`.
         An earlier run's status is always replaced at once, so that it is not taken for this run's.
         """
         if not folder.is_repository:  # which would keep every state of it
-            self._folder = folder
+            self._folder, self._is_own = folder, is_own
             if at_once or (folder / STATUS_FILE).exists():
-                self._is_stored = True
-                self._publish()
+                self.store()
 
     def store(self) -> None:
         """Only this write is waited for. No work is held up yet."""
         if not self._is_stored:
             self._is_stored = True
             self._publish()
-        self.writer.flush()
+            self.writer.flush()
 
     @contextlib.contextmanager
     def exported(self, exporter: Callable[[Mapping[str, float]], None]) -> Iterator[None]:
@@ -94,7 +95,7 @@ class Progress:
 
     def records(self) -> list[Record]:
         """Return those of the phases so far, with the CPU time of the driver's process."""
-        self._record_anew()
+        self.record_as(self._recorded)
         self._records += self._recorder.take()
         return self._records
 
@@ -108,7 +109,7 @@ class Progress:
                 status.done, status.total = done, total
                 status.unit = ("tokens" if phase == "merging" else "bytes") if total else None
             self._began, self._done_at_first = time.monotonic(), status.done
-        self._record_anew()
+        self.record_as(phase)
         if total and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             from tqdm import tqdm
 
@@ -127,9 +128,11 @@ class Progress:
         if time.monotonic() - self._reported >= _REPORT_SECONDS and done < self.status.total:
             self._publish(logging.INFO if self._bar is None else logging.DEBUG)
 
-    def _record_anew(self) -> None:
+    def record_as(self, name: str) -> None:
+        """Charge what follows to another name than the phase's."""
         self._phase.close()
-        self._phase.enter_context(self._recorder.recording(self.status.phase))
+        self._phase.enter_context(self._recorder.recording(name))
+        self._recorded = name
 
     def _close_line(self) -> None:
         if self._bar is not None:
@@ -150,6 +153,7 @@ class Progress:
                 phase = "failed" if isinstance(error, Exception) else "stopped"
                 message = redact(str(error) or type(error).__name__)
                 self.status.end(phase, message, getattr(error, "retryable", False))
+                self._is_stored |= self._is_own and not isinstance(error, ConfigError)
         self._publish()
         # Storage that has just failed would only delay the message.
         is_failing = isinstance(error, PassingStorageError)
@@ -173,7 +177,8 @@ class Progress:
     def _refresh(self, ended: threading.Event) -> None:
         while not ended.wait(1):
             with self._lock:
-                if time.monotonic() - self._reported >= _REFRESH_SECONDS and not ended.is_set():
+                due = _REFRESH_SECONDS if self._is_stored else _QUICK_PLAN_SECONDS
+                if time.monotonic() - self._reported >= due and not ended.is_set():
                     self._is_stored = True
                     self._publish()
 

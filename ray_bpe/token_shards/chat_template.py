@@ -5,7 +5,6 @@ but no clock: shards must not depend on the day.
 """
 
 import json
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -124,16 +123,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter would escape the characters of HTML."""
-    known: Mapping[str, Any] = {k: options[k] for k in options.keys() & _JSON_OPTIONS}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **known)
+    layout: Any = {"separators": options.get("separators"), "sort_keys": options.get("sort_keys")}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_JSON_OPTIONS = {"indent", "separators", "sort_keys"}
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
 _SANDBOX.filters["tojson"], _SANDBOX.globals["raise_exception"] = _to_json, _raise

@@ -17,21 +17,13 @@ from ray_bpe.jit import Int32s, Int64s
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.pretokenize.separator import Separator
-from ray_bpe.token_shards.chat_template import ChatError, ChatTemplate, Renderer
-from ray_bpe.token_shards.encoding import ASSISTANT_BIT, Encode
+from ray_bpe.token_shards.chat_template import ChatError, Renderer
+from ray_bpe.token_shards.encoding import ASSISTANT_BIT, ChatTemplate, Encode
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 
 _GUARD = "\ud801"  # valid text has no surrogate
 _PRIVATE_CHARACTERS = range(0xF0000, 0x110000)
-
-
-class Fault(NamedTuple):
-    """A conversation that is left out."""
-
-    index: int  # type: ignore[assignment]
-    problem: str
-    remedy: str
 
 
 class Chats(NamedTuple):
@@ -53,16 +45,19 @@ class ChatEncoder:
         documents: Strings,
         encoder: Encoder,
         encode: Encode,
-        on_fault: Callable[[Fault], object],
+        on_fault: Callable[[int, str, str], object],
     ) -> Chats:
-        """`documents` are those of `corpus.chats`, and `encoder` must match special tokens."""
+        """`documents` are those of `corpus.chats`, and `encoder` must match special tokens.
+
+        For one that is left out, `on_fault` gets its index, the problem and the remedy.
+        """
         chats = {}
         for index, document in enumerate(documents.to_list()):
             try:
                 if document and any(parts := self._parts(document)):
                     chats[index] = parts
             except ChatError as error:
-                on_fault(Fault(index, *error.args))
+                on_fault(index, *error.args)
         while True:
             pieces, edges = _pieces(list(chats.values()), encoder.pretokenizer.separator)
             ids, offsets = encode(pieces)
@@ -73,7 +68,7 @@ class ChatEncoder:
                 texts = Strings(pieces.strings.data, pieces.documents)
                 return Chats(ids | _marks(places, edges), offsets[1:], texts, owners)
             for index in owners[~is_spelled].tolist():
-                on_fault(Fault(index, "has text that its tokens do not spell", "mend it"))
+                on_fault(index, "has text that its tokens do not spell", "mend it")
                 del chats[index]
 
     def _parts(self, document: bytes) -> list[str]:
@@ -164,7 +159,7 @@ def _moved_edges(parts: Strings, firsts: Int64s, pieces: Pieces, separator: Sepa
         starts = accumulate(parts.between(own.start, own.stop).to_list())
         ends = np.diff(separator.separate(Strings.of(starts)).documents)
         lengths[own] = np.diff(np.maximum.accumulate(ends).clip(max=wanted[chat]), prepend=0)
-    return pieces.documents[0] + offsets_of(lengths)
+    return offsets_of(lengths) + int(pieces.documents[0])
 
 
 def _without(guard: bytes, pieces: Pieces, edges: Int64s) -> tuple[Pieces, Int64s]:

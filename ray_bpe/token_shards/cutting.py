@@ -105,7 +105,7 @@ class Cutter:
         return parts.sorted_table(table for some in ([self._no_rows], tables) for table in some)
 
     def _own(self, tables: Iterable[Placed]) -> Iterator[tuple[int, int, Any]]:
-        """Yield slices with the shard's documents, each after the number of its run and its start."""
+        """Yield slices with the shard's documents, each after its run's number and its start."""
         wanted, count = self._cut.tokens, 0
         for start, table in tables:
             offsets = start + offsets_of(parts.numbers(table, LENGTH))

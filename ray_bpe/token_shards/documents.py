@@ -5,11 +5,11 @@ text that continues an earlier document, and reads past its own end to finish it
 """
 
 import contextlib
-import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +29,7 @@ from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.settings.tokenizing import FILE_COLUMN, ROW_COLUMN
 from ray_bpe.storage.streams import check_unchanged
-from ray_bpe.token_shards.chat_template import ChatTemplate
-from ray_bpe.token_shards.chats import ChatEncoder, Fault
-from ray_bpe.token_shards.encoding import CheckedEncoder, Encode
+from ray_bpe.token_shards.encoding import ChatTemplate, CheckedEncoder, Encode
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.streaming import check_pretokens
@@ -90,11 +88,15 @@ class DocumentEncoder:
         )
         self._allowance, cache_bytes = allowance, allowance.cache_bytes()
         model = rules.model
-        self._chats = rules.chat and ChatEncoder(rules.chat, model, rules.match_specials)
+        self._chats = None
+        if rules.chat:
+            from ray_bpe.token_shards.chats import ChatEncoder  # which loads Jinja
+
+            self._chats = ChatEncoder(rules.chat, model, rules.match_specials)
         if rules.match_specials:  # which then end no document
             model = replace(model, specials={}, added=model.named)
         # A corpus of one kind needs only one of the two.
-        self._encoder = functools.cache(lambda match: CheckedEncoder(model, match, cache_bytes))
+        self._encoder = cache(lambda match: CheckedEncoder(model, match, cache_bytes))
 
     def runs(
         self, segment: Segment, reading: ReadOptions, totals: Totals, first_row: int = 0
@@ -137,7 +139,8 @@ class DocumentEncoder:
         """For an estimate. Nothing is checked."""
         encoder = self._encoder(True).marking
         if self._chats:
-            return len(self._chats.encode(documents, encoder, encoder.encode_pieces, id).ids)
+            chats = self._chats.encode(documents, encoder, encoder.encode_pieces, lambda *_: None)
+            return len(chats.ids)
         return len(encoder.encode(documents))
 
     def _encoder_of_records(self) -> CheckedEncoder:
@@ -185,12 +188,12 @@ class DocumentEncoder:
         reading: ReadOptions,
         totals: Totals,
     ) -> Iterator[tuple[Run, Any]]:
-        def refuse(batch: Batch, fault: Fault) -> None:
+        def refuse(batch: Batch, index: int, problem: str, remedy: str) -> None:
             is_whole = segment.start == 0 or segment.file.format == "parquet"
             after = "" if is_whole else f" after byte {segment.start}"
-            problem = f"{batch.file}, row {batch.rows[fault.index]}{after}, {fault.problem}"
+            problem = f"{batch.file}, row {batch.rows[index]}{after}, {problem}"
             if reading.on_invalid == "error":
-                raise InputError(f"{problem}: {fault.remedy}, or pass --on-invalid skip")
+                raise InputError(f"{problem}: {remedy}, or pass --on-invalid skip")
             totals.first_problem = totals.first_problem or problem
             totals.skipped_records += 1
 

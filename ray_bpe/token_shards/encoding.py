@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,12 @@ from ray_bpe.tokenizer.words import Words
 Encode = Callable[[Pieces], Words]
 # On the way to a shard, a token of a chat's assistant has this bit set in its id.
 ASSISTANT_BIT = np.int32(-(1 << 31))
+
+
+class ChatTemplate(NamedTuple):
+    sources: dict[str, str]  # by name: "default", and perhaps "tool_use"
+    tokens: dict[str, str]  # by role, such as "eos_token"
+    first_token: str = ""  # to put before a conversation that does not begin with it
 
 
 class CheckedEncoder:

@@ -27,7 +27,7 @@ def write_shard(content: Content, file: IO[bytes]) -> None:
         for offsets, others in _row_groups(content.listed, content.row_tokens):
             rows = bounds = (offsets - offsets[0]).astype(np.int32)
             if content.row_tokens:
-                rows = np.arange(0, bounds[-1] + 1, content.row_tokens, np.int32)
+                rows = np.arange(0, bounds[-1] + 1, content.row_tokens, dtype=np.int32)
                 firsts = bounds.searchsorted(rows).astype(np.int32)
                 others = {LENGTHS_COLUMN: np.diff(bounds)} | others
                 others = {name: pa.ListArray.from_arrays(firsts, v) for name, v in others.items()}

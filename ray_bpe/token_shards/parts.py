@@ -1,6 +1,6 @@
 """Parts: documents in order of a key, so that a range of them can be read alone.
 
-In memory they are a pyarrow table. The key's leading bits are the hash that the exchange divides by.
+In memory they are a pyarrow table. The key's leading bits are the hash for the exchange.
 A part is cut into blocks, each an Arrow record batch. Its file has, end to end:
 
     the blocks | the hash and the length of each document | the directory of the blocks
@@ -203,6 +203,9 @@ class PartRef(NamedTuple):
     size: int
     stored: Part | None = None
     holder: Peer | None = None
+
+    def held_by(self, holder: Peer) -> "PartRef":
+        return self._replace(holder=holder)
 
 
 class PartCache:

@@ -21,7 +21,7 @@ from ray_bpe.storage import versioned
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.token_shards import parts
-from ray_bpe.token_shards.chat_template import ChatTemplate, Renderer
+from ray_bpe.token_shards.encoding import ChatTemplate
 from ray_bpe.token_shards.documents import Rules
 from ray_bpe.token_shards.folder import TokenizerRecord
 from ray_bpe.token_shards.layouts import LAYOUTS, MOST_INDEXED_TOKENS, Packing
@@ -105,18 +105,17 @@ class Plan:
 
 
 def _chat_template(spec: TokenizeSpec, model: Model, bos: str | None) -> ChatTemplate:
+    from ray_bpe.token_shards.chat_template import Renderer  # which loads Jinja
+
     stored = model.conventions.chat_templates
-    sources = {name: stored[name] for name in ("default", "tool_use") if name in stored}
+    sources = {name: source for name, source in stored.items() if name in ("default", "tool_use")}
     if spec.chat_template:
-        sources = {
-            "default": read_text(Location.of(spec.chat_template, spec.input_storage_options))
-        }
+        file = Location.of(spec.chat_template, spec.input_storage_options)
+        sources = {"default": read_text(file)}
     if "default" not in sources:
         raise ConfigError("the tokenizer has no chat template: give one with --chat-template")
-    given = {
-        "bos_token": spec.bos_token,
-        "eos_token": spec.eos_token and _eos_token(model, spec.eos_token),
-    }
+    eos = spec.eos_token and _eos_token(model, spec.eos_token)
+    given = {"bos_token": spec.bos_token, "eos_token": eos}
     tokens = model.roles | {role: token for role, token in given.items() if token}
     Renderer(template := ChatTemplate(sources, tokens, bos or ""))  # which checks its syntax
     return template
@@ -131,7 +130,7 @@ def _loadable_name(spec: TokenizeSpec) -> str:
     if not location.is_local:
         raise ConfigError(
             f".ds.metadata must name a tokenizer that AutoTokenizer loads, and {redact(given)} is "
-            "none: pass --tokenizer-name with its folder on the trainer's disk, or its name on the hub"
+            "none: pass --tokenizer-name with its folder where you train, or its name on the hub"
         )
     if location.is_folder():
         return location.path if "://" in given else given

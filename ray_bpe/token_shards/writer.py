@@ -69,7 +69,7 @@ class ShardWriter:
         if not (index := self._index).documents:
             return
         tokens, name = index.tokens, self._name(len(self.shards))
-        files, packing, masks = {}, self._packing, self._masks and self._masks.file
+        files, packing, masks = {}, self._packing, self._masks.file if self._masks else None
         with contextlib.closing(self._ids) as ids:
             self._ids = Draft(self._folder, self._scratch)
             ids.file.seek(size := tokens * self._id_type.itemsize)
@@ -87,8 +87,9 @@ class ShardWriter:
                     files[name + suffix] = self._store(draft, name + suffix)
         counts = index.documents, tokens, files, self._assistant_tokens
         self.shards.append(TokenShard(name, self._source, *counts))
+        self._assistant_tokens = 0
         if masks:  # no chat is ever open
-            self._assistant_tokens = masks.truncate(masks.seek(0))
+            masks.truncate(masks.seek(0))
         self._tokens, self._index = self._tokens - tokens, Index(self._spill_store)
 
     def close(self) -> None:

@@ -12,17 +12,17 @@ import tokenizers
 import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import RayBpeError
-from ray_bpe.jobs import tokenize as job
+from ray_bpe.token_shards import plan
 
 from helpers import END, ROOT, run_cli
-from shard_readers import read_documents, read_shards, shard_files, tokenize, write_jsonl
+from shard_readers import manifest_of, read_documents, read_shards, shard_files, tokenize, write_jsonl
 from texts import hard_text
 
 
 def test_plain_documents_come_out_whole_wherever_they_are_cut(
     small, expected, rng, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(job, "_SMALLEST_SPLIT", 1)
+    monkeypatch.setattr(plan, "_SMALLEST_SPLIT", 1)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
     for case in range(6):
         specials = [END, "<s>", END * 2] * (case % 3)
@@ -96,7 +96,7 @@ def test_kept_fields_stay_beside_their_documents(small, expected, tmp_path):
 def test_each_text_of_a_list_has_its_records_kept_fields(small, expected, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"t":["a","","b"],"u":"x"}\n{"t":["c"],"u":null}')
     tokenize(small, tmp_path / "a.jsonl", tmp_path / "o", "parquet", text_field="t[]", keep="u")
-    stored = pq.read_table(tmp_path / "o/shard-00000-00000.parquet").to_pydict()
+    stored = pq.read_table(tmp_path / "o/shard-00000-00000-train.parquet").to_pydict()
     assert stored == {"input_ids": expected("abc"), "u": ["x", "x", None]}
 
 
@@ -113,7 +113,7 @@ def test_workers_and_memory_change_no_byte(small, corpus, tmp_path):
     tokenize(small, corpus, tmp_path / "b", "parquet", shard_size="100kB", **settings)
     assert len(files := shard_files(tmp_path / "a")) > 10
     assert shard_files(tmp_path / "b") == files
-    assert (tmp_path / "a/manifest.json").read_text() == (tmp_path / "b/manifest.json").read_text()
+    assert manifest_of(tmp_path / "a") == manifest_of(tmp_path / "b")
 
 
 def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
@@ -198,7 +198,7 @@ def test_documents_end_in_the_folders_eos_unless_that_is_in_doubt(
 def test_only_the_separator_divides_if_it_is_given_or_specials_are_matched(
     match, separator, small, expected, rng, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(job, "_SMALLEST_SPLIT", 1)
+    monkeypatch.setattr(plan, "_SMALLEST_SPLIT", 1)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
     parts = ["a", " word", " none", "<s>", END, "\n", "\n\n", "<think>", "é"]
     text = "a<s>b" + "".join(rng.choices(parts, k=600))

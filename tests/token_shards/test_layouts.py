@@ -10,7 +10,7 @@ from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokeniz
 
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.storage import versioned
-from ray_bpe.token_shards import layouts
+from ray_bpe.token_shards import layouts, parquet
 from ray_bpe.token_shards.folder import Manifest
 
 from helpers import END, ROOT
@@ -37,7 +37,8 @@ def wide(small, tmp_path_factory):
 def test_the_files_are_datatroves(layout, bits, small, wide, real_documents, tmp_path):
     tokenizer = str(wide if bits == 32 else small / "tokenizer.json")
     texts = [*(text[:3000] for text in real_documents), "é 中<think>", " "]
-    manifest = tokenize(tokenizer, write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "o", layout)
+    path, name = write_jsonl(tmp_path / "a.jsonl", texts), {"datatrove": tokenizer}.get(layout)
+    manifest = tokenize(tokenizer, path, tmp_path / "o", layout, tokenizer_name=name)
     assert manifest.dtype.endswith(str(bits))
 
     options = {"tokenizer_name_or_path": tokenizer, "eos_token": END}
@@ -78,7 +79,7 @@ def test_an_id_that_16_bits_cannot_hold_is_an_error(wide, corpus, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
-@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+@pytest.mark.parametrize("layout", ["megatron", "datatrove", "parquet"])
 def test_empty_documents_are_left_out(layout, small, expected, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["", "a", ""])
     manifest = tokenize(small, path, tmp_path / "o", layout)
@@ -87,16 +88,16 @@ def test_empty_documents_are_left_out(layout, small, expected, tmp_path):
 
 
 def test_parquet_has_row_groups_of_whole_documents(small, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "_ROW_GROUP_TOKENS", 6)
+    monkeypatch.setattr(parquet, "ROW_GROUP_TOKENS", 6)
     texts = ["a", "b", "c", "d", "~" * 20, "e"]
     tokenize(small, write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "o", "parquet", id_bits=16)
     assert read_documents(tmp_path / "o") == expected(texts)
-    stored = pq.read_metadata(tmp_path / "o/shard-00000-00000.parquet")
+    stored = pq.read_metadata(tmp_path / "o/shard-00000-00000-train.parquet")
     assert [stored.row_group(i).num_rows for i in range(stored.num_row_groups)] == [3, 1, 1, 1]
 
 
 def test_a_length_that_the_index_cannot_hold_is_an_error(small, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "_LONGEST_DOCUMENT", 1000)
+    monkeypatch.setattr(layouts, "MOST_INDEXED_TOKENS", 1000)
     with pytest.raises(InputError, match="holds at most 1,000"):
         tokenize(small, corpus, tmp_path)
     assert not (tmp_path / "manifest.json").exists()

@@ -4,14 +4,14 @@ Neighbouring steps share one table, where they fit.
 
 The kernel sweeps over all pieces at once, and no branch in its passes depends on the text. Each
 byte gets a code, the backward pass turns codes into prospects, and the forward pass turns those
-into ones and zeros. A table's entry holds the start of the next state's row above an output byte.
+into ones and zeros. A table's entry holds the start of the next state's row above its output.
 """
 
 import contextlib
 import functools
 import pickle
 import zlib
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import regex
@@ -19,10 +19,12 @@ from numpy.typing import NDArray
 
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.jit.cache import cached_bytes
+from ray_bpe.jit.loader import Array
 from ray_bpe.kernels.bits import ONE, STRIDE, signed, trailing_zeros, unsigned
-from ray_bpe.kernels.intrinsics import range_mask
+from ray_bpe.kernels.intrinsics import range_mask, same_bytes
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
+from ray_bpe.pretokenize.classes import CODE_POINTS
 from ray_bpe.pretokenize.compiler.choices import machine_of
 from ray_bpe.pretokenize.compiler.machine import Machine, Pass, distinct_rows, fold
 from ray_bpe.pretokenize.compiler.parser import UnsupportedError
@@ -34,13 +36,15 @@ from ray_bpe.pretokenize.syntax import compile_pattern
 # each class. The second of those is for a piece's first character.
 _INSIDE, _SPECIAL, _FIRST_CLASS = range(3)
 _BYTE_VALUES = 256
+_OUTPUT_BITS, _ROW_BITS = 11, 20  # of an entry
+_Prospects = Annotated[NDArray[np.uint16], Array(np.uint16, is_written=True)]
 # A lookup must wait for the one before it, so several stretches of text advance in turn.
 _LANES, _LANE_BYTES = 8, 1000
 
 
 class _Tables(NamedTuple):
     character_codes: Bytes  # by code point
-    byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII
+    byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII. Where repeats matter, twice
     backward: Int32s
     forward: Int32s
 
@@ -50,16 +54,23 @@ class CompiledSteps(NamedTuple):
     cuts: NDArray[np.bool_]  # see `Machine.cuts`
 
     def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s) -> Strings:
-        codes, prospects = np.empty((2, strings.total_bytes + STRIDE), np.uint8)
-        scratch = codes, prospects, np.empty(_LANES, np.int64)
+        size = strings.total_bytes + STRIDE
+        scratch = np.empty(size, np.uint8), np.empty(size, np.uint16), np.empty(_LANES, np.int64)
         offsets = room_for_offsets(strings, space)
         count = _scan(strings.joined(), strings.offsets, kinds, self.tables, *scratch, offsets)
         return Strings(strings.data, offsets[:count])
 
     def cuts_between(self, codes: Int64s) -> NDArray[np.bool_]:
         """Say for each code point but the last whether text may be cut after it."""
-        classes = (self.tables.character_codes[codes] - _FIRST_CLASS) // 2
-        return self.cuts[classes[:-1], classes[1:]]
+        by_code_point = self.tables.character_codes
+        repeated = len(by_code_point) - CODE_POINTS
+
+        def classes_of(points: Int64s) -> Bytes:
+            return (by_code_point[points] - _FIRST_CLASS) // 2
+
+        # What precedes a character may be out of sight, so it is taken both ways.
+        first, after = codes[:-1], classes_of(codes[1:] + repeated * (codes[1:] == codes[:-1]))
+        return self.cuts[classes_of(first), after] & self.cuts[classes_of(first + repeated), after]
 
 
 Stage = CompiledSteps | SlowStep
@@ -107,10 +118,17 @@ def _pack(machine: Machine) -> CompiledSteps:
         _interleaved(backward.next, backward.next * 0),
         _interleaved(backward.output, first_prospects) + _FIRST_CLASS,
     )
-    if max(backward.next.shape[1], forward.next.shape[1]) + _FIRST_CLASS > _BYTE_VALUES:
+    (_, classes), (states, prospects) = backward.next.shape, forward.next.shape
+    columns = prospects + _FIRST_CLASS
+    if (
+        classes + _FIRST_CLASS > _BYTE_VALUES
+        or columns >> _OUTPUT_BITS
+        or states * columns >> _ROW_BITS
+    ):
         raise UnsupportedError("too many states")
     codes = (machine.classes.by_code_point() * 2 + _FIRST_CLASS).astype(np.uint8)
-    tables = _Tables(codes, np.pad(codes[:0x80], (0, 0x80)), _entries(backward), _entries(forward))
+    of_bytes = np.pad(codes.reshape(-1, CODE_POINTS)[:, :0x80], [(0, 0), (0, 0x80)]).ravel()
+    tables = _Tables(codes, of_bytes, _entries(backward), _entries(forward))
     return CompiledSteps(tables, machine.cuts())
 
 
@@ -123,13 +141,22 @@ def _entries(tables: Pass) -> Int32s:
     states = np.arange(len(tables.next))
     after = np.column_stack([states, states * 0, tables.next])
     output = np.column_stack([states * 0 + _INSIDE, states * 0 + _SPECIAL, tables.output])
-    return np.asarray(after * after.shape[1] << 8 | output, np.int32).ravel()
+    return np.asarray(after * after.shape[1] << _OUTPUT_BITS | output, np.int32).ravel()
 
 
 @inline
 def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
-    for at in range(len(text)):
-        codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
+    if len(tables.byte_codes) == _BYTE_VALUES:
+        for at in range(len(text)):
+            codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
+    else:
+        before = signed(0)
+        for at in range(len(text)):
+            byte = signed(text[unsigned(at)])
+            codes[unsigned(at)] = tables.byte_codes[
+                unsigned(byte + _BYTE_VALUES * (byte == before))
+            ]
+            before = byte
     strides_end = len(text) - len(text) % STRIDE
     for stride in range(0, strides_end, STRIDE):
         leads = range_mask(text, stride, 0xC0, 0xFF)
@@ -143,7 +170,11 @@ def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
 
 @inline
 def _code_wide(text: Bytes, at: int, tables: _Tables, codes: MutBytes) -> None:
-    codes[unsigned(at)] = tables.character_codes[unsigned(code_point_at(text, at)[0])]
+    code_point, end = code_point_at(text, at)
+    before = 2 * at - end  # where the character would start, if it were there before too
+    if len(tables.byte_codes) > _BYTE_VALUES and before >= 0 and text[at - 1] == text[end - 1]:
+        code_point += CODE_POINTS * same_bytes(text, before, text, at, end - at)
+    codes[unsigned(at)] = tables.character_codes[unsigned(code_point)]
 
 
 @inline
@@ -160,20 +191,21 @@ def _code_pieces(bounds: Int64s, kinds: Int64s, codes: MutBytes) -> None:
 
 class _Sweep(NamedTuple):
     table: Int32s
-    source: Bytes
-    target: MutBytes
+    source: NDArray[Any]
+    target: NDArray[Any]
     way: int  # 1 or -1
 
 
 @inline
 def _look_up(sweep: _Sweep, entry: int, at: int) -> int:
-    return int(signed(sweep.table[unsigned((entry >> 8) + signed(sweep.source[unsigned(at)]))]))
+    row = entry >> _OUTPUT_BITS
+    return int(signed(sweep.table[unsigned(row + signed(sweep.source[unsigned(at)]))]))
 
 
 @inline
 def _move(sweep: _Sweep, entry: int, at: int) -> int:
     entry = _look_up(sweep, entry, at)
-    sweep.target[unsigned(at)] = entry & 0xFF
+    sweep.target[unsigned(at)] = entry & (1 << _OUTPUT_BITS) - 1
     return entry
 
 
@@ -182,7 +214,7 @@ def _redo(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
     """Do a lane again from its true `entry`, until that meets the guess. Return its last entry."""
     guess = 0
     for _ in range(_LANE_BYTES):
-        if entry >> 8 == guess >> 8:
+        if entry >> _OUTPUT_BITS == guess >> _OUTPUT_BITS:
             return guessed_end
         guess, entry = _look_up(sweep, guess, at), _move(sweep, entry, at)
         at += sweep.way
@@ -217,7 +249,7 @@ def _scan(
     kinds: Int64s,
     tables: _Tables,
     codes: MutBytes,
-    prospects: MutBytes,
+    prospects: _Prospects,
     lanes: MutInt64s,
     offsets: MutInt64s,
 ) -> int:
