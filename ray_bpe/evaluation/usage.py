@@ -61,7 +61,7 @@ class Usage:
     @staticmethod
     def of(batch: Batch, encoded: Encoded, vocab_size: int) -> "Usage":
         """The batch must have a document, and none that is empty."""
-        (texts, continues, _), (ids, offsets, _, _) = batch, encoded
+        (texts, continues, *_), (ids, offsets, _, _) = batch, encoded
         usage = Usage.empty(vocab_size)
         last_seen = np.full(vocab_size, -1)
         _count_ids(ids, offsets, usage.frequencies, usage.document_frequencies, last_seen)

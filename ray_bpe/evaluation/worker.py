@@ -57,7 +57,7 @@ class Meter:
 
     def texts(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Yield the documents without their separators. None is empty."""
-        for documents, continues, _ in self._reader.batches(segment, reading, totals):
+        for documents, continues, *_ in self._reader.batches(segment, reading, totals):
             stop_if_cancelled()
             pieces = self._separator.separate(documents)
             chosen = np.flatnonzero(pieces.kinds == TEXT).astype(np.int32)
@@ -77,7 +77,7 @@ class Meter:
     ) -> Iterator[Batch]:
         """Yield each document that begins in the segment, reading past its end for the last."""
         held: list[bytes] = []  # the parts of the last document so far
-        for texts, continues, _ in self.texts(segment, reading, totals):
+        for texts, continues, *_ in self.texts(segment, reading, totals):
             documents = texts.to_list()
             if continues:
                 rest = documents.pop(0)
@@ -90,7 +90,7 @@ class Meter:
             return
         if segment.file.format == "text" and segment.end < segment.file.size:
             beyond = segment._replace(start=segment.end, end=segment.file.size)
-            for texts, continues, _ in self.texts(beyond, reading, Totals()):
+            for texts, continues, *_ in self.texts(beyond, reading, Totals()):
                 if continues:
                     held = self._checked(held + texts.between(0, 1).to_list(), segment)
                 if not continues or texts.size > 1:

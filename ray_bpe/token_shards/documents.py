@@ -9,7 +9,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ class DocumentEncoder:
             from ray_bpe.token_shards.chats import ChatEncoder  # which loads Jinja
 
             self._chats = ChatEncoder(rules.chat, model, rules.match_specials)
-        if rules.match_specials:  # which then end no document
+        if rules.match_specials or rules.chat:  # which then end no document
             model = replace(model, specials={}, added=model.named)
         # A corpus of one kind needs only one of the two.
         self._encoder = cache(lambda match: CheckedEncoder(model, match, cache_bytes))
@@ -111,7 +111,7 @@ class DocumentEncoder:
         for (kind, file), own in itertools.groupby(batches(segment, totals), _kind_and_file):
             is_plain = kind is TextBatch
             checked = of_text if is_plain else self._encoder_of_records()
-            encode = functools.partial(checked.encode, segment.file, reading.on_invalid, totals)
+            encode = partial(checked.encode, segment.file, reading.on_invalid, totals)
             if is_plain:
                 plain = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
                 runs = _counted(plain)
@@ -200,7 +200,7 @@ class DocumentEncoder:
         assert self._chats
         for batch in own:
             stop_if_cancelled()
-            on_fault = functools.partial(refuse, batch)
+            on_fault = partial(refuse, batch)
             ids, ends, texts, owners = self._chats.encode(
                 batch.documents, encoder, encode, on_fault
             )

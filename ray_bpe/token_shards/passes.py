@@ -242,7 +242,9 @@ class Passes:
         is_near = self._output.folder.is_local and pool.engine.name == "threads"
         size, workers = sum(ref.size for ref in inputs), max(pool.at_once, 1)
         levels = [] if is_near or not cuts else exchange.plan(len(inputs), size, wanted, workers)
-        made = exchange.make_cells(pool, inputs, levels, hold, PartRef.held_by)
+        made = exchange.make_cells(
+            pool, inputs, levels, TokenizingWorker.hold_cell, PartRef.held_by
+        )
         shared = pool.engine.share(made)
         return [
             replace(cut, documents=each._replace(exchange=shared))

@@ -21,8 +21,8 @@ from ray_bpe.storage import versioned
 from ray_bpe.storage.credentials import redact
 from ray_bpe.storage.location import Location
 from ray_bpe.token_shards import parts
-from ray_bpe.token_shards.encoding import ChatTemplate
 from ray_bpe.token_shards.documents import Rules
+from ray_bpe.token_shards.encoding import ChatTemplate
 from ray_bpe.token_shards.folder import TokenizerRecord
 from ray_bpe.token_shards.layouts import LAYOUTS, MOST_INDEXED_TOKENS, Packing
 from ray_bpe.token_shards.scatter import Order

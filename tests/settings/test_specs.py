@@ -14,7 +14,10 @@ from ray_bpe.settings.fields import settings_of
 from ray_bpe.settings.specs import CountSpec, EvalSpec, PruneSpec, TokenizeSpec, TrainSpec
 from ray_bpe.settings.vocabulary import Preset
 
-OF_SHARDS = "tokenizer layout shard_size id_bits no_eos match_specials no_mix keep"
+OF_SHARDS = """
+    tokenizer layout shard_size id_bits no_eos match_specials no_mix keep shuffle validation pack
+    total_tokens even_shards chat_field provenance tokenizer_name
+"""
 OF_REPORTS = "tokenizers recipes parallel rare_documents min_documents html samples"
 OF_CHECKPOINTS = "checkpoint no_checkpoint"
 OF_TOKENS = "added_tokens bos_token eos_token pad_token from_tokenizer like checkpoint_interval"
@@ -28,7 +31,7 @@ OF_TRAINING = f"{OF_CHECKPOINTS} {OF_TOKENS} {OF_LEARNING}"
 MAY_PASS_OVER = {
     TrainSpec: f"{OF_SHARDS} {OF_REPORTS}",
     CountSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_CHECKPOINTS} {OF_LEARNING}",
-    TokenizeSpec: f"{OF_REPORTS} {OF_TRAINING}".replace("add_bos", ""),
+    TokenizeSpec: f"{OF_REPORTS} {OF_TRAINING}",
     EvalSpec: f"{OF_SHARDS} {OF_TRAINING} min_documents",
     PruneSpec: f"{OF_SHARDS} {OF_REPORTS} {OF_TRAINING}",
 }
@@ -41,24 +44,27 @@ def test_each_key_is_taken_refused_or_known_to_change_nothing(kind):
 
 
 def test_a_key_that_would_be_lost_stops_the_job():
-    with pytest.raises(ConfigError, match="add_bos does not apply to tokenize"):
-        make_spec(TokenizeSpec, add_bos=True)
+    with pytest.raises(ConfigError, match="pad_to_multiple does not apply to prune"):
+        make_spec(PruneSpec, pad_to_multiple=64)
 
 
 @pytest.mark.parametrize(
     "mix",
-    [{"weight": 2}, {"weight": 0}, {"share": 0.5}, {"temperature": 2}],
+    [{"weight": 2}, {"share": 0.5}, {"temperature": 2}],
     ids=lambda mix: str(*mix.items()),
 )
 def test_tokenize_passes_over_a_mix_only_if_told_to(mix):
     source = {"name": "a", "paths": "a"} | (mix if "temperature" not in mix else {})
     settings = {"sources": [source, {"name": "b", "paths": "b", "weight": 1}]}
     settings["temperature"] = mix.get("temperature")
-    with pytest.raises(ConfigError, match="pass --no-mix"):
+    make_spec(TokenizeSpec, layout="megatron", **settings)
+    settings["layout"] = "parquet"
+    with pytest.raises(ConfigError, match=r"--total-tokens.*--no-mix"):
         make_spec(TokenizeSpec, **settings)
+    make_spec(TokenizeSpec, total_tokens=9, **settings)
     for kind in TokenizeSpec, TrainSpec:
         make_spec(kind, no_mix=True, **settings)
-    make_spec(TokenizeSpec, sources=settings["sources"][1:], temperature=1)
+    make_spec(TokenizeSpec, sources=settings["sources"][1:], temperature=1, layout="parquet")
 
 
 def test_the_setting_names_every_preset():

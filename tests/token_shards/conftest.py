@@ -26,3 +26,19 @@ def expected(small):
         return [each.ids + ending for each in theirs.encode_batch([t for t in texts if t])]
 
     return encode
+
+
+@pytest.fixture
+def texts(real_documents):
+    """600 distinct documents of up to 400 characters."""
+    whole = "".join(real_documents)
+    return [f"{i} {whole[400 * i :][: i * 37 % 400]}" for i in range(600)]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Then a small corpus has many splits, batches, parts and blocks."""
+    monkeypatch.setattr("ray_bpe.token_shards.plan._SMALLEST_SPLIT", 1)
+    monkeypatch.setattr("ray_bpe.token_shards.parts._SMALLEST_PART_BYTES", 1)
+    monkeypatch.setattr("ray_bpe.token_shards.parts._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("ray_bpe.corpus.blocks.BLOCK_BYTES", 3000)

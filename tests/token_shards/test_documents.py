@@ -15,7 +15,14 @@ from ray_bpe.errors import RayBpeError
 from ray_bpe.token_shards import plan
 
 from helpers import END, ROOT, run_cli
-from shard_readers import manifest_of, read_documents, read_shards, shard_files, tokenize, write_jsonl
+from shard_readers import (
+    manifest_of,
+    read_documents,
+    read_shards,
+    shard_files,
+    tokenize,
+    write_jsonl,
+)
 from texts import hard_text
 
 
@@ -33,9 +40,10 @@ def test_plain_documents_come_out_whole_wherever_they_are_cut(
         (path := tmp_path / f"{case}.txt").write_bytes(data)
         output, eos = tmp_path / str(case), END if case % 4 else None
         settings = {"shard_size": rng.randint(40, 400), "on_invalid": "skip", "no_eos": not eos}
-        totals = tokenize(small, path, output, **settings).sources["default"].text
+        manifest = tokenize(small, path, output, add_bos=case > 2, bos_token="<s>", **settings)
+        totals, bos = manifest.sources["default"].text, [manifest.bos_id] * (case > 2)
         texts = [part.decode() for part in re.split(rb"<\|endoftext\|>|<s>|\xff", data)]
-        assert read_documents(output) == expected(texts, eos)
+        assert read_documents(output) == [bos + ids for ids in expected(texts, eos)]
         assert totals.bytes == len("".join(texts).encode())
         assert totals.skipped_bytes == data.count(b"\xff")
 
@@ -100,6 +108,16 @@ def test_each_text_of_a_list_has_its_records_kept_fields(small, expected, tmp_pa
     assert stored == {"input_ids": expected("abc"), "u": ["x", "x", None]}
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_kept_list_of_json_is_a_list(shuffle, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 64)
+    rows = [{"a": [], "b": None, "c": []}] * 5 + [{"a": ["x"], "b": [1, 2], "c": [{"k": 1}]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": "t"} | row) for row in rows))
+    tokenize(small, tmp_path / "a.jsonl", tmp_path / "o", "parquet", keep=[*"abc"], shuffle=shuffle)
+    stored = pq.read_table(tmp_path / "o", columns=[*"abc"]).to_pylist()
+    assert sorted(stored, key=lambda row: row["a"]) == [*rows[:5], rows[5] | {"c": ['{"k":1}']}]
+
+
 def test_a_kept_field_of_two_types_is_an_error(small, tmp_path):
     for name, value in ("a", 1), ("b", "one"):
         pq.write_table(pa.table({"text": ["a"], "id": [value]}), tmp_path / f"{name}.parquet")
@@ -141,6 +159,9 @@ def test_command_and_function_take_a_file_that_stores_only_ranks(tmp_path):
         ({"eos_token": "<s>", "no_eos": True}, "keep one"),
         ({"added_tokens": ["<think>", "<tool>"]}, "lacks '<tool>'"),
         ({"bos_token": "<b>"}, "lacks '<b>'"),
+        ({"add_bos": True}, "name it with --bos-token"),
+        ({"pack": 9}, "has no rows"),
+        ({"chat_field": "messages", "layout": "parquet"}, "plain text"),
         ({"keep": "url"}, "holds only ids"),
         ({"keep": "url", "layout": "parquet"}, "plain text"),
         ({"inputs": None}, "there is no input"),

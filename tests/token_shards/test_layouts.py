@@ -2,11 +2,15 @@
 
 import json
 
+import datasets
+import fsspec
 import humanize
+import pandas
 import pyarrow.parquet as pq
 import pytest
 from datatrove.data import Document
 from datatrove.pipeline.tokens import DocumentTokenizer, MegatronDocumentTokenizer
+from transformers import AutoTokenizer
 
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.storage import versioned
@@ -101,6 +105,34 @@ def test_a_length_that_the_index_cannot_hold_is_an_error(small, corpus, tmp_path
     with pytest.raises(InputError, match="holds at most 1,000"):
         tokenize(small, corpus, tmp_path)
     assert not (tmp_path / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("validation", [None, 0.2])
+def test_a_folder_of_parquet_opens_as_it_is(validation, small, texts, tmp_path):
+    path, output = write_jsonl(tmp_path / "a.jsonl", texts[:50]), tmp_path / "o"
+    tokenize(small, path, output, "parquet", validation=validation)
+    documents = read_documents(output)
+    assert pq.read_table(output)["input_ids"].to_pylist() == documents
+    assert len(pandas.read_parquet(output)) == 50
+    cache = {"cache_dir": tmp_path / "cache"}
+    for way in {"path": str(output)}, {"path": "parquet", "data_dir": str(output)}:
+        splits = datasets.load_dataset(**way, **cache)
+        assert list(splits) == ["train", "validation"][: 1 + bool(validation)]
+        assert [row["input_ids"] for split in splits.values() for row in split] == documents
+
+
+def test_datatroves_metadata_names_what_transformers_loads(small, tmp_path):
+    path, remote = write_jsonl(tmp_path / "a.jsonl", ["a"]), f"memory://{tmp_path}/tokenizer.json"
+
+    def name(tokenizer, **settings):
+        tokenize(tokenizer, path, tmp_path / "o", "datatrove", overwrite=True, **settings)
+        return (tmp_path / "o/shard-00000-00000.ds.metadata").read_text().partition("|2")[0]
+
+    assert AutoTokenizer.from_pretrained(name(small / "tokenizer.json")).eos_token == END
+    fsspec.filesystem("memory").pipe(remote, (small / "tokenizer.json").read_bytes())
+    with pytest.raises(ConfigError, match="--tokenizer-name"):
+        name(remote)
+    assert name(remote, tokenizer_name="org/model") == "org/model"
 
 
 def test_version_1_of_the_manifest_opens():
