@@ -24,12 +24,18 @@ def write_jsonl(path, texts):
 
 
 def shard_files(folder):
-    return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("shard-*"))}
+    paths = sorted(Path(folder).rglob("shard-*"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def read_shards(folder):
+def manifest_of(folder):
+    (file,) = folder.glob("*manifest.json")
+    return json.loads(file.read_text())
+
+
+def read_shards(folder, split=None):
     """The documents of each shard, as lists of ids. All that the manifest says is checked."""
-    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest = manifest_of(folder)
     files, shards = shard_files(folder), []
     assert [name for shard in manifest["shards"] for name in shard["files"]] == list(files)
     for shard in manifest["shards"]:
@@ -38,15 +44,15 @@ def read_shards(folder):
             assert stated == {"bytes": len(files[name]), "sha256": digest}
         documents = _READERS[manifest["layout"]](folder / shard["name"], manifest["dtype"])
         assert (shard["documents"], shard["tokens"]) == (len(documents), sum(map(len, documents)))
-        shards.append(documents)
+        shards += [documents] if split in (None, shard.get("split")) else []
     for key in ("documents", "tokens"):
         assert manifest[key] == sum(shard[key] for shard in manifest["shards"])
         assert manifest[key] == sum(source[key] for source in manifest["sources"].values())
     return shards
 
 
-def read_documents(folder):
-    return [document for shard in read_shards(folder) for document in shard]
+def read_documents(folder, split=None):
+    return [document for shard in read_shards(folder, split) for document in shard]
 
 
 def _read_megatron(stem, dtype):
