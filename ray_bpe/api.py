@@ -153,6 +153,8 @@ def submit(
 
     if not (kind := SPECS.get("eval" if command == "evaluate" else command)):
         raise ConfigError(f"there is no job {command!r}; {did_you_mean(command, SPECS)}")
+    if "texts" in settings:
+        raise ConfigError("texts cannot be submitted: store them as files, and give their URL")
     keys = ("tokenizer", "tokenizers", "inputs")
     free = [key for key in keys if key in settings_of(kind) and key not in settings]
     if len(arguments) > len(free):

@@ -56,7 +56,7 @@ def record_of(line: str) -> logging.LogRecord:
     """Undo `as_event`. Any other line, such as one of Ray's, is a message of this moment."""
     if not (event := json_object(line)) or not event.keys() >= {"time", "level", "message"}:
         level = logging.WARNING if _PREFIXES[logging.WARNING] in line else logging.INFO
-        text = _COLOUR.sub("", line).replace(_PREFIXES[logging.WARNING], "", 1)
+        text = _COLOUR.sub("", line).expandtabs(1).replace(_PREFIXES[logging.WARNING], "", 1)
         return log.makeRecord(log.name, level, "", 0, text, (), None)
     level = logging.getLevelNamesMapping().get(event.pop("level").upper(), logging.INFO)
     record = log.makeRecord(log.name, level, "", 0, event.pop("message"), (), None)

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from types import FrameType
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from ray_bpe.cli.tools import convert, decode, encode, warm
 from ray_bpe.errors import ConfigError, RayBpeError, StoppedError
 from ray_bpe.limits import check_platform
 from ray_bpe.logs import log, log_events, log_to_stderr
+from ray_bpe.storage.credentials import redact
 
 
 @click.group(
@@ -59,18 +61,17 @@ def main() -> NoReturn:
         error.show()
         code = error.exit_code
     except click.ClickException as error:
-        code = fail(ConfigError(), f"{error.format_message()} See --help.", error.exit_code)
+        message = f"{redact(error.format_message())} See --help."
+        code = fail(ConfigError(), message, error.exit_code)
     except RayBpeError as error:
         code = fail(error, str(error), error.exit_code)
     except _Stopped as stop:
         message = "Stopped. The same command resumes from any checkpoint."
         # Threads may still be inside kernels, so the interpreter must not be torn down.
         os._exit(fail(StoppedError(), message, 128 + stop.args[0], logging.INFO))
-    except Exception as error:  # a bug, whose traceback follows
-        from ray_bpe.storage.credentials import redact
-
-        fail(error, redact(f"{type(error).__name__}: {error}"), 1)
-        raise
+    except Exception as error:  # a bug
+        sys.stderr.write(redact(traceback.format_exc()))
+        code = fail(error, redact(f"{type(error).__name__}: {error}"), 1)
     # Spares the collector a last walk over everything.
     gc.freeze()
     sys.exit(code)

@@ -108,9 +108,12 @@ def status(url: str, address: str | None, as_json: bool, storage_options: dict[s
 @click.command()
 @click.argument("id")
 @_ADDRESS
-def cancel(id: str, address: str) -> None:
+@JSON
+def cancel(id: str, address: str, as_json: bool) -> None:
     """Stop the submitted job ID. To resume it, submit it again."""
     from ray_bpe.jobs.submitted import Job
 
     (job := Job(address, id)).cancel()
-    log.info("The job %s is %s.", id, job._status().line())
+    log.info("The job %s is %s.", id, (found := job._status()).line())
+    if as_json:
+        print_json(found)

@@ -10,6 +10,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from typing import NamedTuple
 from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.sources import Listed
 from ray_bpe.corpus.splits import Segment, has_cuts
-from ray_bpe.corpus.totals import Batch, Totals
+from ray_bpe.corpus.totals import Batch, Totals, check_totals
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.logs import log
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.storage.requests import side_by_side
 
@@ -47,37 +49,60 @@ class _Read(NamedTuple):
     batches: list[Batch]
     stored_bytes: int  # that they stand for
     cpu_seconds: float
+    totals: Totals
+    is_whole: bool
 
     def rates(self) -> list[float]:
         """Return the text, documents and seconds for each stored byte."""
-        text = sum(batch.documents.total_bytes for batch in self.batches)
-        documents = sum(batch.documents.size - batch.continues for batch in self.batches)
-        return [amount / self.stored_bytes for amount in (text, documents, self.cpu_seconds)]
+        amounts = self.totals.bytes, self.totals.documents, self.cpu_seconds
+        return [amount / self.stored_bytes for amount in amounts]
 
 
 def take_sample(sources: Sequence[Listed], pretokenizer: Pretokenizer, limit: int | None) -> Sample:
     """Bad text within the sample is an error, as it is in a run. `limit` is that of a record."""
     files = [file for source in sources for file in source.files]
     most = SAMPLE_BYTES // min(len(files), _FEWEST_STARTS)
-    places, deadline = _places(sources, most), time.monotonic() + _READING_SECONDS
+    places = _places(sources, most)
 
-    def read(place: tuple[int, Segment]) -> _Read:
+    def read(place: tuple[int, Segment], deadline: float) -> _Read:
         return _read(Reader(pretokenizer, limit), sources[place[0]], place[1], most, deadline)
 
+    # A format's first batch waits for imports and for the compiler, so it is not timed.
+    for place in {segment.file.format: (n, segment) for n, segment in places}.values():
+        read(place, 0)
+    timed = partial(read, deadline=(deadline := time.monotonic() + _READING_SECONDS))
     are_local = all(source.files[0].location.is_local for source in sources)
-    reads = map(read, places) if are_local else side_by_side(read, places, _REQUESTS_AT_ONCE)
-    batches, rates = list[Batch](), defaultdict[int, list[list[float]]](list)
+    reads = map(timed, places) if are_local else side_by_side(timed, places, _REQUESTS_AT_ONCE)
+    batches, by_source = list[Batch](), defaultdict[int, list[_Read]](list)
+    rates = defaultdict[int, list[list[float]]](list)
     for place, found in zip(places, reads, strict=True):
         batches += found.batches
+        by_source[place[0]].append(found)
         rates[place[0]] += [found.rates()] * places[place]
         if time.monotonic() > deadline:
             break
+    for number, of_source in by_source.items():
+        _check(sources[number], of_source)
     pooled, totals = [each for some in rates.values() for each in some], []
     for number, (source, files, _) in enumerate(sources):
         text, *others = map(fmean, zip(*rates.get(number, pooled), strict=True))
         stored = min(sum(file.size for file in files), (source.max_bytes or math.inf) / (text or 1))
         totals.append([stored * rate for rate in (text, *others)])
     return Sample(batches, *map(sum, zip(*totals, strict=True)))
+
+
+def _check(source: Listed, reads: Sequence[_Read]) -> None:
+    """Only a source that was read whole can be refused for what it lacks."""
+    totals, name = sum((read.totals for read in reads), Totals()), source.source.name
+    covered = sum(read.stored_bytes for read in reads if read.is_whole)
+    if covered == sum(file.size for file in source.files):
+        check_totals(name, totals)
+    elif not totals.bytes:
+        log.warning(
+            "The sample of %s has no text, so the estimates leave out any that the rest has: "
+            "check `where` and --text-field.",
+            "the corpus" if name == "default" else f"the source {name!r}",
+        )
 
 
 def _places(sources: Sequence[Listed], most: int) -> Counter[tuple[int, Segment]]:
@@ -117,15 +142,17 @@ def _spread(i: int) -> float:
 
 
 def _read(reader: Reader, source: Listed, segment: Segment, most: int, deadline: float) -> _Read:
-    batches, size, stored, began = [], 0, segment.end - segment.start, time.thread_time()
-    may_stop = not has_cuts(segment.file, source.reading)
-    with contextlib.closing(b for b in reader.batches(segment, source.reading, Totals())) as found:
+    batches, totals, began = [], Totals(), time.thread_time()
+    may_stop, stored, is_whole = not has_cuts(segment.file, source.reading), 0, True
+    with contextlib.closing(b for b in reader.batches(segment, source.reading, totals)) as found:
         for batch in found:
             data, offsets = batch.documents
             copy = Strings(data[offsets[0] : offsets[-1]].copy(), offsets - offsets[0])
             batches.append(batch._replace(documents=copy))
-            size += copy.total_bytes
-            if may_stop and (size >= most or time.monotonic() > deadline):
-                stored = reader.cursor.tell() or stored
+            totals.bytes += copy.total_bytes
+            totals.documents += copy.size - batch.continues
+            if may_stop and (totals.bytes >= most or time.monotonic() > deadline):
+                stored, is_whole = reader.cursor.tell(), False
                 break
-    return _Read(batches, stored, time.thread_time() - began)
+    stored = stored or segment.end - segment.start
+    return _Read(batches, stored, time.thread_time() - began, totals, is_whole)

@@ -14,7 +14,6 @@ import msgspec
 from ray_bpe.corpus.sample import Sample
 from ray_bpe.corpus.sources import Listed
 from ray_bpe.corpus.splits import default_split_size, segments_of
-from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.limits import usable_cpus
 from ray_bpe.logs import one_line, plural, seconds_text, size_text
@@ -80,8 +79,6 @@ def estimate_of(
     tokens: float | None = None,
 ) -> Estimate:
     """The corpus is read so many `passes`, in `tasks` that workers can share."""
-    if sources and not sample.size and sum(f.size for s in sources for f in s.files) < 1 << 20:
-        raise InputError("the corpus has no text: check the inputs, --text-field and --where")
     on_ray, reading = uses_ray(spec.address), passes * sample.reading_seconds
     worth = math.ceil((reading + costs_with(1).cpu_seconds) / _WORTHWHILE_SECONDS)
     best = max(min(max(worth, 2) if on_ray else usable_cpus(), tasks, spec.max_workers), 1)

@@ -1,9 +1,10 @@
 """Where a run keeps its checkpoint and status, and what `ray-bpe status` finds there."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from ray_bpe.errors import ConfigError, MissingFileError
+from ray_bpe.errors import ConfigError, MissingFileError, StorageError
 from ray_bpe.formats.folder import read_run
 from ray_bpe.runtime.status import VERSION, Status, now
 from ray_bpe.settings.specs import PruneSpec, TrainSpec
@@ -37,16 +38,26 @@ def checkpoint_of(spec: TrainSpec | PruneSpec) -> Location | None:
 def read_status(url: str, options: Mapping[str, Any]) -> Status:
     """`url` is a run's output, its checkpoint or its status folder."""
     folder = Location.of(url, options)
-    for location in (folder / STATUS_FILE, _beside(folder) / STATUS_FILE):
-        if location.exists():
-            status = versioned.parse("status", VERSION, location.read(), Status, location)
-            if status.expires and status.expires < now():
-                cause = "the run has long stopped writing its status, so it was probably killed"
-                status.end("failed", f"{cause}: run it again to resume", retryable=True)
-            return status
+    status = _stored_in(folder) or _stored_in(_beside(folder))
+    if status and status.last_phase == "planning":
+        # That job may have been refused the folder, and must not hide a later run of its owner.
+        with contextlib.suppress(StorageError):
+            other = _stored_in(_beside(folder))
+            if other and other.updated and status.updated and other.updated >= status.updated:
+                status = other
+    if status:
+        if status.expires and status.expires < now():
+            cause = "the run has long stopped writing its status, so it was probably killed"
+            status.end("failed", f"{cause}: run it again to resume", retryable=True)
+        return status
     if run := read_run(folder):
         return Status("done" if run.complete else "publishing", updated=run.finished, run=run.run)
     raise MissingFileError(f"no run is stored at {folder}: give its --output or --checkpoint URL")
+
+
+def _stored_in(folder: Location) -> Status | None:
+    file = folder / STATUS_FILE
+    return versioned.parse("status", VERSION, file.read(), Status, file) if file.exists() else None
 
 
 def _beside(output: Location) -> Location:

@@ -33,6 +33,8 @@ class Job:
     """A submitted job. Any process can find it again, by the cluster's address and its id."""
 
     def __init__(self, address: str, id: str) -> None:
+        if not id:  # Ray would answer with a list of all jobs
+            raise ConfigError("the job's id is empty: give the one that `submit` returned")
         self.address, self.id, self._server = address, id, JobServer(address)
         self._server.state(id)
 

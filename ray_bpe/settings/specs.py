@@ -153,15 +153,22 @@ class EvalSpec(ReportOptions, Spec):
 
 class PruneSpec(PruneOptions, CheckpointOptions, MixOptions, Spec):
     command = "prune"
-    required, cannot_obey = ("tokenizer", "output"), ("counts", "pad_to_multiple")
+    required, cannot_obey = ("tokenizer", "output"), ("counts",)
     tokenizer: Name | None = setting(None, is_url=True)  # the command's first argument
     vocab_size: tuple[int, ...] = setting((), "Prune down to this size.", "N", repeats=False)
+    pad_to_multiple: Positive | None = None  # training's, which the result must keep
 
     def check(self) -> None:
         if len(self.vocab_size) > 1:
             raise ValueError("prune writes one tokenizer: give --vocab-size one size")
         if not (self.vocab_size or self.min_documents):
             raise ValueError("say how far to prune: pass --vocab-size, --min-documents or both")
+        step = self.pad_to_multiple or 1
+        if step > 1 and (self.min_documents or self.vocab_size[0] % step):
+            raise ValueError(
+                f"prune adds no spare tokens, and pad_to_multiple is {step}: give only a "
+                "--vocab-size that is a multiple of it, or remove that key"
+            )
 
 
 SPECS: dict[str, type[Spec]] = {

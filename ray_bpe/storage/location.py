@@ -55,12 +55,14 @@ class Location:
         url, options = os.fspath(url), expand_variables(options or {})
         if UNDECODED.search(url):
             raise ConfigError(f"the name {redact(url)!r} is not UTF-8: rename it, or use another")
+        extra = EXTRAS.get((last := url.rpartition("::")[2]).partition("://")[0])
+        if extra and "://***@" in redact(last):  # its library would quote them as a bucket's name
+            raise ConfigError(f"{redact(url)} holds credentials: give them as storage options")
         try:
             found = Location(*fsspec.url_to_fs(url, **{"use_listings_cache": False, **options}))
         except Exception as error:  # each library has errors of its own, such as BadZipFile
             # fsspec has not even heard of some protocols until their library is installed.
             if isinstance(error, ImportError) or "Protocol not known" in str(error):
-                extra = EXTRAS.get(url.rpartition("::")[2].partition("://")[0])
                 remedy = f"install ray-bpe with its [{extra}] extra" if extra else str(error)
                 raise ConfigError(f"{redact(url)} needs a storage driver: {remedy}") from None
             raise ConfigError(redact(f"cannot use {url}: {error}", options)) from None

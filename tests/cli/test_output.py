@@ -5,10 +5,12 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
 import ray_bpe
+from ray_bpe.errors import ConfigError
 from ray_bpe.logs import as_event, record_of
 
 from helpers import CLI, run_cli, run_record, wait_until
@@ -79,3 +81,30 @@ def test_a_line_of_rays_becomes_an_event_and_an_event_stays_itself():
     found = json.loads(event)
     assert (found["level"], found["message"]) == ("warning", "(ShardActor pid=7) 100% slow")
     assert as_event(record_of(event)) == event
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["prune tok https://me:hunter2@host/a?sig=hunter2", "count a.txt -o s3://me:hunter2@bucket/a"],
+)
+def test_a_misplaced_password_is_not_shown(arguments, tmp_path):
+    result = run_cli(*arguments.split(), *FOR_MACHINES, code=2, cwd=tmp_path)
+    assert "***@" in result.stdout and "hunter2" not in result.stdout + result.stderr
+
+
+def test_a_bug_is_events_without_a_password_and_ends_with_the_error():
+    bug = "lambda: {}['ftp://me:hunter' '2@host']"
+    program = f"from ray_bpe import cli; cli.check_platform = {bug}; cli.main()"
+    command = [sys.executable, "-c", program, "count", *FOR_MACHINES]
+    result = subprocess.run(command, capture_output=True, text=True)
+    printed, events = parsed(result)
+    assert (result.returncode, printed["error"]["type"]) == (1, "KeyError")
+    assert events[0]["message"].startswith("Traceback") and events[-1]["level"] == "error"
+    assert "hunter2" not in result.stdout + result.stderr
+
+
+def test_what_cannot_name_a_job_is_refused_before_any_request():
+    with pytest.raises(ConfigError, match="id is empty"):
+        ray_bpe.Job("http://127.0.0.1:9", "")
+    with pytest.raises(ConfigError, match="texts cannot be submitted"):
+        ray_bpe.submit("train", texts=["a"], address="http://127.0.0.1:9")

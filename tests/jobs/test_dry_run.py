@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import tarfile
+import time
 import zipfile
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ray_bpe
+from ray_bpe.corpus import reader
 from ray_bpe.errors import ConfigError, InputError, RayBpeError
 
 from helpers import END, run_cli, run_record
@@ -144,3 +146,29 @@ def test_the_command_says_that_these_are_estimates_and_which_files_will_lack(cor
     assert printed.startswith("These are estimates")
     assert "No tokenizer.tiktoken: " in printed and "--worker-memory" in printed
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_source_without_text_is_refused_or_at_least_named(tmp_path, monkeypatch, caplog):
+    (file := tmp_path / "a.jsonl").write_text('{"text": "some text", "n": 1}\n' * 50_000)
+    settings = {"output": tmp_path / "out", "dry_run": True}
+    with pytest.raises(InputError, match="has the field 'm'"):
+        ray_bpe.count(file, where={"m": 1}, **settings)
+    sources = [{"name": f"n{n}", "paths": file, "where": {"n": n}} for n in (1, 2)]
+    with pytest.raises(InputError, match="leaves the source 'n2' no text"):
+        ray_bpe.count(sources=sources, **settings)
+    monkeypatch.setattr("ray_bpe.corpus.sample.SAMPLE_BYTES", 1 << 19)
+    ray_bpe.count(sources=sources, **settings)
+    assert "The sample of the source 'n2' has no text" in caplog.text
+
+
+def test_a_wait_for_the_compiler_does_not_shrink_the_sample(corpus, tmp_path, monkeypatch):
+    waits, is_utf8 = [0.5], reader.is_utf8
+
+    def compiling(documents):
+        time.sleep(waits.pop() if waits else 0)
+        return is_utf8(documents)
+
+    monkeypatch.setattr(reader, "is_utf8", compiling)
+    monkeypatch.setattr("ray_bpe.corpus.sample._READING_SECONDS", 0.5)
+    estimate = ray_bpe.count(corpus, output=tmp_path / "out", dry_run=True)["estimate"]
+    assert estimate["sample_bytes"] > corpus.stat().st_size / 2 > 256 << 10

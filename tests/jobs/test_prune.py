@@ -211,7 +211,7 @@ def test_it_replaces_a_tokenizer_only_when_told_to(old, tmp_path):
         ("vocab_size: [300, 400]", "one size"),
         ("{vocab_size: 300, pattern: qwen2}", "has the pattern 'gpt2'"),
         ("{vocab_size: 300, counts: there}", "counts does not apply"),
-        ("{vocab_size: 300, pad_to_multiple: 64}", "pad_to_multiple does not apply"),
+        ("{vocab_size: 300, pad_to_multiple: 64}", "a multiple of it"),
         ("{vocab_size: 300, sources: [{name: a, paths: a.txt, weight: 0}]}", "has weight 0"),
         ("{vocab_size: 300, sources: [{name: a, paths: a.txt, max_bytes: 9}]}", "has max_bytes"),
     ],

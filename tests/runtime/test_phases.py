@@ -94,3 +94,12 @@ def test_a_status_that_nobody_renews_is_a_failure(tmp_path, monkeypatch):
     assert [status[key] for key in ("phase", "last_phase", "done", "retryable")] == [
         *("failed", "counting", 4, True)
     ]
+
+
+def test_a_job_that_failed_while_planning_hides_no_later_run(corpus, tmp_path):
+    output = tmp_path / "out"
+    with pytest.raises(InputError):
+        ray_bpe.count(tmp_path / "missing", output=output, status=output)
+    assert ray_bpe.status(output)["phase"] == "failed"
+    ray_bpe.train(corpus, vocab_size=300, output=output)
+    assert ray_bpe.status(output)["phase"] == "done"

@@ -226,8 +226,8 @@ def test_no_wait_prints_an_id_that_a_retry_finds_and_cancel_stops(cluster, submi
     assert result.stderr == f"Submitting the job {job_id} to {cluster.url}.\n"
     again = json.loads(run_cli(*submit[:3], "train", *submit[3:], "--no-wait", "--json").stdout)
     assert again == {"job": job_id, "address": cluster.url, "attached": True}
-    run_cli("cancel", "--address", cluster.url, job_id)
-    assert job_status(cluster, job_id) == "STOPPED"
+    cancelled = json.loads(run_cli("cancel", "--address", cluster.url, job_id, "--json").stdout)
+    assert (job_status(cluster, job_id), cancelled["phase"]) == ("STOPPED", "stopped")
     assert run_cli("status", "--address", cluster.url, job_id).stdout.startswith("stopped")
     assert "knows no job" in run_cli("cancel", "--address", cluster.url, "other", code=2).stderr
 

@@ -81,3 +81,9 @@ def test_one_file_serves_every_job(corpus, tmp_path, monkeypatch):
     assert (ray_bpe.load("tok").vocab_size, ray_bpe.load("p").vocab_size) == (400, 300)
     manifest = json.loads((tmp_path / "s/manifest.json").read_text())
     assert manifest["eos_id"] == ray_bpe.load("tok").special_tokens["</s>"]
+
+
+def test_prune_takes_trainings_padding_if_its_size_keeps_it():
+    assert make_spec(PruneSpec, pad_to_multiple=128, vocab_size=384).vocab_size == (384,)
+    with pytest.raises(ConfigError, match="pad_to_multiple is 128"):
+        make_spec(PruneSpec, pad_to_multiple=128, vocab_size=384, min_documents=2)
