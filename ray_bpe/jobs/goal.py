@@ -18,6 +18,7 @@ from ray_bpe.jobs.start import RESERVED, Start, conventions_of, spare_names, sta
 from ray_bpe.limits import MAX_VOCAB_SIZE
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.patterns import steps_of
+from ray_bpe.pretokenize.pieces import token_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.specs import CountSpec, TrainSpec
 from ray_bpe.settings.vocabulary import MAX_WORDS, SUPERWORDS_REGEX
@@ -84,8 +85,11 @@ class Goal:
     @property
     def rules(self) -> Rules:
         taken = {*self.base.tokens, *(entry.content.encode() for entry in self.start.last)}
+        if self.base.recipe.sentencepiece:
+            taken = {*self.base.ordinary_tokens(), *map(token_of, self.completed(self.base).named)}
         # Characters that outrank a rare pair still enter, so its count must be known.
-        floor = max(self.spec.min_frequency, 1) if self.base.unit == "byte" else 1
+        has_all = self.base.unit == "byte" or self.base.recipe.sentencepiece
+        floor = max(self.spec.min_frequency, 1) if has_all else 1
         spec = self.spec
         rules = Rules(spec.tie_break, floor, frozenset(taken), spec.hot_pair_window_size)
         if not spec.parity:
@@ -172,6 +176,10 @@ class Goal:
             "max_words": self.max_words,
         }
         within = " and ".join(f"{key} {value}" for key, value in limits.items() if value)
+        if (options := self.base.recipe.sentencepiece) and options.hard_vocab_limit:
+            raise ConfigError(
+                f"the corpus gives only {reached} tokens: ask for no more, or drop hard_vocab_limit"
+            )
         log.warning(
             "The vocabulary is smaller than asked for, %d tokens and not %d: the corpus has no "
             "pair left to merge%s.",
@@ -223,7 +231,7 @@ def _identity(model: Model) -> object:
         "tokens": model.tokens,
         "merges": tuple(model.merges),
         "specials": {text: i for text, i in model.named.items() if i in apart},
-        "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe,
+        "pattern": recipe.version_1_pattern if recipe.fits_version_1 else recipe.identity,
         "unit": model.unit,
         "whole_words": model.whole_words,
     }

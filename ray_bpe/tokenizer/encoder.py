@@ -12,6 +12,7 @@ it does not own, and only `tolist` counts references. The objects outlive that v
 import functools
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count, pairwise
 
 import numpy as np
@@ -22,13 +23,14 @@ from ray_bpe.kernels.intrinsics import SPARE_INT32S, prefetch_address
 from ray_bpe.kernels.strings import Strings, utf8_of
 from ray_bpe.limits import usable_cpus
 from ray_bpe.logs import log
-from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces
+from ray_bpe.pretokenize.pieces import NO_TOKEN, TEXT, Pieces, token_of
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.stages import SPARE_OFFSETS
 from ray_bpe.tokenizer.cache import Cache
 from ray_bpe.tokenizer.encode_kernels import Merger, Text
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import as_rows
+from ray_bpe.tokenizer.scored import PieceMerges, encoding_recipe
 from ray_bpe.tokenizer.words import Alphabet, Words
 
 SHORT_CHARACTERS = 1 << 16
@@ -105,10 +107,16 @@ class Encoder:
     ) -> None:
         tokens = [token for token in model.added_tokens() if match_specials or not token.special]
         named, ordinary = model.named, model.ordinary_tokens()
-        self.pretokenizer = Pretokenizer(model.recipe, tokens)
+        self.pretokenizer = Pretokenizer(encoding_recipe(model), tokens)
         self._token_ids = np.array([named[token.content] for token in tokens], np.int32)
-        alphabet = Alphabet.of(ordinary, model.characters())
-        self._merger = Merger.of(alphabet, as_rows(model.merges), model.unknown_id)
+        self._of_pieces = pieces = PieceMerges.of(model) if model.recipe.sentencepiece else None
+        if pieces:
+            self._merger = Merger.of(pieces.alphabet, pieces.merges, ranks=pieces.ranks)
+            # Hugging Face looks a whole word up among all its names.
+            ordinary |= {token_of(model.tokens[i].decode()): i for i in model.ids_apart()}
+        else:
+            alphabet = Alphabet.of(ordinary, model.characters())
+            self._merger = Merger.of(alphabet, as_rows(model.merges), model.unknown_id)
         self._unknown_id = model.unknown_id
         self._warns = warns and len(self._merger.lost) > 0
         self._reported = self._merger.lost.tobytes()  # no warning names a byte twice
@@ -118,14 +126,27 @@ class Encoder:
         self._states: list[ThreadState] = []
         self._most_states, self._turns = min(usable_cpus(), _MOST_STATES), count()
 
-    def encode(self, documents: Strings) -> Int32s:
-        """Return the ids of documents in valid UTF-8, end to end."""
-        return self.encode_each(documents)[0]
+    @staticmethod
+    def of_texts(model: Model, specials_as_text: bool, cache_bytes: int | None = None) -> "Encoder":
+        """Return the one that does as the model's own library does with a text.
 
-    def encode_each(self, documents: Strings) -> Words:
-        """Return the ids of each document."""
+        SentencePiece never looks for its control symbols. And in a text, unlike in a corpus, a
+        special token begins no new document, which would get a leading space.
+        """
+        options = model.recipe.sentencepiece
+        matches = not (specials_as_text or (options and options.library == "sentencepiece"))
+        if matches and model.recipe.prefix_space == "first":
+            model = replace(model, specials={}, added=model.named)
+        return Encoder(model, matches, cache_bytes=cache_bytes)
+
+    def encode(self, documents: Strings, continues: bool = False) -> Int32s:
+        """Return the ids of documents in valid UTF-8, end to end."""
+        return self.encode_each(documents, continues)[0]
+
+    def encode_each(self, documents: Strings, continues: bool = False) -> Words:
+        """Return the ids of each document. With `continues`, the first follows a cut."""
         with (state := self._idle_state()).lock:
-            return self._encode_each(state, documents)
+            return self._encode_each(state, documents, continues)
 
     def encode_pieces(self, pieces: Pieces) -> Words:
         """Return the ids of each piece that this encoder's own separator has made."""
@@ -135,7 +156,7 @@ class Encoder:
     def list_each(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text as a list."""
         with (state := self._idle_state()).lock:
-            return state.lists_of(*self._encode_each(state, Strings.of_texts(texts)))
+            return state.lists_of(*self._encode_each(state, Strings.of_texts(texts), False))
 
     def list_one(self, text: str) -> list[int]:
         """The same as `list_each([text])[0]`, with less Python around the kernels."""
@@ -152,25 +173,26 @@ class Encoder:
     def merge(self, pretokens: Strings) -> Words:
         """Apply the merges alone. A pretoken may begin or end within a character."""
         words = Cache(self._merger, {}, self._cache_bytes).encode_divided(pretokens, pretokens)
-        if self._warns:
-            self._warn_of_lost_bytes()
-        return words
+        return self._finished(words)
 
     def lost_bytes(self) -> list[int]:
         """List the bytes that were met so far, and that have no token."""
         return np.flatnonzero(self._merger.lost).tolist()
 
-    def _encode_each(self, state: ThreadState, documents: Strings) -> Words:
-        pieces = self.pretokenizer.separator.separate(documents)
+    def _encode_each(self, state: ThreadState, documents: Strings, continues: bool) -> Words:
+        pieces = self.pretokenizer.separator.separate(documents, continues)
         ids, offsets = self._encode_pieces(state, pieces)
         return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
 
     def _encode_pieces(self, state: ThreadState, pieces: Pieces) -> Words:
         pretokens = self.pretokenizer.pretokenize_pieces(pieces)
         words = state.cache.encode(pieces, pretokens, self._token_ids)
+        return self._finished(words)
+
+    def _finished(self, words: Words) -> Words:
         if self._warns:
             self._warn_of_lost_bytes()
-        return words
+        return self._of_pieces.finished(words) if self._of_pieces else words
 
     def _idle_state(self) -> ThreadState:
         """If there is none and may be no more, the caller must wait for a busy one."""
