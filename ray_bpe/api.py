@@ -196,18 +196,20 @@ def load(
     *,
     pattern: str | Sequence[str] | None = None,
     normalize: str | None = None,
+    add_prefix_space: bool = False,
     special_tokens: Sequence[str] | Mapping[str, int] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """Open a tokenizer's folder, or one of its files, at any fsspec URL.
 
-    The three middle options are for formats that do not store them, such as `.tiktoken`. `pattern`
+    The four middle options are for formats that do not store them, such as `.tiktoken`. `pattern`
     is a preset or a regular expression, or a list of them as steps. `special_tokens` is a list in
     the order of their ids, or maps each to its id.
     """
     from ray_bpe.formats.reading import read_model
 
-    recipe = Recipe.given_in(make_config(steps=pattern or None, normalize=normalize))
+    given = {"normalize": normalize, "add_prefix_space": add_prefix_space}
+    recipe = Recipe.given_in(make_config(steps=pattern or None, **given))
     location = Location.of(url, storage_options)
     ids = special_tokens if isinstance(special_tokens, Mapping) else None
     specials = () if isinstance(special_tokens, Mapping) else special_tokens

@@ -65,6 +65,8 @@ class Export:
         if Features.RECIPE not in features:
             if model.recipe.normalize:
                 yield f"normalises text to {model.recipe.normalize.upper()}"
+            if model.recipe.prefix_space:
+                yield "puts a space before text"
             if len(model.recipe.steps) > 1:
                 yield f"pretokenizes in {len(model.recipe.steps)} steps"
         if Features.ADDED not in features:

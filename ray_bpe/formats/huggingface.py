@@ -249,7 +249,7 @@ def read(found: Found, given: Given) -> Model:
         if getattr(bpe, setting):
             refuse(f"the setting {setting}")
     has_pieces = huggingface_pieces.has_pieces(document.normalizer, document.pre_tokenizer)
-    config = read_config(found.file, has_pieces) if found.file.name == TOKENIZER_NAME else Config()
+    config = read_config(found.file) if found.file.name == TOKENIZER_NAME else Config()
     entries = numbered(config.entries(document.added_tokens), bpe.vocab, found)
     # Of several added tokens with one id, the library knows only the last.
     entries = list({entry.id: entry for entry in entries}.values())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from ray_bpe.errors import ConfigError, MissingFileError, PassingStorageError, StorageError
+from ray_bpe.errors import MissingFileError, PassingStorageError, StorageError
 from ray_bpe.formats.added_tokens import UNNUMBERED, Entry
 from ray_bpe.formats.found import beside, errors_naming, read_text
 from ray_bpe.formats.table import FORMATS
@@ -51,6 +51,8 @@ def render(model: Model, entries: list[Entry]) -> bytes:
         "model_input_names": ["input_ids", "attention_mask"],
         **dict(sorted((model.roles | settings).items())),
     }
+    if model.recipe.prefix_space and not model.recipe.sentencepiece:
+        config["add_prefix_space"] = True  # or transformers 4 would turn it off
     # Without this key, transformers would also read older files of special and added tokens.
     config["added_tokens_decoder"] = {
         entry.id: {key: getattr(entry, key) for key in Entry.__struct_fields__[1:]}
@@ -89,18 +91,12 @@ class Config(NamedTuple):
         return replace(model, conventions=conventions)
 
 
-def read_config(vocabulary: Location, has_pieces: bool = False) -> Config:
-    """The file of a model of pieces says itself whether a text gets a leading space."""
+def read_config(vocabulary: Location) -> Config:
     file = beside(vocabulary, FILE_NAME)
     config, older_ids = json_in(file, dict[str, Any]), dict[str, int]()
     if "added_tokens_decoder" not in config:  # where it is, transformers ignores the older files
         config |= json_in(beside(file, "special_tokens_map.json"), dict[str, Any])
         older_ids = json_in(beside(file, "added_tokens.json"), dict[str, int])
-    if config.get("add_prefix_space") is True and not has_pieces:
-        raise ConfigError(
-            f"{file} sets add_prefix_space, and ray-bpe adds nothing to a text: set that to false "
-            "in a copy of the folder, and put a space before each text yourself"
-        )
     with errors_naming(file):
         typed = msgspec.convert(config, _Typed, strict=False)
         keys = dict.fromkeys([*_USUAL_ROLES, *(key for key in config if key.endswith("_token"))])

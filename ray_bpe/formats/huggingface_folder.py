@@ -67,7 +67,10 @@ def _agree(folder: Location, has_config: bool) -> bool:
         written = huggingface.render(export)[TOKENIZER_NAME].decode()
     except FormatError:
         return False
-    if written != read_text(folder / TOKENIZER_NAME):
+    is_added = model.recipe.prefix_space or model.recipe.sentencepiece
+    if written != read_text(folder / TOKENIZER_NAME) or (
+        _sets_prefix_space(found.file) and not is_added
+    ):
         return False
     config, entries = read_config(found.file), huggingface.one_name_each(export)
     bare = replace(model, conventions=Conventions(template=model.conventions.template))
@@ -99,9 +102,28 @@ def with_template_of_class(model: Model, vocabulary: Location) -> Model:
     return replace(model, conventions=read_conventions(stage, model))
 
 
+def with_prefix_space_of_class(model: Model, vocabulary: Location) -> Model:
+    """A class that builds its own recipe goes by the settings alone, and any other by the file."""
+    recipe, is_set = model.recipe, _sets_prefix_space(vocabulary)
+    is_rebuilt = _class_beside(vocabulary) in (*_RECIPES, "whisper")
+    if recipe.sentencepiece or not (is_set or is_rebuilt):
+        return model
+    if vocabulary.name == TOKENIZER_NAME and not (is_rebuilt or recipe.prefix_space):
+        raise ConfigError(
+            f"{beside(vocabulary, CONFIG_NAME)} sets add_prefix_space and {TOKENIZER_NAME} does "
+            "not, so transformers 4 adds a space and 5 does not: make the two agree"
+        )
+    return replace(model, recipe=recipe._replace(prefix_space="always" if is_set else None))
+
+
+def _sets_prefix_space(vocabulary: Location) -> bool:
+    return _setting(beside(vocabulary, CONFIG_NAME), "add_prefix_space") == "True"
+
+
 def check_model_type(folder: Location, recipe: Recipe, remedy: str) -> None:
     """Refuse a recipe that `AutoTokenizer` would replace, in this folder."""
     model_type = _setting(folder / "config.json", "model_type")
+    recipe = recipe._replace(prefix_space=None)
     if (imposed := _IMPOSED.get(model_type, recipe)) != recipe:
         raise ConfigError(
             f"{folder} has the config.json of a {model_type} model, for which transformers 5 uses "

@@ -51,7 +51,8 @@ _NORMALIZERS: list[tuple[list[Json], bool, bool]] = [
 
 def has_pieces(normalizer: Stage | None, pre_tokenizer: Stage | None) -> bool:
     kinds = {stage.type for stage in flattened(pre_tokenizer)}
-    marks_spaces = "Metaspace" in kinds or _stage(_ESCAPE) in flattened(normalizer)
+    marks = {stage.replacement for stage in flattened(pre_tokenizer) if stage.type == "Metaspace"}
+    marks_spaces = bool(marks - {" "}) or _stage(_ESCAPE) in flattened(normalizer)
     return marks_spaces and "ByteLevel" not in kinds
 
 

@@ -20,6 +20,8 @@ from ray_bpe.tokenizer.model import Conventions, Model, Slot, Template
 Json = dict[str, Any]
 
 _PUNCTUATION = r"[\p{P}$+<=>^`|~]"  # the library counts every ASCII symbol as punctuation
+# Unlike ByteLevel, this stage can add the space before any split.
+_ADD_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 
 
 class _Piece(msgspec.Struct):
@@ -72,15 +74,17 @@ def read_recipe(normalizer: Stage | None, pre_tokenizer: Stage | None) -> tuple[
     byte_level = stages.pop() if stages and stages[-1].type == "ByteLevel" else None
     if any(stage.type == "ByteLevel" for stage in stages):
         refuse("a pre_tokenizer after ByteLevel, which sees the bytes' spellings and not the text")
+    adds_space = bool(stages) and stages[0] == msgspec.convert(_ADD_SPACE, Stage)
+    stages = stages[adds_space:]
     if byte_level and byte_level.add_prefix_space:
-        raise FormatError(
-            "ray-bpe adds nothing to a text, so it cannot honour add_prefix_space: set that to "
-            "false in a copy of the file, and put a space before each text yourself"
-        )
+        if stages:
+            refuse("add_prefix_space after a split, which puts a space before every piece")
+        adds_space = True
     steps = tuple(map(_step_of, stages))
     if byte_level and byte_level.use_regex:
         steps += steps_of("gpt2")
-    return Recipe(steps, normal_form(normalizer)), "byte" if byte_level else "unicode"
+    recipe = Recipe(steps, normal_form(normalizer), prefix_space="always" if adds_space else None)
+    return recipe, "byte" if byte_level else "unicode"
 
 
 def read_conventions(post_processor: Stage | None, model: Model) -> Conventions:
@@ -176,6 +180,10 @@ def pre_tokenizer_of(recipe: Recipe, byte_level: Json | None) -> Json | None:
         {"type": "Split", "pattern": {"Regex": spelling}, "behavior": "Isolated", "invert": False}
         for spelling in map(to_huggingface, steps)
     ]
+    if recipe.prefix_space and byte_level and not stages:
+        byte_level = byte_level | {"add_prefix_space": True}
+    elif recipe.prefix_space:
+        stages.insert(0, _ADD_SPACE)
     stages += [byte_level] if byte_level else []
     if len(stages) > 1:
         return {"type": "Sequence", "pretokenizers": stages}

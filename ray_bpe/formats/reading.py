@@ -10,7 +10,12 @@ from ray_bpe.formats.added_tokens import Entry, made_special, with_entries
 from ray_bpe.formats.dialects import are_alike
 from ray_bpe.formats.folder import refuse_unfinished
 from ray_bpe.formats.found import Found, Given, beside, errors_naming, read_text
-from ray_bpe.formats.huggingface_folder import check_model_type, is_edited, recipe_beside
+from ray_bpe.formats.huggingface_folder import (
+    check_model_type,
+    is_edited,
+    recipe_beside,
+    with_prefix_space_of_class,
+)
 from ray_bpe.formats.table import FORMATS, Features, Format, format_named
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log
@@ -148,6 +153,8 @@ def _parse(found: Found, given: Given) -> Model:
         )
     with errors_naming(found):
         model: Model = row.function("read")(found, given)
+    if found.file.name in ("tokenizer.json", "vocab.json"):
+        model = with_prefix_space_of_class(model, found.file)
     if given.specials is None and not model.specials and Features.SPECIALS not in row.features:
         log.warning("%s stores no special tokens: if it has any, give them with --special.", found)
     return model
@@ -174,3 +181,5 @@ def _check_agrees(found: Found, stored: Recipe, given: Recipe) -> None:
             f"{found} has {stored.normalize or 'no normaliser'}, not {given.normalize}: leave out "
             "--normalize"
         )
+    if given.prefix_space and not stored.prefix_space:
+        raise ConfigError(f"{found} puts no space before text: leave out --add-prefix-space")

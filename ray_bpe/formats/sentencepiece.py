@@ -113,7 +113,7 @@ def read(found: Found, given: Given) -> Model:
         unused_ids=tuple(unused),
     )
     if found.file.name == MODEL_NAME:
-        config = read_config(found.file, has_pieces=True)
+        config = read_config(found.file)
         further = numbered([e for e in config.entries() if e.content not in ids], ids, found)
         model = config.applied_to(with_entries(model, (as_piece(e, model) for e in further)))
     return merged_by_score(model)

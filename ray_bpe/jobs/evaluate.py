@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -18,7 +19,6 @@ from ray_bpe.kernels.strings import Strings
 from ray_bpe.logs import log, plural
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.specs import EvalSpec
-from ray_bpe.settings.vocabulary import RecipeOptions
 from ray_bpe.storage.commit import OneFile, Output
 from ray_bpe.storage.credentials import redact
 from ray_bpe.tokenizer.tokenizer import Tokenizer
@@ -31,8 +31,8 @@ class Evaluate(Measuring[EvalSpec, Report]):
         """`tokenizers` stand in place of the spec's, and may be in memory."""
         super().__init__(spec)
         self._given = tokenizers or spec.tokenizers
-        recipes = [recipe.as_group(RecipeOptions) for recipe in spec.recipes] or [spec]
-        self._recipes = list(map(Recipe.given_in, recipes))
+        recipes = [replace(spec, pattern=None, regex=None, **vars(own)) for own in spec.recipes]
+        self._recipes = list(map(Recipe.given_in, recipes or [spec]))
 
     def summary(self, result: Report) -> dict[str, Any]:
         """It is the same in every run."""

@@ -83,6 +83,8 @@ def _from_nothing(spec: TrainSpec) -> Start:
     if spec.sentencepiece or (like.recipe.sentencepiece and not given.steps):
         return _of_pieces(spec, like)
     recipe = Recipe(given.steps or like.recipe.steps, given.normalize or like.recipe.normalize)
+    if given.prefix_space or (like.recipe.prefix_space and not like.recipe.sentencepiece):
+        recipe = recipe._replace(prefix_space="always")
     like = made_special(replace(like, recipe=recipe), _asked_for(spec))
     first_ordinary = min(like.ordinary_tokens().values(), default=0)
     entries = [*entries_of(like), *_new_entries(spec, like)]
@@ -99,6 +101,8 @@ def _from_nothing(spec: TrainSpec) -> Start:
 
 def _of_pieces(spec: TrainSpec, like: Model) -> Start:
     """With a family's name, `like` gives only its further tokens and its conventions."""
+    if spec.add_prefix_space:
+        raise ConfigError("SentencePiece calls it add_dummy_prefix: drop --add-prefix-space")
     family, _ = parse_items(spec.sentencepiece)
     like = made_special(like, _asked_for(spec))
     if spec.like and like.recipe.sentencepiece and not (family or spec.normalize):

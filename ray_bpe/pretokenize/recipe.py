@@ -46,7 +46,10 @@ class Recipe(NamedTuple):
         """Return the recipe as far as it is given: it has no steps if none are."""
         names = (options.pattern,) if options.pattern else options.steps
         steps = tuple(step for name in names for step in steps_of(name))
-        return Recipe((as_meant(options.regex),) if options.regex else steps, options.normalize)
+        steps = (as_meant(options.regex),) if options.regex else steps
+        return Recipe(
+            steps, options.normalize, None, "always" if options.add_prefix_space else None
+        )
 
     @staticmethod
     def from_version_1(pattern: str | None) -> "Recipe":

@@ -40,6 +40,7 @@ class RecipeOptions(Group):
         (), "A pattern or preset that divides the pieces of the step before it.", "RE", "--step"
     )
     normalize: Normalize | None = setting(None, "Give text this normal form first.")
+    add_prefix_space: bool = setting(False, "Put a space before text that lacks one.")
     special_tokens: tuple[Name, ...] | None = setting(
         None, "A special token.  [default: <|endoftext|>]", "TOKEN", "--special"
     )

@@ -361,7 +361,6 @@ def test_a_sentencepiece_file_is_named_as_one(tmp_path):
     ("changes", "named"),
     [
         ({"normalizer": {"type": "NFD"}}, "normalizer NFD"),
-        ({"pre_tokenizer": {**BYTE_LEVEL, "add_prefix_space": True}}, "add_prefix_space"),
         ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
         ({"pre_tokenizer": None}, "ByteLevel"),
         ({"pre_tokenizer": splits(BYTE_LEVEL, split("[0-9]{3}"))}, "after ByteLevel"),
@@ -389,7 +388,7 @@ def test_an_old_file_of_another_kind_is_not_called_damaged(tmp_path):
     assert "WordPiece or Unigram model" in refusal(tmp_path)
 
 
-def test_a_prefix_space_in_the_settings_is_refused(tmp_path):
+def test_a_prefix_space_in_the_settings_alone_is_ambiguous(tmp_path):
     save(trained(), tmp_path)
     config = {"add_prefix_space": False, "split_special_tokens": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
