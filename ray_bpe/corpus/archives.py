@@ -230,7 +230,8 @@ class _Gathered:
             and self._tested - partition_of(file.location).keys()
         ):
             raise no_fields_error("`where`", file)
-        if file.compression or not (isinstance(content, bytes) and self._is_utf8):
+        is_readable = isinstance(content, bytes) and self._is_utf8 and not file.compression
+        if self._context.is_numbered or not is_readable:  # a numbered batch is of one file
             return False
         try:
             if file.format == "text" and not (self._context.keep or self._records.documents):

@@ -34,13 +34,15 @@ def read_arrow(context: SegmentContext) -> Iterator[Batch]:
     """Damage costs its record batch, or all that follows if it breaks the chain of messages."""
     with context.open() as stream:
         is_file = stream.read(len(_FILE_MARK)) == _FILE_MARK
-        messages = _Messages(stream, context)
+        messages, before, is_numbered = _Messages(stream, context), 0, context.is_numbered
         try:
             with delaying_exit():
                 columns, batches = _open_file(stream, context) if is_file else messages.open()
             for number, read in batches:
                 if (rows := _sound_rows(number, read, columns, context)) is not None:
-                    yield from columns.batches(rows, 0, f" of record batch {number}")
+                    for batch in columns.batches(rows, 0, f" of record batch {number}"):
+                        yield batch._replace(rows=before + batch.rows) if is_numbered else batch
+                    context.cursor.rows = before = before + len(rows)
         except _DAMAGE as error:
             context.tolerate_damage(error, "truncated, damaged or not Arrow")
             context.totals.damaged_files += messages.is_in_segment

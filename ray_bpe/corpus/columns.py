@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import BLOCK_BYTES
+from ray_bpe.corpus.chats import TOOLS_FIELD, ChatReading, chat_document
 from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.files import NoColumnError
 from ray_bpe.corpus.totals import Batch
@@ -121,7 +122,12 @@ class Columns:
         schema = schema if isinstance(schema, Schema) else Schema(schema, context.name)
         options = context.options
         self._context, self._optional_fields = context, options.optional_fields
-        self._texts = [_text_column(schema, field, context) for field in options.text_fields]
+        self._are_chats = isinstance(options, ChatReading)
+        if self._are_chats:
+            fields = [*options.text_fields, *filter(schema.has, [TOOLS_FIELD])]
+            self._texts = [schema.find(field, "--chat-field") for field in fields]
+        else:
+            self._texts = [_text_column(schema, field, context) for field in options.text_fields]
         self._partition = {k: v for k, v in context.partition.items() if not schema.has(k)}
         self._kept = [schema.find(f, "--keep") for f in context.keep if f not in self._partition]
         self.filters = [
@@ -145,13 +151,31 @@ class Columns:
         self._note_fields(len(rows))
         for start, end in pairwise(self._block_bounds(rows)):
             block = rows[start:end]
-            documents, owners = self._documents(block)
+            passes = None
             if self.filters:
                 passes = np.logical_and.reduce([test.passes(block) for test in self.filters])
                 self._context.totals.filtered_records += len(block) - int(passes.sum())
-                documents, owners = _chosen(documents, owners, np.flatnonzero(passes[owners]))
+            if self._are_chats:
+                documents, owners = self._chats(block, passes, first_row + start, whole)
+            else:
+                documents, owners = self._documents(block)
+                if passes is not None:
+                    documents, owners = _chosen(documents, owners, np.flatnonzero(passes[owners]))
             documents, owners = self._checked(documents, owners, first_row + start, whole)
-            yield Batch(documents, kept=self._kept_of(block, owners))
+            numbers = first_row + start + owners if self._context.is_numbered else None
+            yield Batch(documents, kept=self._kept_of(block, owners), rows=numbers)
+
+    def _chats(self, rows: Any, passes: Any, first_row: int, whole: str) -> tuple[Strings, Int64s]:
+        messages, *tools = (column.values(rows)[0].to_pylist() for column in self._texts)
+        documents = {}
+        for row in range(len(rows)) if passes is None else np.flatnonzero(passes).tolist():
+            try:
+                documents[row] = chat_document(messages[row], tools[0][row] if tools else None)
+            except ValueError as error:
+                problem = f"{self._context.name}, row {first_row + row}{whole}, {error}"
+                self._context.tolerate(problem, "mend it, or pass --on-invalid skip")
+                self._context.totals.skipped_records += 1
+        return Strings.of(documents.values()), np.fromiter(documents, np.int64)
 
     def _note_fields(self, rows: int) -> None:
         found = self._context.totals.records_with_field
@@ -168,6 +192,8 @@ class Columns:
             if is_text(column.kind):
                 values, owners = column.values(rows)
                 sizes += np.bincount(owners, _lengths(values), len(rows))
+            elif self._are_chats and column in self._texts:
+                sizes += column.values(rows)[0].nbytes / max(len(rows), 1)
         blocks = offsets_of(sizes.astype(np.int64))[:-1] // BLOCK_BYTES
         return [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(rows)]
 

@@ -26,6 +26,7 @@ class ReadContext:
     totals: Totals  # which the reader adds to
     record_limit: int | None  # in bytes, if memory allows less than MAX_RECORD_BYTES
     keep: tuple[str, ...]  # the fields for `Batch.kept`
+    is_numbered: bool = field(default=False, kw_only=True)  # whether `Batch.rows` is wanted
 
     @property
     def limit(self) -> int:
@@ -56,6 +57,7 @@ class Cursor:
     """How far into its stored file the batches of a segment have come."""
 
     tell: Callable[[], int] = int
+    rows = 0  # so far, in a segment of JSON Lines or Arrow
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ray_bpe import limits
 from ray_bpe.corpus.blocks import BLOCK_BYTES, LineCuts, read_blocks
+from ray_bpe.corpus.chats import TOOLS_FIELD, ChatReading
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
@@ -116,6 +117,8 @@ class _Rows(Records):
         tested = [condition.field for condition in conditions_of(context.options.where)]
         wanted = {"--text-field": context.options.text_fields, "`where`": tested}
         names = [name.strip() for name in header]
+        if isinstance(context.options, ChatReading) and TOOLS_FIELD in names:
+            wanted["--chat-field"] = [TOOLS_FIELD]
         self._columns = {
             field: _find_column(field, names, setting, context)
             for setting, fields in (wanted | {"--keep": context.keep}).items()

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
+from ray_bpe.corpus.chats import ChatReading
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
 from ray_bpe.corpus.records import MEND_OR_SKIP, SURROGATE, BadRecordError, Record, Records
@@ -49,7 +50,8 @@ class _Blocks:
         self._optional_fields = options.optional_fields
         self._partition = context.partition
         self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
-        self._shape = NO_RECORD if context.keep else self._paths.shape
+        needs_python = context.keep or isinstance(options, ChatReading)
+        self._shape = NO_RECORD if needs_python else self._paths.shape
         self._scanner, self._records, self._lines_before = Scanner(), _Lines(context), 0
 
     def batch_of(self, block: Block) -> Batch:
@@ -61,16 +63,19 @@ class _Blocks:
         chosen = self._chosen_values(scan, passes)
         self._add_totals(scan, passes, chosen)
         lines_of_others = self._add_refused_lines(scan, block)
-        self._lines_before += scan.line_count
+        first_row = self._lines_before
+        self._context.cursor.rows = self._lines_before = first_row + scan.line_count
         if not len(chosen):
             return self._records.take_batch()
-        if not lines_of_others:
-            return Batch(_select(scan.texts, chosen))
-        # The kernel's documents and Python's go back into the order of their lines.
-        texts = _end_to_end(scan.texts, self._records.take_batch().documents)
-        lines = np.append(scan.values["line"][chosen], lines_of_others)
-        chosen = np.append(chosen, np.arange(scan.texts.size, texts.size))
-        return Batch(_select(texts, chosen[np.argsort(lines, kind="stable")]))
+        texts, lines = scan.texts, scan.values["line"][chosen]
+        if lines_of_others:  # the kernel's documents and Python's go back into the order of lines
+            texts = _end_to_end(texts, self._records.take_batch().documents)
+            lines = np.append(lines, lines_of_others)
+            order = np.argsort(lines, kind="stable")
+            chosen = np.append(chosen, np.arange(scan.texts.size, texts.size))[order]
+            lines = lines[order]
+        rows = first_row + scan.lines["number"][lines] if self._context.is_numbered else None
+        return Batch(_select(texts, chosen), rows=rows)
 
     def _passing_lines(self, scan: Scan, block: Block) -> Flags | None:
         """Say which lines the kernel read and the filter keeps, or None if a value is unfit."""
@@ -117,8 +122,8 @@ class _Blocks:
         records, lines = self._records, list[int]()
         for line, row in zip(refused.tolist(), scan.lines[refused].tolist(), strict=True):
             number, start, end, _ = row
-            number += self._lines_before + 1
-            place = partial(_name_line, self._context, number, block.offset + start)
+            records.row = self._lines_before + number
+            place = partial(_name_line, self._context, records.row + 1, block.offset + start)
             records.add(view[start:end], place)
             lines += [line] * (len(records.documents) - len(lines))
         return lines

@@ -8,6 +8,7 @@ any signature in `sniffing.py`, and its name in `settings.inputs.Format`. A read
 on `blocks.py` and `records.py`, and a reader of Arrow data on `columns.py`.
 """
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ import numpy as np
 from ray_bpe import limits
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.blocks import Block, read_blocks
+from ray_bpe.corpus.chats import ChatReading
 from ray_bpe.corpus.context import Cursor, SegmentContext
 from ray_bpe.corpus.files import File, Kind, NoColumnError, no_fields_error
 from ray_bpe.corpus.splits import Segment, Split
@@ -60,7 +62,10 @@ class Reader:
     It holds a few copies of its longest record. `record_limit` bounds that, in bytes.
     """
 
-    def __init__(self, pretokenizer: Pretokenizer, record_limit: int | None = None) -> None:
+    def __init__(
+        self, pretokenizer: Pretokenizer, record_limit: int | None = None, is_numbered: bool = False
+    ) -> None:
+        self._is_numbered = is_numbered
         self._pretokenizer, self._record_limit = pretokenizer, record_limit
         self._separator = pretokenizer.separator
         self._cuts = functools.cache(functools.partial(TextCuts, pretokenizer))
@@ -79,8 +84,8 @@ class Reader:
 
         With `keep`, `Batch.kept` has a column of each name, and a row for each document. Parquet
         and Arrow keep their types, with dictionaries and views made plain. JSON and CSV give
-        strings: a JSON null is a null, and any other value that is no string is its JSON text. A
-        field that a JSON record lacks is an error, or a null if `on_invalid` says to go on.
+        strings, nulls and lists: any other value is its JSON text. A field that a JSON record lacks
+        is an error, or a null if `on_invalid` says to go on.
         """
         if within_lists := [field for field in keep if EACH in field]:
             raise ConfigError(f"--keep {within_lists[0]!r} is within a list: keep the whole list")
@@ -89,6 +94,7 @@ class Reader:
         self._cache = self._cache if segment.file in self._cache else {}
         limit, own = self._record_limit, (segment, cuts, self._cache, self.cursor)
         context = SegmentContext(name, options, totals, limit, fields, *own)
+        context = dataclasses.replace(context, is_numbered=self._is_numbered)
         return read_segment(context)
 
     def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
@@ -143,7 +149,8 @@ def reader_of(format: Kind) -> FormatReader:
 
 def read_segment(context: SegmentContext) -> Iterator[Batch]:
     try:
-        yield from reader_of(context.file.format)(context)
+        for batch in reader_of(context.file.format)(context):
+            yield batch._replace(file=batch.file or context.name) if context.is_numbered else batch
     except NoColumnError:
         if not context.file.is_optional:
             raise
@@ -153,6 +160,8 @@ def read_text(context: SegmentContext) -> Iterator[Batch]:
     """A file of plain text is one document, unless the separator or special tokens divide it."""
     if context.keep:
         raise no_fields_error("--keep", context.file)
+    if isinstance(context.options, ChatReading):
+        raise no_fields_error("--chat-field", context.file)
     for block in read_blocks(context, context.text_cuts):
         documents = Strings(block.data, np.array([0, len(block.data)]))
         if not is_utf8(documents):

@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from ray_bpe.corpus.chats import TOOLS_FIELD, ChatReading, chat_document
 from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
+from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
 
@@ -32,7 +35,10 @@ class Records:
         self._context, self._totals = context, context.totals
         self._fields = context.options.text_fields
         self._conditions = conditions_of(context.options.where)
-        self._kept: list[list[str | None]] = []  # a row for each document
+        self.row = 0  # of the next record
+        self._rows: list[int] = []  # of each document
+        self._kept: list[list[Any]] = []  # a row for each document
+        self._are_chats = isinstance(context.options, ChatReading)
         self._optional_fields = context.options.optional_fields
         self._partition = context.partition
 
@@ -49,15 +55,32 @@ class Records:
         except BadRecordError as error:
             self._context.tolerate(f"{place()} {error.problem}", error.remedy)
             self._totals.skipped_records += 1
+        if self._context.is_numbered:
+            self._rows += [self.row] * (len(self.documents) - len(self._rows))
+        self.row += 1
 
     def take_batch(self) -> Batch:
         documents, kept = Strings.of(self.documents), None
         if keep := self._context.keep:
-            columns = [[row[index] for row in self._kept] for index in range(len(keep))]
-            kept = pa.record_batch([pa.array(c, pa.string()) for c in columns], list(keep))
-        self.documents.clear()
-        self._kept.clear()
-        return Batch(documents, kept=kept)
+            columns = {field: [row[i] for row in self._kept] for i, field in enumerate(keep)}
+            kept = pa.record_batch({f: self._column(f, values) for f, values in columns.items()})
+        rows = np.array(self._rows, np.int64) if self._context.is_numbered else None
+        for held in self.documents, self._kept, self._rows:
+            held.clear()
+        return Batch(documents, kept=kept, rows=rows)
+
+    def _column(self, field: str, values: list[Any]) -> Any:
+        """With only nulls it has no type yet, so that it can join strings or lists."""
+        kinds = {type(value) for value in values if value is not None}
+        if len(kinds) > 1:
+            raise InputError(
+                f"{self._context.name} has a list in the field {field!r} of only some records: "
+                "make it a list or null in all, or do not keep it"
+            )
+        try:
+            return pa.array(values)
+        except (pa.ArrowException, OverflowError):  # items of several types
+            return pa.array([each and list(map(_as_text, each)) for each in values])
 
     def parse(self, raw: Any, errors: str = "surrogateescape") -> Record | None:
         """Return None for a blank line. `errors` says what becomes of bytes that are not UTF-8."""
@@ -85,16 +108,28 @@ class Records:
         return True
 
     def _add_documents(self, record: Record, raw: Any, place: Callable[[], str]) -> None:
-        texts, before = self._texts(record), len(self.documents)
-        try:
-            self.documents += list(map(str.encode, texts))
-        except UnicodeEncodeError:
-            self.documents += self._mended(texts, raw, place)
+        before = len(self.documents)
+        if self._are_chats:
+            self.documents.append(self._chat(record))
+        else:
+            texts = self._texts(record)
+            try:
+                self.documents += list(map(str.encode, texts))
+            except UnicodeEncodeError:
+                self.documents += self._mended(texts, raw, place)
         added = self.documents[before:]
         self._totals.empty_records += added.count(b"")
         if self._context.keep:
             row = [self._kept_value(record, field, place) for field in self._context.keep]
             self._kept += [row] * len(added)
+
+    def _chat(self, record: Record) -> bytes:
+        if (messages := value_at(record, self._fields[0])) is MISSING:
+            raise BadRecordError(_lacking(record, self._fields[0]), "check --chat-field")
+        try:
+            return chat_document(messages, record.get(TOOLS_FIELD))
+        except ValueError as error:
+            raise BadRecordError(str(error)) from None
 
     def _texts(self, record: Record) -> list[str]:
         """A field that is absent counts as null, if the record has text at another place."""
@@ -120,20 +155,23 @@ class Records:
         replaced = self._texts(self.parse(raw, "replace") or {})
         return [SURROGATE.sub("\ufffd", text).encode() for text in replaced]
 
-    def _kept_value(self, record: Record, field: str, place: Callable[[], str]) -> str | None:
+    def _kept_value(self, record: Record, field: str, place: Callable[[], str]) -> Any:
         """A bad value never costs its record, so that `keep` does not change the documents."""
         value = value_at(record, field)
         value = self._partition.get(field, MISSING) if value is MISSING else value
         if value is None:
             return None
+        text: Any
         if value is MISSING:
             problem, text = _lacking(record, field), None
             remedy = "check --keep, or pass --on-invalid replace to store a null"
         else:
-            spelled = value if isinstance(value, str) else _as_json(value)
+            spelled = _as_text(value)
             text, problem = SURROGATE.sub("\ufffd", spelled), f"has invalid text in {field!r}"
-            remedy = BAD_TEXT_REMEDY
-            if text == spelled:
+            remedy, is_valid = BAD_TEXT_REMEDY, text == spelled
+            if isinstance(value, list):
+                text = _without_objects(value if is_valid else json.loads(text))
+            if is_valid:
                 return text
         self._context.tolerate(f"{place()} {problem}", remedy)
         self._totals.replaced_records += 1
@@ -189,5 +227,14 @@ def _field_names(value: Any, name: str) -> Iterator[str]:
         yield name
 
 
-def _as_json(value: Any) -> str:
+def _as_text(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _without_objects(value: Any) -> Any:
+    """Objects become JSON text, since their fields may differ from record to record."""
+    if isinstance(value, list):
+        return list(map(_without_objects, value))
+    return _as_text(value) if isinstance(value, dict) else value

@@ -17,6 +17,9 @@ class Batch(NamedTuple):
     documents: Strings  # valid UTF-8
     continues: bool = False  # whether its first text goes on from an earlier batch
     kept: Any = None  # the fields of `--keep`: a `pyarrow.RecordBatch` with a row a document
+    # These two are there only if the reader was asked to number its documents.
+    rows: Any = None  # of each, from 0: within the file for Parquet, and else within the segment
+    file: str = ""  # its name, which may be that of an archive's member
 
 
 class TextBatch(Batch):
