@@ -189,7 +189,7 @@ def compare_texts(a: Model, b: Model, batches: Iterable[Batch]) -> Texts:
 
 def _lines_of(batches: Iterable[Batch]) -> Iterator[Strings]:
     held = b""  # the last line so far, which the next batch may continue
-    for documents, continues, _ in batches:
+    for documents, continues, *_ in batches:
         data = np.concatenate((np.frombuffer(held, np.uint8), documents.joined()))
         starts = documents.offsets[int(continues) :] - documents.offsets[0] + len(held)
         edges = np.union1d(np.append(0, starts), np.flatnonzero(data == ord("\n")) + 1)

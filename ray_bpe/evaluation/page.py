@@ -119,7 +119,7 @@ def samples_of(meter: Meter, whole_files: Split) -> list[str]:
     documents = (
         document
         for segment in whole_files.segments
-        for texts, continues, _ in meter.texts(segment, whole_files.reading, Totals())
+        for texts, continues, *_ in meter.texts(segment, whole_files.reading, Totals())
         for document in texts.to_list()[int(continues) :]
     )
     samples, characters, lines = [], _SAMPLE_CHARACTERS, _SAMPLE_LINES

@@ -33,7 +33,7 @@ def torch():
 
 
 def saved(folder, kind="phi", dtype="float32", shard="1GB", rows=264, **settings):
-    """Its hidden layers and its positions are as many as its rows, which are more than its tokens."""
+    """Its hidden layers and its positions are as many as its rows, and more than its tokens."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -107,7 +107,8 @@ def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path):
         drawn = Counter()
         for sample in map(dataset.__getitem__, range(len(dataset))):
             path = dataset.datasets[sample["dataset_id"]].dataset_path
-            assert (name := path.removeprefix(f"{output}/")).startswith(folder)
+            name = path.removeprefix(f"{output}/")
+            assert name.startswith(folder)
             drawn[sources[name]] += 1 / len(dataset)
             pieces = "".join(map(chr, sample["tokens"].tolist())).split(chr(tokenizer.eod))
             assert any(max(pieces, key=len) in "".join(map(chr, ids)) for ids in shards[name])
