@@ -4,7 +4,6 @@ A tar cannot be listed without being read. So the first members show what kind o
 and the checks that need all of them come again at its end. Small members share a batch.
 """
 
-import codecs
 import contextlib
 import io
 from collections import Counter
@@ -13,22 +12,18 @@ from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-import msgspec
-
 from ray_bpe.corpus import blocks
-from ray_bpe.corpus.context import SegmentContext
-from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, named, no_fields_error
+from ray_bpe.corpus.context import SMALL_FILE_BYTES, SegmentContext
+from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, named
 from ray_bpe.corpus.folders import Folder, common_folder, is_code, repeat_error, repeats, split_in
-from ray_bpe.corpus.members import DAMAGE, SMALL_MEMBER_BYTES, Member, copied, opened_archive
-from ray_bpe.corpus.partitions import partition_filter, partition_of
+from ray_bpe.corpus.members import DAMAGE, Member, copied, opened_archive
+from ray_bpe.corpus.partitions import partition_filter
 from ray_bpe.corpus.reader import read_segment
-from ray_bpe.corpus.records import Records
+from ray_bpe.corpus.small_files import Gathered
 from ray_bpe.corpus.sniffing import HEAD_BYTES, compression_of, refuse_pointer, sniffed
-from ray_bpe.corpus.splits import Segment
-from ray_bpe.corpus.totals import Batch, TextBatch
+from ray_bpe.corpus.splits import SMALL_FILE_BYTES, Segment
+from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
-from ray_bpe.kernels.strings import Strings
-from ray_bpe.settings.filters import canonical
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.storage.drivers.base import stamp_of
 from ray_bpe.storage.location import Location
@@ -37,7 +32,6 @@ from ray_bpe.storage.own_files import is_converted
 _FIRST_MEMBERS, _FIRST_BYTES = 1000, 8 << 20
 _MOST_NAMES = 10_000  # that the last checks see one by one
 _DEEPEST = 3  # archives within each other. A zip file can hold itself
-_BYTES_BESIDE_A_TEXT = 64
 
 
 class _Entry(NamedTuple):
@@ -51,11 +45,11 @@ _Entries = Generator[_Entry, None, None]
 def read_archive(context: SegmentContext, depth: int = 1) -> Iterator[Batch]:
     if depth > _DEEPEST:
         raise InputError(f"{context.name} lies within {_DEEPEST} other archives: unpack those")
-    gathered = _Gathered(context)
+    gathered = Gathered(context)
     with opened_archive(context) as members:
         try:
             for entry in _corpus_of(_listed(members, context), context):
-                if not gathered.takes(entry):
+                if not gathered.takes(*entry):
                     yield from gathered.batches()
                     yield from _read_member(entry, context, depth)
                 elif gathered.size >= blocks.BLOCK_BYTES:
@@ -87,7 +81,7 @@ def _opened(entry: _Entry) -> _Entry:
     file, open = entry
     if isinstance(content := open(), bytes):
         return _Entry(file, content)
-    return _Entry(file, io.BufferedReader(content, SMALL_MEMBER_BYTES))  # to peek at its start
+    return _Entry(file, io.BufferedReader(content, SMALL_FILE_BYTES))  # to peek at its start
 
 
 def _sniffed(entry: _Entry, reading: ReadOptions) -> _Entry:
@@ -210,54 +204,3 @@ def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator
         inner = replace(inner, segment=Segment(file, 0, file.size))
         is_nested = file.format in ARCHIVES
         yield from read_archive(inner, depth + 1) if is_nested else read_segment(inner)
-
-
-class _Gathered:
-    """Sound small members of plain text, or of one JSON object, that wait for a batch."""
-
-    def __init__(self, context: SegmentContext) -> None:
-        self._context, self._records = context, Records(context)
-        self._texts: list[bytes] = []
-        self._tested = (canonical(context.options.where) or {}).keys()
-        self._is_utf8, self.size = context.options.is_utf8, 0
-
-    def takes(self, entry: _Entry) -> bool:
-        """Any other member is left to its own reader, which words every error."""
-        file, content = entry
-        if (
-            file.format == "text"
-            and self._tested
-            and self._tested - partition_of(file.location).keys()
-        ):
-            raise no_fields_error("`where`", file)
-        is_readable = isinstance(content, bytes) and self._is_utf8 and not file.compression
-        if self._context.is_numbered or not is_readable:  # a numbered batch is of one file
-            return False
-        try:
-            if file.format == "text" and not (self._context.keep or self._records.documents):
-                content.decode()
-                self._texts.append(content.removeprefix(codecs.BOM_UTF8))
-            elif (
-                file.format in ("json", "jsonl")
-                and not self._texts
-                and "=" not in file.location.path
-            ):
-                self._records.add(
-                    msgspec.json.decode(content, type=dict), lambda: str(file.location)
-                )
-            else:
-                return False
-        except InputError:
-            raise
-        except (ValueError, RecursionError):
-            return False
-        self.size += len(content) + _BYTES_BESIDE_A_TEXT
-        return True
-
-    def batches(self) -> Iterator[Batch]:
-        if self._texts:
-            cuts = self._context.text_cuts
-            yield TextBatch(*cuts.documents_of(Strings.of(self._texts), continues=False))
-        elif self._records.documents:
-            yield self._records.take_batch()
-        self._texts, self.size = [], 0

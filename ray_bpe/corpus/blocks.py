@@ -4,7 +4,6 @@ import bz2
 import codecs
 import contextlib
 import functools
-import gzip
 import io
 import lzma
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
+from isal import igzip_lib
 
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.files import File
@@ -30,14 +30,15 @@ else:
 # `zstd --long=31` needs this much history, which the library refuses unless it is asked to.
 _LONGEST_WINDOW = {int(zstd.DecompressionParameter.window_log_max): 31}
 _ZSTD = functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
+_GZIP = functools.partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP)
 # A decompressor loses what it decoded in the call that meets the damage, so calls are short.
 _READ_BYTES = 1 << 16
 # Each read of the file itself goes through the retries, which cost more than a short read does.
 BUFFER_BYTES = 1 << 20
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+DAMAGE = (OSError, EOFError, zlib.error, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
     None: lambda stream: _reads(stream.read),
-    "gzip": lambda stream: _reads(gzip.GzipFile(fileobj=stream).read1),
+    "gzip": lambda stream: _all_members(stream, _GZIP),
     "zstd": lambda stream: _all_members(stream, _ZSTD),
     "bz2": lambda stream: _all_members(stream, bz2.BZ2Decompressor),
     "xz": lambda stream: _all_members(stream, lzma.LZMADecompressor),

@@ -70,6 +70,7 @@ class SegmentContext(ReadContext):
     cursor: Cursor = field(default_factory=Cursor)
     member: io.BufferedIOBase | None = None  # the content, if the file is in an archive
     copy: File | None = None  # of such a member, on disk, for a reader that must seek
+    content: bytes | None = None  # of a small file, which was read ahead
 
     @property
     def file(self) -> File:
@@ -82,7 +83,8 @@ class SegmentContext(ReadContext):
     def open(self, end: int | None = None) -> Stream:
         """Open the listed version of the file. Use it in a `with` block, whose end checks that."""
         file = self.copy or self.file
-        stream = Stream(file.location, file.size, end, file.stamp)
+        content = None if self.copy else self.content
+        stream = Stream(file.location, file.size, end, file.stamp, content)
         self.follow(stream.tell)
         return stream
 

@@ -1,7 +1,8 @@
 """CSV and TSV with a header, where each cell of the text column is a document.
 
 A line end may lie within quotes, so no row can be found from the middle of a file: one worker reads
-all of it. Python's parser is used because, unlike pyarrow's, it refuses a quote that is left open.
+all of it. A kernel reads the usual rows. Python's parser reads the rest because, unlike pyarrow's,
+it refuses a quote that is left open.
 """
 
 import csv
@@ -11,16 +12,22 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from ray_bpe import limits
 from ray_bpe.corpus.blocks import BLOCK_BYTES, LineCuts, read_blocks
 from ray_bpe.corpus.chats import TOOLS_FIELD, ChatReading
 from ray_bpe.corpus.context import SegmentContext
+from ray_bpe.corpus.delimited_scan import Table, usual_rows
 from ray_bpe.corpus.records import SURROGATE, BadRecordError, Record, Records
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
+from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.settings.filters import Condition, conditions_of
 
 SEPARATORS = ",;\t|"
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _EXCEL_NOTE = re.compile(r'"?sep=.?"?')
 
 
@@ -49,8 +56,13 @@ def read_delimited(context: SegmentContext) -> Iterator[Batch]:
         raise InputError(f"{context.name} has no sound header ({error}): mend it") from None
     lines.end_row()
     size, may_be_unquoted = 0, separator == "\t" and not context.options.format
+    if is_quoted and not is_padded:
+        lines.table = records.table(separator, is_one_line=may_be_unquoted)
     try:
         for row in rows:
+            if (texts := lines.take_texts()) is not None:
+                yield from records.batches_up_to(texts)
+                continue
             if may_be_unquoted and lines.in_row > 1:
                 _refuse_joined_rows(row, lines)
             records.add(row, lines.place)
@@ -80,22 +92,43 @@ def _refuse_joined_rows(row: list[str], lines: "_Lines") -> None:
 
 
 class _Lines:
-    """Yields a file's lines to the parser, and knows where the present row began."""
+    """Yields a file's lines to the parser, and knows where the present row began.
+
+    With a `table`, the kernel has a turn at the first row that begins in each block. The parser
+    then gets an empty line in place of those rows, and `take_texts` has their texts.
+    """
 
     def __init__(self, context: SegmentContext) -> None:
-        self._context = context
+        self._context, self._limit = context, context.limit
         self._count, self._row_start, self._row_length = 0, 1, 0
+        self.table: Table | None = None
+        self._texts: Strings | None = None
 
     def __iter__(self) -> Iterator[str]:
-        limit = self._context.limit
         for block in read_blocks(self._context, LineCuts("a row must end with a line feed")):
-            text = str(block.data.data, "utf-8", "surrogateescape")
-            for line in io.StringIO(text, newline=""):
-                self._count += 1
-                self._row_length += len(line)
-                if self._row_length > limit:
-                    self._context.refuse(f", line {self._row_start}, is over", "check its quotes")
-                yield line
+            data, at = block.data, 0
+            while (self.in_row or self._row_start == 1) and (line := _LINE.match(data.data, at)):
+                yield self._counted(line[0].decode(errors="surrogateescape"))
+                at = line.end()
+            rows = self.table and usual_rows(data[at:], self.table)
+            if rows and rows.length and is_utf8(rows.texts):
+                self._texts, at = rows.texts, at + rows.length
+                self._count += rows.lines
+                self.end_row()
+                yield "\n"
+            text = str(data[at:].data, "utf-8", "surrogateescape")
+            yield from map(self._counted, io.StringIO(text, newline=""))
+
+    def take_texts(self) -> Strings | None:
+        texts, self._texts = self._texts, None
+        return texts
+
+    def _counted(self, line: str) -> str:
+        self._count += 1
+        self._row_length += len(line)
+        if self._row_length > self._limit:
+            self._context.refuse(f", line {self._row_start}, is over", "check its quotes")
+        return line
 
     @property
     def in_row(self) -> int:
@@ -125,6 +158,24 @@ class _Rows(Records):
             for field in fields
             if field in names or field not in context.partition
         }
+
+    def table(self, separator: str, is_one_line: bool) -> Table | None:
+        """Describe it for the kernel, if nothing but one column's text is needed."""
+        context = self._context
+        if len(context.options.text_fields) > 1 or context.options.where or context.keep:
+            return None
+        if self._are_chats or (column := self._columns.get(self._fields[0])) is None:
+            return None
+        name = np.frombuffer(self._header[column].encode(errors="surrogateescape"), np.uint8)
+        return Table(ord(separator), len(self._header), column, name, is_one_line)
+
+    def batches_up_to(self, texts: Strings) -> Iterator[Batch]:
+        """Yield what waits, and then the texts of the rows that the kernel has read."""
+        if self.documents:
+            yield self.take_batch()
+        self._totals.empty_records += int(np.count_nonzero(texts.lengths() == 0))
+        first, self.row = self.row, self.row + texts.size
+        yield Batch(texts, rows=np.arange(first, self.row) if self._context.is_numbered else None)
 
     def parse(self, raw: list[str], errors: str = "surrogateescape") -> Record | None:
         # With one column, a row of empty cells or of the header's name may as well be text.

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Self
 from ray_bpe.corpus import blocks
 from ray_bpe.corpus.columns import check_held_size
 from ray_bpe.corpus.context import SegmentContext
+from ray_bpe.corpus.splits import SMALL_FILE_BYTES
 from ray_bpe.errors import InputError, StorageError
 
 DAMAGE = (*blocks.DAMAGE, tarfile.TarError, zipfile.BadZipFile, UnicodeDecodeError)
-SMALL_MEMBER_BYTES = 2 << 20
 _TAR_BUFFER_BYTES = 1 << 16
 _MEMORY_AN_INDEX_BYTE = 6  # zipfile holds an object for each member
 
@@ -83,7 +83,7 @@ def _tar_members(stream: Any, context: SegmentContext) -> Iterator[Member]:
 
 
 def _open_header(archive: Any, header: tarfile.TarInfo) -> Any:
-    if header.size > SMALL_MEMBER_BYTES:
+    if header.size > SMALL_FILE_BYTES:
         return archive.extractfile(header)
     # The content follows the header, and a file object costs more than reading it does.
     source = archive.extractfile(header) if header.issparse() else archive.fileobj
@@ -106,7 +106,7 @@ def _zip_members(stream: Any, context: SegmentContext) -> Iterator[Member]:
 
 def _open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, context: SegmentContext) -> Any:
     try:
-        return archive.read(entry) if entry.file_size <= SMALL_MEMBER_BYTES else archive.open(entry)
+        return archive.read(entry) if entry.file_size <= SMALL_FILE_BYTES else archive.open(entry)
     except RuntimeError:  # which `NotImplementedError` is too
         raise InputError(
             f"{context.name} is encrypted, or packed by a method such as Deflate64: unpack it first"

@@ -11,7 +11,7 @@ on `blocks.py` and `records.py`, and a reader of Arrow data on `columns.py`.
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -23,7 +23,7 @@ from ray_bpe.corpus.blocks import Block, read_blocks
 from ray_bpe.corpus.chats import ChatReading
 from ray_bpe.corpus.context import Cursor, SegmentContext
 from ray_bpe.corpus.files import File, Kind, NoColumnError, no_fields_error
-from ray_bpe.corpus.splits import Segment, Split
+from ray_bpe.corpus.splits import Segment, Split, joined
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch, TextBatch, Totals
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.jit import Int64s, kernel
@@ -51,6 +51,7 @@ _READERS: dict[Kind, str] = {
     "tsv": "delimited:read_delimited",
     "unquoted-tsv": "delimited:read_delimited",
 }
+_SMALL_FILES_READER = f"{__package__}.small_files:read_small_files"
 _INVALID_BYTES = re.compile("[\udc80-\udcff]+")
 _SEARCH_BYTES = 4096  # for a cut in a long document, which stays whole where there is none
 _MOST_BLOCKS_OF_SPACE = 3  # a larger batch is rare, so its offsets' space is not kept
@@ -95,11 +96,12 @@ class Reader:
         limit, own = self._record_limit, (segment, cuts, self._cache, self.cursor)
         context = SegmentContext(name, options, totals, limit, fields, *own)
         context = dataclasses.replace(context, is_numbered=self._is_numbered)
-        return read_segment(context)
+        read = resolve_name(_SMALL_FILES_READER) if segment.others else read_segment
+        return read(context)
 
-    def pretokens(self, split: Split, totals: Totals) -> Iterator[Strings]:
+    def pretokens(self, split: Split, totals: Totals) -> Generator[Strings, None, None]:
         """Added tokens may be among them, but then their spelling is in `Separator.specials`."""
-        for segment in split.segments:
+        for segment in joined(split.segments):
             batches = self.batches(segment, split.reading, totals)
             yield from self.pretokens_of(batches, totals, segment, segment.excerpt)
 
@@ -233,7 +235,7 @@ def _measure(
 def check_lengths(pretokens: Strings, origin: Segment | str) -> None:
     limit = limits.MAX_PRETOKEN_BYTES
     if pretokens.total_bytes > limit and pretokens.lengths().max() > limit:
-        name = origin if isinstance(origin, str) else origin.file.location
+        name = origin if isinstance(origin, str) else origin.name
         raise InputError(
             f"{name} has a pretoken of {pretokens.lengths().max():,} bytes, over "
             f"the limit of {limit >> 20} MiB: break it into lines or documents"

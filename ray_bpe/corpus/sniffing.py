@@ -60,6 +60,11 @@ def refuse_pointer(name: object, head: bytes) -> None:
 
 def sniffed(file: File, head: bytes, reading: ReadOptions, encoding: str) -> File:
     """Return the file with the format that its first unpacked bytes show."""
+    format, has_field = _format_of(file, head, reading, encoding)
+    return file._replace(format=format, is_sniffed=True, has_field=has_field)
+
+
+def _format_of(file: File, head: bytes, reading: ReadOptions, encoding: str) -> tuple[Kind, bool]:
     refuse_pointer(file.location, head)
     kind, has_field = _signed(head), False
     if kind == "zip" and file.suffix.isalpha() and file.suffix != "zip":
@@ -73,14 +78,15 @@ def sniffed(file: File, head: bytes, reading: ReadOptions, encoding: str) -> Fil
     format: Kind = kind or file.format  # type: ignore[assignment]
     if format == "text" and reading.separator:
         _check_line_ends(file, head.decode(encoding, "replace"), reading.separator)
-    return file._replace(format=format, is_sniffed=True, has_field=has_field)
+    return format, has_field
 
 
 def is_to_be_read(file: File, head: bytes, reading: ReadOptions) -> bool:
     """Raise if a file, whose text starts so in UTF-8, is not what the driver took it for."""
-    found = sniffed(file, head, reading, "utf-8")
-    if found.format == file.format or file.format == "json" == found.format[:4]:
+    format, has_field = _format_of(file, head, reading, "utf-8")
+    if format == file.format or file.format == "json" == format[:4]:
         return True
+    found = file._replace(format=format, has_field=has_field)
     if found.format in ("foreign", "ours"):
         if file.is_optional:
             return False

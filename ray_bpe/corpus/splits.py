@@ -1,13 +1,15 @@
 """Splits, the units of work that files are divided into. All text belongs to exactly one."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, File
 from ray_bpe.settings.inputs import ReadOptions
 
+SMALL_FILE_BYTES = 2 << 20  # such a file, or member of an archive, is read at once
 _LARGEST_DEFAULT_SPLIT = 64_000_000
 _SMALLEST_DEFAULT_SPLIT = 1_000_000
 _MANY_SPLITS = 2000
@@ -28,6 +30,12 @@ class Segment(NamedTuple):
     end: int
     excerpt: tuple[int, int] | None = None  # keep only the pretokens within this range of its text
     cut_at_specials: bool = False  # and nowhere else, as in some older checkpoints
+    others: tuple[File, ...] = ()  # small files that are read with it: see `joined`
+
+    @property
+    def name(self) -> str:
+        more = f" or one of the {len(self.others)} files after it" if self.others else ""
+        return f"{self.file.location}{more}"
 
 
 class Split(NamedTuple):
@@ -83,7 +91,7 @@ def has_cuts(file: File, reading: ReadOptions) -> bool:
 def divided(segments: Iterable[Segment], reading: ReadOptions, size: int) -> Iterator[Segment]:
     """Divide each segment that can be read from its middle."""
     for segment in segments:
-        file, start, end, excerpt, _ = segment
+        file, start, end, excerpt, *_ = segment
         is_divisible = has_cuts(file, reading) or file.format in COLUMNAR
         step = max(size, -(-file.size // _MOST_ARROW_SEGMENTS)) if file.format == "arrow" else size
         if end - start <= step or excerpt or not is_divisible:
@@ -121,6 +129,22 @@ def plan_splits(segments: Iterable[Segment], reading: ReadOptions, size: int) ->
     """Files that cannot be divided to `size` go first, from the largest, so that none ends late."""
     splits = make_splits(divided(segments, reading, size), reading, size)
     return sorted(splits, key=lambda split: -max(split.stored_bytes, size))
+
+
+def joined(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """Make one segment of each run of small whole files, which a worker then reads side by side."""
+    for kind, run in groupby(segments, _kind_if_small):
+        first, *others = run
+        if kind:
+            yield first._replace(others=tuple(other.file for other in others))
+        else:
+            yield from (first, *others)
+
+
+def _kind_if_small(segment: Segment) -> Hashable:
+    file, start, end, excerpt, cut_at_specials, _ = segment
+    is_small = start == 0 < end == file.size <= SMALL_FILE_BYTES and not excerpt
+    return is_small and (file.format, cut_at_specials, "=" in file.location.path)
 
 
 def sampling_order(

@@ -35,6 +35,7 @@ Worker = Actor[CountWorker]
 Workers = Pool[CountWorker]
 
 _SHORTEST_INTERVAL_SECONDS = 5.0
+_SHARES_OF_A_LATE_SPLIT = 1.5  # of a worker's even share
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class _Count(SplitTask):
 class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
     def __init__(self, corpora: Sequence[Corpus], pool: Workers, interval: float) -> None:
         super().__init__(pool, self._call)
-        self.splits_counted = self._counted_bytes = 0
+        self.splits_counted = self._counted_bytes = self._added_bytes = 0
         self.holders: dict[str, Worker] = {}  # by part: the worker that may have it in its cache
         self._corpora, self._interval, self._numbers = corpora, interval, itertools.count()
         # By worker: the splits that it alone holds, the last that it won, and its first unflushed.
@@ -62,6 +63,7 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
 
     def add(self, source: int, splits: Sequence[Split]) -> None:
         self.waiting += (_Count(split, next(self._numbers), source) for split in splits)
+        self._added_bytes += sum(split.stored_bytes for split in splits)
 
     def run(self, progress: Progress | None = None, resumed_bytes: int = 0) -> None:
         """Count all that waits. If that fails, what was finished is saved first."""
@@ -92,8 +94,9 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
             return worker.call(CountWorker.flush, accepted)
         self._unflushed.setdefault(worker, (task, time.monotonic()))
         self.unstored_since.setdefault(worker, time.monotonic())
-        folder = self._corpora[source].folder
-        target = Target(source, folder, split.reading.on_invalid, self._pool.wanted)
+        folder, workers = self._corpora[source].folder, self._pool.wanted
+        ends_last = task.stored_bytes * workers > _SHARES_OF_A_LATE_SPLIT * self._added_bytes
+        target = Target(source, folder, split.reading.on_invalid, workers, ends_last)
         return worker.call(CountWorker.count, target, task.number, split, accepted)
 
     def _record(self, reply: Reply[CountWorker, _Count, list[Saved]]) -> None:

@@ -71,6 +71,8 @@ def carry_over(
     corpus: Corpus, folder: Location, coverage: Coverage, pool: Pool[CountWorker]
 ) -> None:
     """Copy the parts of version 1 that fill gaps into `folder`, with buckets."""
+    if not corpus.earlier:
+        return
     files, reading = {version_of(file): file for file in corpus.files}, corpus.reading
     found = [
         old

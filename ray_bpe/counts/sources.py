@@ -45,6 +45,8 @@ _NOT_OF_THE_RECIPE = (*_OF_READING, "csv_as_table", "sample_version", "unicode_t
 _NOT_OF_THE_RECIPE += ("sentencepiece",)  # its options that change no count
 _STORED_ROWS_A_WORKER = 100_000
 _BYTES_LIKE_A_STORED_ROW = 100  # loading and merging a row takes as long as counting so many
+# Even one file that cannot be divided gains from a CPU for its reader, and from shards that merge.
+_BYTES_A_SPARE_WORKER, _MOST_SPARE_WORKERS = 8_000_000, 4
 _ONCE = "leave one out; to count text more than once, give its source a weight"
 
 
@@ -95,7 +97,8 @@ def demand_of(corpora: Sequence[Corpus], stored: Sequence[Stored] = ()) -> Deman
     splits = [split for c in corpora for split in c.splits_of(whole_files(c.files))]
     sizes = [min(sum(f.size for f in c.files), c.source.max_bytes or math.inf) for c in corpora]
     work = int(sum(sizes)) + rows * _BYTES_LIKE_A_STORED_ROW
-    return Demand(len(splits) + rows // _STORED_ROWS_A_WORKER, work)
+    tasks = max(len(splits), min(int(sum(sizes)) // _BYTES_A_SPARE_WORKER, _MOST_SPARE_WORKERS))
+    return Demand(tasks + rows // _STORED_ROWS_A_WORKER, work)
 
 
 def _corpus(listed: Listed, spec: Spec, pretokenizer: Pretokenizer, store: Store | None) -> Corpus:

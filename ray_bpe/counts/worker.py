@@ -5,6 +5,7 @@ them. They share a table with earlier splits, and an undo log takes them back. S
 a split that failed, or that another worker finished first.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from ray_bpe.counts.sums import summed_words
 from ray_bpe.errors import ConfigError, MissingFileError
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s
 from ray_bpe.kernels.buckets import bucket_count, into_buckets
-from ray_bpe.kernels.strings import Counts
+from ray_bpe.kernels.strings import Counts, Strings
 from ray_bpe.kernels.tally import ONE_EACH, Tally, add_up
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -33,6 +34,7 @@ from ray_bpe.runtime.base import Shared
 from ray_bpe.runtime.exchange import Cell, Exchange
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
+from ray_bpe.runtime.overlap import made_ahead
 from ray_bpe.settings.inputs import OnInvalid
 from ray_bpe.storage.location import Location
 from ray_bpe.storage.spill_store import SpillStore
@@ -96,6 +98,7 @@ class Target(NamedTuple):
     folder: Location | None  # with none, they stay on the worker's cache
     on_invalid: OnInvalid
     readers: int = 1  # about how many workers will load them
+    has_spare_cpu: bool = False  # whether other workers will be idle before the split is counted
 
 
 class Saved(NamedTuple):
@@ -169,12 +172,16 @@ class CountWorker:
         counter = self._counter or self._new_counter(target)
         counter.mark()
         draft = self._tentative = _Draft(target, [number], list(map(Covered.of, split.segments)))
-        for pretokens in self._reader.pretokens(split, draft.totals):
-            stop_if_cancelled()
-            counter.add(pretokens)
-            if counter.tally.is_full:
-                del counter  # so that its table is freed before the next is made
-                counter = self._make_room(draft)
+        batches = self._reader.pretokens(split, draft.totals)
+        if target.has_spare_cpu:
+            batches = made_ahead(map(Strings.copy, batches))
+        with contextlib.closing(batches):
+            for pretokens in batches:
+                stop_if_cancelled()
+                counter.add(pretokens)
+                if counter.tally.is_full:
+                    del counter  # so that its table is freed before the next is made
+                    counter = self._make_room(draft)
         return self._report()
 
     def flush(self, accepted: int | None) -> list[Saved]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ray_bpe.corpus.reader import Reader, in_blocks
-from ray_bpe.corpus.splits import Segment, Split, SplitTask
+from ray_bpe.corpus.splits import Segment, Split, SplitTask, joined
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.evaluation.usage import AnyTokenizer, SparseUsage, Usage
@@ -49,7 +49,7 @@ class Meter:
     def measure(self, split: Split) -> Usage:
         usage, losses = Usage.empty(self._vocab_size), Totals()
         read = self._whole_documents if self._needs_whole_documents else self._blocks
-        for segment in split.segments:
+        for segment in joined(split.segments):
             for batch in read(segment, split.reading, losses):
                 texts = batch.documents
                 encoded = self.encode(texts, True) if batch.continues else self.encode(texts)
@@ -70,7 +70,7 @@ class Meter:
         """Encoding takes many times a text's size, so long records are cut as plain text is."""
         for batch in self.texts(segment, reading, totals):
             for some in in_blocks(batch, self._cuts):
-                origin = segment.file.location
+                origin = segment.name
                 check_pretokens(some.documents, self._pretokenizer, self._allowance, origin)
                 yield some
 
@@ -109,7 +109,7 @@ class Meter:
         limit = self._allowance.share(_DOCUMENTS_A_BOUND, _LEAST_DOCUMENT_LIMIT, most)
         if sum(map(len, parts)) > limit:
             raise InputError(
-                f"{segment.file.location} has a document of over {limit / 2**20:.3g} MiB, and "
+                f"{segment.name} has a document of over {limit / 2**20:.3g} MiB, and "
                 "other kinds of tokenizer need whole documents: name the token that separates them "
                 f"with --special, or use smaller files{' or more --worker-memory' * (limit < most)}"
             )

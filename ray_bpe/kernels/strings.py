@@ -54,6 +54,9 @@ class Strings(NamedTuple):
     def joined(self) -> Bytes:
         return self.data[self.offsets[0] : self.offsets[-1]]
 
+    def copy(self) -> "Strings":
+        return Strings(self.joined().copy(), self.offsets - self.offsets[0])
+
     def concatenate(self, indices: Int32s) -> Bytes:
         """Join the chosen strings end to end. The indices must be in range."""
         joined = np.empty(_total_length(self.offsets, indices), np.uint8)

@@ -69,6 +69,8 @@ class Recorder:
         cpu_seconds, clock_seconds = self._cpu_clock(), time.monotonic()
         amounts, self.heartbeat.totals = self.heartbeat.totals, Counter()
         worked, elapsed = cpu_seconds - self._cpu_seconds, clock_seconds - self._clock_seconds
+        elsewhere = amounts.pop("other_thread_seconds", 0)
+        worked += elsewhere if self._cpu_clock is time.thread_time else 0
         self._open[-1].update(amounts, cpu_seconds=worked, waiting_seconds=max(elapsed - worked, 0))
         self._cpu_seconds, self._clock_seconds = cpu_seconds, clock_seconds
 

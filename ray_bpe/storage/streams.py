@@ -8,6 +8,7 @@ ends. So nothing that was read may be kept before then.
 import contextlib
 import functools
 import io
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -31,13 +32,18 @@ _Reply = Callable[[], memoryview]  # waits for the bytes of a request
 
 
 class Stream(io.BufferedReader):
-    """Reads a file of known size, up to `end`."""
+    """Reads a file of known size, up to `end`. `content` is all of it, if that was read already."""
 
     def __init__(
-        self, location: Location, size: int, end: int | None = None, stamp: str | None = None
+        self,
+        location: Location,
+        size: int,
+        end: int | None = None,
+        stamp: str | None = None,
+        content: bytes | None = None,
     ) -> None:
-        self._version = _Version(location, size, stamp)
-        self._reader = _Reader(self._version, end or size)
+        self._version = _Version(location, size, stamp if content is None else None)
+        self._reader = _Reader(self._version, end or size, content)
         super().__init__(self._reader)
 
     def expect(self, ranges: Iterable[range]) -> None:
@@ -74,6 +80,25 @@ def read_whole(location: Location, stamp: str | None = None) -> bytes:
     data = location.read() if is_stored_gzipped(info) else version.fetch(range(info["size"]))
     version.confirm()
     return bytes(data)
+
+
+def read_listed(location: Location, size: int, stamp: str) -> bytes:
+    """Return the content of a small file, in the version that was listed."""
+    if location.is_local and (data := _read_if_unchanged(location.path, size, stamp)):
+        heartbeat.beat(requests=1, read_bytes=size)
+        return data
+    version = _Version(location, size, stamp)
+    data = bytes(version.fetch(range(size)))
+    version.confirm()
+    return data
+
+
+def _read_if_unchanged(path: str, size: int, stamp: str) -> bytes | None:
+    """It takes a tenth of the time of the usual way, which retries and words every fault."""
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
+        data, time = file.read(size + 1), os.fstat(file.fileno()).st_mtime
+        return data if len(data) == size and str(time) == stamp else None
+    return None
 
 
 def check_unchanged(location: Location, size: int, stamp: str) -> None:
@@ -154,14 +179,14 @@ class _Handle:
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, version: _Version, end: int) -> None:
-        self._version, self._handle = version, _Handle(version)
+    def __init__(self, version: _Version, end: int, content: bytes | None) -> None:
+        self._version, self._handle, self._content = version, _Handle(version), content
         self._end, self._position = end, 0
         self._unrequested: Iterable[range] = ()
         self._requested: deque[tuple[range, _Reply]] = deque()
 
     def expect(self, ranges: Iterable[range]) -> None:
-        if not self._version.location.is_local:
+        if not (self._content or self._version.location.is_local):
             # Ranges from a damaged Parquet footer may lie anywhere.
             within = [range(max(r.start, 0), min(r.stop, self._end)) for r in ranges]
             size = self._version.target.size
@@ -198,6 +223,8 @@ class _Reader(io.RawIOBase):
 
     def _expected_bytes(self) -> memoryview:
         """Return the fetched bytes from the position on, if any, and drop those before it."""
+        if self._content:
+            return memoryview(self._content)[self._position :]
         while self._requested and self._requested[0][0].stop <= self._position:
             self._requested.popleft()
             self._request_more()

@@ -19,6 +19,7 @@ from ray_bpe.storage.drivers.download import (
 from ray_bpe.storage.requests import may_pass, side_by_side, status_of
 
 _PARTS_AT_ONCE = 4
+_CONNECTIONS = 128  # botocore's 10 would keep small files waiting for each other
 
 
 class _Download(Download):
@@ -54,6 +55,7 @@ class S3(ObjectStore):
 
     def turn(self, fs: Any) -> contextlib.AbstractContextManager[Any]:
         fs.read_timeout = UNSEEN_SECONDS  # its 15 s would cut our later tries short
+        fs.config_kwargs = {"max_pool_connections": _CONNECTIONS} | fs.config_kwargs
         return super().turn(fs)
 
     def upload(self, write: Write) -> None:
