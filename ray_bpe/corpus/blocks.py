@@ -35,7 +35,8 @@ _GZIP = functools.partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP)
 _READ_BYTES = 1 << 16
 # Each read of the file itself goes through the retries, which cost more than a short read does.
 BUFFER_BYTES = 1 << 20
-DAMAGE = (OSError, EOFError, zlib.error, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+_GZIP_ERROR: type[Exception] = igzip_lib.IsalError  # type: ignore[assignment]
+DAMAGE = (OSError, EOFError, zlib.error, _GZIP_ERROR, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Iterator[bytes]]] = {
     None: lambda stream: _reads(stream.read),
     "gzip": lambda stream: _all_members(stream, _GZIP),

@@ -47,7 +47,7 @@ def _scan(data: Bytes, table: Table, texts: MutBytes, offsets: MutInt64s) -> tup
         end, size = _row(data, at, table, texts, offsets[rows])
         if end == _NONE or _may_be_name(texts, offsets[rows], size, table.name):
             break
-        if table.is_one_line and _count_lines(data[at:end]) > 1:
+        if table.is_one_line and _lines_in(data, at, end) > 1:
             break
         rows, at = rows + 1, end
         offsets[rows] = size
@@ -107,8 +107,13 @@ def _may_be_name(texts: MutBytes, start: int, end: int, name: Bytes) -> bool:
 
 @kernel
 def _count_lines(data: Bytes) -> int:
-    """As Python does, for which a lone carriage return ends one too. The data ends a line."""
-    lines = min(len(data), 1)
-    for at in range(len(data) - 1):
+    return _lines_in(data, 0, len(data))
+
+
+@inline
+def _lines_in(data: Bytes, start: int, end: int) -> int:
+    """Count as Python does, for which a lone carriage return ends one too. One ends at `end`."""
+    lines = min(end - start, 1)
+    for at in range(start, end - 1):
         lines += (data[at] == _LF) | ((data[at] == _CR) & (data[at + 1] != _LF))
     return lines
