@@ -45,6 +45,7 @@ def encode(
     **arguments: Any,
 ) -> None:
     """Print the ids of FILE, or of standard input, separated by spaces."""
+    from ray_bpe.formats import foreign
     from ray_bpe.runtime.memory import Allowance
     from ray_bpe.tokenizer.streaming import encoded
 
@@ -56,6 +57,8 @@ def encode(
 
         is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         _print(shown(*given, is_coloured))
+    elif isinstance(model, foreign.ForeignModel):
+        _print(foreign.encoded(model, *given[1:]))
     else:
         _print(encoded(*given))
 
@@ -64,9 +67,14 @@ def encode(
 @flags(*_ARGUMENTS)
 def decode(**arguments: Any) -> None:
     """Print the text of the ids in FILE, or in standard input."""
+    from ray_bpe.formats import foreign
     from ray_bpe.tokenizer.streaming import decoded
 
-    _print(decoded(*_open(**arguments)))
+    model, texts = _open(**arguments)
+    if isinstance(model, foreign.ForeignModel):
+        _print(foreign.decoded(model, texts))
+    else:
+        _print(decoded(model, texts))
 
 
 @click.command()
@@ -141,12 +149,12 @@ def _print(outputs: Iterable[bytes]) -> None:
 def _open(
     tokenizer: str, file: str, storage_options: dict[str, Any], **given: Any
 ) -> tuple["Model", Iterator[str]]:
-    from ray_bpe.formats.reading import read_given
+    from ray_bpe.formats.foreign import read_any
     from ray_bpe.storage.hub_names import tokenizer_at
     from ray_bpe.storage.location import Location
     from ray_bpe.tokenizer.streaming import texts_of
 
-    model = read_given(tokenizer_at(tokenizer, storage_options), options_of(RecipeOptions, given))
+    model = read_any(tokenizer_at(tokenizer, storage_options), options_of(RecipeOptions, given))
     if file == "-":
         return model, texts_of(_reads(sys.stdin.buffer), "standard input")
     location = Location.of(file, storage_options)

@@ -1,13 +1,14 @@
 """`ray-bpe encode --show`: a line for each pretoken, with its tokens and their ids."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, pairwise
 from unicodedata import east_asian_width
 
 import numpy as np
 
 from ray_bpe.evaluation.quoting import quoted
+from ray_bpe.formats.foreign import ForeignModel, Row, whole_text
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.runtime.memory import Allowance
@@ -17,8 +18,6 @@ from ray_bpe.tokenizer.streaming import from_cut_to_cut
 
 _COLOURS = ("36", "33", "32", "35")  # of text, which suit dark and light terminals
 _COLUMN = 20
-
-Row = tuple[bytes | None, list[int]]  # a pretoken, or None for a token of the template
 
 
 def shown(
@@ -30,11 +29,13 @@ def shown(
     is_coloured: bool,
 ) -> Iterator[bytes]:
     """The ids are those that `streaming.encoded` gives."""
-    encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
-    blocks = from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
-    of_text: Iterable[Row] = (r for i, b in enumerate(blocks) for r in _rows(encoder, b, i > 0))
-    slots = model.template_ids() if add_special_tokens else [None]
-    of_text = list(of_text) if slots.count(None) > 1 else of_text
+    if isinstance(model, ForeignModel):
+        text = whole_text(texts, allowance)
+        rows = model.start(not specials_as_text).words(text, add_special_tokens)
+    else:
+        encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
+        slots = model.template_ids() if add_special_tokens else [None]
+        rows = _in_template(encoder, texts, slots, allowance)
     token, colours = functools.cache(lambda i: quoted(model.tokens[i])), cycle(_COLOURS)
 
     def cell(i: int) -> str:
@@ -42,12 +43,19 @@ def shown(
             return f"\x1b[{next(colours)}m{token(i)}\x1b[0m \x1b[2m{i}\x1b[0m"
         return f"{token(i)} {i}"
 
-    for pretoken, ids in chain.from_iterable(
-        of_text if i is None else [(None, [i])] for i in slots
-    ):
+    for pretoken, ids in rows:
         name = "(template)" if pretoken is None else quoted(pretoken)
         padding = " " * (_COLUMN - sum(1 + (east_asian_width(c) in "WF") for c in name))
         yield f"{name}{padding}  {'  '.join(map(cell, ids))}\n".encode()
+
+
+def _in_template(
+    encoder: Encoder, texts: Iterable[str], slots: Sequence[int | None], allowance: Allowance
+) -> Iterator[Row]:
+    blocks = from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
+    of_text: Iterable[Row] = (r for i, b in enumerate(blocks) for r in _rows(encoder, b, i > 0))
+    of_text = list(of_text) if slots.count(None) > 1 else of_text
+    return chain.from_iterable(of_text if i is None else [(None, [i])] for i in slots)
 
 
 def _rows(encoder: Encoder, block: Strings, continues: bool) -> Iterator[Row]:

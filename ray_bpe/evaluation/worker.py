@@ -10,9 +10,9 @@ import numpy as np
 from ray_bpe.corpus.reader import Reader, in_blocks
 from ray_bpe.corpus.splits import Segment, Split, SplitTask, joined
 from ray_bpe.corpus.totals import Batch, Totals
-from ray_bpe.errors import InputError
 from ray_bpe.evaluation.lines import LineCounter, Spellings
 from ray_bpe.evaluation.usage import AnyTokenizer, Encoded, SparseUsage, Usage
+from ray_bpe.formats.foreign import check_document
 from ray_bpe.jit import Int32s, Int64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts
@@ -25,10 +25,6 @@ from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.settings.inputs import ReadOptions
 from ray_bpe.tokenizer.streaming import check_pretokens
-
-# Other libraries take about 200 bytes of memory for each byte of a document.
-_DOCUMENTS_A_BOUND, _LEAST_DOCUMENT_LIMIT = 200, 1 << 20
-MAX_WHOLE_DOCUMENT_BYTES = 16 << 20
 
 
 class Meter:
@@ -142,14 +138,7 @@ class Meter:
 
     def _checked(self, parts: list[bytes], segment: Segment) -> list[bytes]:
         """Return the parts of a document, unless it is too long to be encoded whole."""
-        most = MAX_WHOLE_DOCUMENT_BYTES
-        limit = self._allowance.share(_DOCUMENTS_A_BOUND, _LEAST_DOCUMENT_LIMIT, most)
-        if sum(map(len, parts)) > limit:
-            raise InputError(
-                f"{segment.name} has a document of over {limit / 2**20:.3g} MiB, and "
-                "other kinds of tokenizer need whole documents: name the token that separates them "
-                f"with --special, or use smaller files{' or more --worker-memory' * (limit < most)}"
-            )
+        check_document(sum(map(len, parts)), self._allowance, segment.name)
         return parts
 
 

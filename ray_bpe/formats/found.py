@@ -11,6 +11,11 @@ from ray_bpe.formats.table import FORMATS, Features
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.storage.location import Location
 
+ONLY_BY_LIBRARY = (
+    "only the commands encode, decode, tokenize and eval take such a tokenizer, through its own "
+    "library"
+)
+
 
 class Found(NamedTuple):
     """The files of one tokenizer."""

@@ -16,7 +16,7 @@ from ray_bpe.errors import FormatError
 from ray_bpe.formats import huggingface_config, huggingface_pieces, huggingface_stages
 from ray_bpe.formats.added_tokens import Entry, numbered, with_entries
 from ray_bpe.formats.export import Export, batches, joined, with_commas
-from ray_bpe.formats.found import Found, Given, read_text
+from ray_bpe.formats.found import ONLY_BY_LIBRARY, Found, Given, read_text
 from ray_bpe.formats.huggingface_config import Config, read_config
 from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, refuse
 from ray_bpe.formats.table import FORMATS
@@ -239,7 +239,7 @@ def recipe_in(file: Location) -> Recipe:
 def read(found: Found, given: Given) -> Model:
     document = msgspec.json.decode(found.text(), type=_Document)
     if (kind := msgspec.json.decode(document.model, type=_ModelType).kind) != "BPE":
-        raise FormatError(f"it holds a {kind} model, not a BPE: only `ray-bpe eval` opens those")
+        raise FormatError(f"it holds a {kind} model, not a BPE: {ONLY_BY_LIBRARY}")
     bpe = msgspec.json.decode(document.model, type=_Bpe)
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if getattr(bpe, setting):
@@ -265,7 +265,7 @@ def read(found: Found, given: Given) -> Model:
 def _of_bytes(document: _Document, bpe: _Bpe, pairs: _Pairs, entries: list[Entry]) -> Model:
     recipe, unit = huggingface_stages.read_recipe(document.normalizer, document.pre_tokenizer)
     if unit != "byte" and not bpe.byte_fallback:
-        raise FormatError("it has neither ByteLevel nor byte_fallback, so it is no byte-level BPE")
+        refuse("a BPE with neither ByteLevel nor byte_fallback")
     merges = spelled_merges(bpe.vocab, pairs)
     merged = {i for merge in merges for i in merge[:3]}
     apart = {e.content for e in entries if not _is_ordinary_too(e, bpe, merged, unit)}

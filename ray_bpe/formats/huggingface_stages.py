@@ -12,6 +12,7 @@ import regex
 from ray_bpe.errors import FormatError
 from ray_bpe.formats.added_tokens import entries_of
 from ray_bpe.formats.dialects import from_huggingface, skipped_character, to_huggingface
+from ray_bpe.formats.found import ONLY_BY_LIBRARY
 from ray_bpe.pretokenize.patterns import preset_name, steps_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import Normalize, Unit
@@ -64,9 +65,7 @@ class Stage(msgspec.Struct):
 
 
 def refuse(feature: str) -> NoReturn:
-    raise FormatError(
-        f"ray-bpe cannot honour {feature}: remove it from a copy of the file, if you can do without"
-    )
+    raise FormatError(f"ray-bpe cannot honour {feature}: {ONLY_BY_LIBRARY}")
 
 
 def read_recipe(normalizer: Stage | None, pre_tokenizer: Stage | None) -> tuple[Recipe, Unit]:

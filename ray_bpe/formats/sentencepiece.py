@@ -14,7 +14,7 @@ from ray_bpe.errors import FormatError
 from ray_bpe.formats import sentencepiece_proto as proto
 from ray_bpe.formats.added_tokens import as_piece, numbered, with_entries
 from ray_bpe.formats.export import Export
-from ray_bpe.formats.found import Found, Given
+from ray_bpe.formats.found import ONLY_BY_LIBRARY, Found, Given
 from ray_bpe.formats.huggingface_config import read_config
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import UNUSED, is_unused
@@ -119,15 +119,30 @@ def read(found: Found, given: Given) -> Model:
     return merged_by_score(model)
 
 
+def is_foreign(data: bytes) -> bool:
+    """Say whether this is a whole model that only its library can run."""
+    try:
+        return bool(_foreign_feature(proto.ModelProto.FromString(data)))
+    except DecodeError:
+        return False
+
+
+def _foreign_feature(file: Any) -> str | None:
+    if not file.HasField("normalizer_spec"):
+        return None
+    if (kind := file.trainer_spec.model_type) != proto.BPE:
+        return f"holds a {proto.MODEL_TYPES.get(kind, 'unknown')} model, not a BPE"
+    if file.denormalizer_spec.precompiled_charsmap or not file.normalizer_spec.escape_whitespaces:
+        return "has a denormaliser, or spaces that are not escaped"
+    return None
+
+
 def _options_in(file: Any) -> SentencePiece:
     trainer, normalizer = file.trainer_spec, file.normalizer_spec
     if not file.HasField("trainer_spec") or not file.HasField("normalizer_spec"):
         raise FormatError("it is cut short: its settings, which follow the pieces, are missing")
-    if trainer.model_type != proto.BPE:
-        kind = proto.MODEL_TYPES.get(trainer.model_type, "unknown")
-        raise FormatError(f"it holds a {kind} model, not a BPE: only `ray-bpe eval` opens those")
-    if file.denormalizer_spec.precompiled_charsmap or not normalizer.escape_whitespaces:
-        raise FormatError("ray-bpe cannot honour its denormaliser, or spaces that are not escaped")
+    if feature := _foreign_feature(file):
+        raise FormatError(f"it {feature}: {ONLY_BY_LIBRARY}")
     values = {key: getattr(trainer, key) for key in _OF_TRAINER}
     values |= {key: list(values[key]) for key in ("control_symbols", "user_defined_symbols")}
     values |= {key: getattr(normalizer, key) for key in _OF_NORMALIZER}

@@ -107,7 +107,7 @@ def pip_settings(spec: Spec, wheels: Path | None) -> dict[str, Any]:
 
     protocols = {protocol for _, url in _urls(spec) for protocol, _ in _links(url)}
     extras = {EXTRAS[protocol] for protocol in protocols if protocol in EXTRAS}
-    if getattr(spec, "tokenizers", ()) and not wheels:  # some may need their own libraries
+    if spec.command in ("eval", "tokenize") and not wheels:  # some tokenizers need their libraries
         extras.add("compare")
     if getattr(spec, "sentencepiece", ()) and not wheels:  # for its normalisation maps
         extras.add("sentencepiece")

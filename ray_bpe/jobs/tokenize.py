@@ -18,7 +18,7 @@ from ray_bpe.corpus.sample import take_sample
 from ray_bpe.corpus.sources import Listed, list_whole_sources
 from ray_bpe.counts.mix import check_shares
 from ray_bpe.errors import ConfigError, InputError
-from ray_bpe.formats.reading import read_given
+from ray_bpe.formats.foreign import read_any
 from ray_bpe.jobs.estimate import Costs, Estimate, encoding_costs, encoding_memory, estimate_of
 from ray_bpe.jobs.lifecycle import BaseJob
 from ray_bpe.logs import log, plural
@@ -53,9 +53,7 @@ class Tokenize(BaseJob[TokenizeSpec, Made, Manifest]):
         if spec.split_size:
             log.info("split_size has no effect here: the work is divided by --shard-size.")
         self._sources = self._listed(own_files.SHARDS.below(root))
-        self._plan = plan = Plan(
-            spec, read_given(self.to_read(spec.tokenizer), spec), self._sources
-        )
+        self._plan = plan = Plan(spec, read_any(self.to_read(spec.tokenizer), spec), self._sources)
         self._has_blend = plan.is_even and spec.layout == "megatron"
         if self._has_blend:
             check_can_be_listed(root)

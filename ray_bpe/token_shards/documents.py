@@ -19,6 +19,7 @@ from ray_bpe.corpus.reader import Reader
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.errors import InputError
+from ray_bpe.formats.foreign import ForeignModel, check_document
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
 from ray_bpe.kernels.arrow import int64_array, string_array
 from ray_bpe.kernels.intrinsics import copy_bytes
@@ -160,6 +161,9 @@ class DocumentEncoder:
 
         def batches(some: Segment, totals: Totals) -> Iterator[Batch]:
             for batch in reader.batches(some, reading, totals, keep):
+                if isinstance(self._rules.model, ForeignModel):
+                    longest = pretokenizer.pretokenize(batch.documents).lengths().max(initial=0)
+                    check_document(longest, self._allowance, some.file.location)
                 check_pretokens(batch.documents, pretokenizer, self._allowance, some.file.location)
                 yield batch
 

@@ -10,9 +10,11 @@ import numpy as np
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
+from ray_bpe.formats.foreign import ForeignModel
 from ray_bpe.jit import Int32s
 from ray_bpe.kernels.strings import Strings, offsets_of
-from ray_bpe.pretokenize.pieces import Pieces
+from ray_bpe.pretokenize.pieces import TEXT, Pieces
+from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.settings.inputs import OnInvalid
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
@@ -27,6 +29,32 @@ class ChatTemplate(NamedTuple):
     sources: dict[str, str]  # by name: "default", and perhaps "tool_use"
     tokens: dict[str, str]  # by role, such as "eos_token"
     first_token: str = ""  # to put before a conversation that does not begin with it
+
+
+class ForeignEncoder(Encoder):
+    """It leaves the text to the model's library, and any special tokens that end no document."""
+
+    def __init__(self, model: ForeignModel, match_specials: bool) -> None:
+        self._library = library = model.start(match_specials)
+        own = (t for t in model.added_tokens() if t.special or not library.finds_specials)
+        tokens = [token for token in own if match_specials]
+        self.pretokenizer = Pretokenizer(model.recipe, tokens)
+        self._token_ids = np.array([model.named[token.content] for token in tokens], np.int32)
+
+    def encode_each(self, documents: Strings, continues: bool = False) -> Words:
+        pieces = self.pretokenizer.separator.separate(documents)
+        ids, offsets = self.encode_pieces(pieces)
+        return Words(ids, offsets[pieces.strings.offsets.searchsorted(pieces.documents)])
+
+    def encode_pieces(self, pieces: Pieces) -> Words:
+        is_text = pieces.kinds == TEXT
+        texts = pieces.strings.take(np.flatnonzero(is_text).astype(np.int32))
+        of_texts, lengths = self._library.encode_each(texts), np.ones(len(is_text), np.int64)
+        lengths[is_text] = np.diff(of_texts.offsets)
+        ids, is_of_text = np.empty(lengths.sum(), np.int32), is_text.repeat(lengths)
+        ids[is_of_text] = of_texts.symbols
+        ids[~is_of_text] = self._token_ids[pieces.tokens[~is_text]]
+        return Words(ids, offsets_of(lengths))
 
 
 class CheckedEncoder:
@@ -46,7 +74,11 @@ class CheckedEncoder:
                 cache_bytes=cache_bytes if i == self._mark else cache_bytes // 8,
             )
         )
-        self.marking = self._with_unknown_id(self._mark)
+        self.marking = (
+            ForeignEncoder(model, match_specials)
+            if isinstance(model, ForeignModel)
+            else self._with_unknown_id(self._mark)
+        )
 
     def encode(self, file: File, on_invalid: OnInvalid, totals: Totals, pieces: Pieces) -> Words:
         ids, offsets = words = self.marking.encode_pieces(pieces)

@@ -20,6 +20,7 @@ import msgspec
 
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.formats.export import batches, joined, with_commas
+from ray_bpe.formats.foreign import ForeignModel
 from ray_bpe.storage import versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.lease import Leased
@@ -84,6 +85,8 @@ class TokenizerRecord(msgspec.Struct):
     @staticmethod
     def of(name: str, model: Model) -> "TokenizerRecord":
         """The digest covers all that decides a text's ids, and not how a file stores that."""
+        if isinstance(model, ForeignModel):
+            return TokenizerRecord(name, hashlib.sha256(model.data).hexdigest(), len(model.tokens))
         rows = (
             msgspec.json.encode(some[:, :3].tolist()) for some in batches(as_rows(model.merges))
         )

@@ -13,6 +13,7 @@ from ray_bpe.corpus.sources import Listed
 from ray_bpe.corpus.splits import Split, make_splits, segments_of
 from ray_bpe.counts.mix import weighting
 from ray_bpe.errors import ConfigError, did_you_mean
+from ray_bpe.formats.foreign import ForeignModel
 from ray_bpe.formats.found import read_text
 from ray_bpe.logs import plural
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -107,6 +108,11 @@ class Plan:
 def _chat_template(spec: TokenizeSpec, model: Model, bos: str | None) -> ChatTemplate:
     from ray_bpe.token_shards.chat_template import Renderer  # which loads Jinja
 
+    if isinstance(model, ForeignModel):
+        raise ConfigError(
+            f"{model.name} is run by its own library, so the assistant's tokens cannot be marked: "
+            "render the chats to a field, and pass that as --text-field with --match-specials"
+        )
     stored = model.conventions.chat_templates
     sources = {name: source for name, source in stored.items() if name in ("default", "tool_use")}
     if spec.chat_template:

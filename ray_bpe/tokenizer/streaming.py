@@ -84,7 +84,7 @@ def encoded(
 def decoded(model: Model, texts: Iterable[str]) -> Iterator[bytes]:
     """Yield the text of the ids in UTF-8, as `Tokenizer.decode` gives it."""
     step = _DECODED_BYTES // max(map(len, model.tokens)) + 1
-    parts = (ids[i : i + step] for ids in _ids_of(texts) for i in range(0, len(ids), step))
+    parts = (ids[i : i + step] for ids in ids_of(texts) for i in range(0, len(ids), step))
     if model.recipe.sentencepiece:
         return PieceDecoder(model).decode(map(checked_ids, parts, repeat(packed(model.tokens))))
     runs = map(Tokenizer(model).decode_bytes, parts)
@@ -129,7 +129,7 @@ def from_cut_to_cut(
     yield checked(held)
 
 
-def _ids_of(texts: Iterable[str]) -> Iterator[list[int]]:
+def ids_of(texts: Iterable[str]) -> Iterator[list[int]]:
     held = ""  # the digits that the next text may continue
     for text in chain(filter(None, texts), " "):
         words = (held + text).split()

@@ -17,9 +17,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 import ray_bpe
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError, FormatError, InputError
-from ray_bpe.evaluation import worker
 from ray_bpe.evaluation.table import render_table
 from ray_bpe.evaluation.usage import unreachable_ids
+from ray_bpe.formats import foreign
 from ray_bpe.jobs.evaluate import Evaluate
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.config import make_spec
@@ -195,8 +195,8 @@ def test_a_truncated_file_is_named(folder, tmp_path, name):
 
 
 def test_a_document_too_long_for_another_library_is_refused(folder, monkeypatch):
-    monkeypatch.setattr(worker, "MAX_WHOLE_DOCUMENT_BYTES", 1000)
-    with pytest.raises(InputError, match="--special"):
+    monkeypatch.setattr(foreign, "MAX_DOCUMENT_BYTES", 1000)
+    with pytest.raises(InputError, match="--separator"):
         settings = {"split_size": 100, "separator": "none"}
         evaluation([folder / "sentencepiece"], folder / "text.txt", **settings).run()
 

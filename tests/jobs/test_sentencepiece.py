@@ -297,7 +297,7 @@ def test_pruning_keeps_the_pieces_of_its_corpus(llama, lines, tmp_path):
 @pytest.mark.parametrize("case", CASES[:6])
 def test_tokenize_and_eval_give_its_ids_wherever_text_is_cut(case, rng, tmp_path, monkeypatch):
     monkeypatch.setattr("ray_bpe.corpus.blocks.BLOCK_BYTES", 512)
-    monkeypatch.setattr("ray_bpe.jobs.tokenize._SMALLEST_SPLIT", 1)
+    monkeypatch.setattr("ray_bpe.token_shards.plan._SMALLEST_SPLIT", 1)
     options = random_options(rng) | {"control_symbols": [], "user_defined_symbols": ["<u>"]}
     data = their_model(random_lines(rng), size_for(rng, options), **options)
     (tmp_path / "m.model").write_bytes(data)
