@@ -28,7 +28,7 @@ def torch():
     try:
         import torch
     except ImportError:
-        unavailable("torch is not installed")
+        unavailable("torch is missing: pip install --group consumers")
     return torch
 
 

@@ -1,7 +1,6 @@
 """Mixes: as a blend that Megatron-Core reads, and written out."""
 
 import json
-import os
 from collections import Counter
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import pytest
 
 from ray_bpe.errors import ConfigError
 
+from helpers import unavailable
 from shard_readers import manifest_of, read_documents, read_shards, tokenize, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -80,7 +80,7 @@ def test_a_folder_that_no_blend_can_name_is_refused(run):
 @pytest.mark.filterwarnings("ignore")
 def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path):
     if not find_spec("megatron"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the extra `megatron` is missing")
+        unavailable("Megatron-Core is missing: pip install --group consumers")
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
