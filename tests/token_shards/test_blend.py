@@ -78,7 +78,7 @@ def test_a_folder_that_no_blend_can_name_is_refused(run):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path):
+def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path, monkeypatch):
     if not find_spec("megatron"):
         unavailable("Megatron-Core is missing: pip install --group consumers")
     from megatron.core.datasets.blended_megatron_dataset_builder import (
@@ -87,6 +87,7 @@ def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path):
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.utils import get_blend_from_list
 
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)  # so no process group is needed
     manifest = manifest_of(output := run(shuffle=True, validation=0.1))
     shards = dict(zip((s["name"] for s in manifest["shards"]), read_shards(output), strict=True))
     sources = {shard["name"]: shard["source"] for shard in manifest["shards"]}
