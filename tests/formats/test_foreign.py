@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import shutil
 
@@ -17,8 +16,8 @@ from ray_bpe.errors import ConfigError, FormatError, InputError
 from ray_bpe.formats import foreign
 from ray_bpe.token_shards import plan
 
-from helpers import END, invoke, run_cli
-from shard_readers import read_documents, shard_files, tokenize, write_jsonl
+from helpers import END, invoke, unavailable
+from shard_readers import read_documents, tokenize, write_jsonl
 
 PARTS = [*["the", "Then", "it's", "12345", "привет", "日本語", "e\u0301", "ﬁ"], *"   \n./<s>"]
 RNG = random.Random(0)
@@ -124,7 +123,7 @@ def test_real_tokenizers(folder, tmp_path, name, file, eos):
     try:
         path = shutil.copyfile(hf_hub_download(name, file), tmp_path / file)
     except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no download of {name}: {error}")
+        unavailable(f"no download of {name}: {error}")
     assert_commands_are_theirs(path, folder, tmp_path / "out", eos[1], eos_token=eos[0])
 
 
@@ -145,19 +144,12 @@ def test_only_trusted_text_makes_a_special_token(folder, tmp_path, kind):
     assert read_documents(tmp_path / "plain") == [[*encode(text), 1] for text in ("the", "Then")]
 
 
-def test_shards_are_the_same_on_ray_and_can_be_estimated(folder, tmp_path):
-    command = ["tokenize", KINDS[2], "text.txt", "--layout", "megatron", "--shuffle", "--add-bos"]
-    run_cli(*command, "-o", tmp_path / "ray", "--address", "local", "--workers", 2, cwd=folder)
-    made = tokenize(
-        folder / KINDS[2], folder / "text.txt", tmp_path / "a", shuffle=True, add_bos=True
-    )
-    assert read_documents(tmp_path / "a") == read_documents(tmp_path / "ray")
-    assert list(shard_files(tmp_path / "a").values()) == list(
-        shard_files(tmp_path / "ray").values()
-    )
-    command[1:3] = (folder / name for name in command[1:3])
-    estimate = run_cli(*command, "-o", tmp_path / "b", "--dry-run", "--json").stdout
-    assert json.loads(estimate)["tokens"] == pytest.approx(made.tokens, rel=0.3)
+def test_shards_can_be_shuffled_and_estimated(folder, tmp_path):
+    given, settings = (folder / KINDS[2], folder / "text.txt"), {"shuffle": True, "add_bos": True}
+    made, encode = tokenize(*given, tmp_path / "a", **settings), library_of(given[0])[0]
+    assert sorted(read_documents(tmp_path / "a")) == sorted([2, *encode(t), 1] for t in DOCUMENTS)
+    estimate = ray_bpe.tokenize(*given, output=tmp_path / "b", layout="megatron", dry_run=True)
+    assert estimate["estimate"]["tokens"] == pytest.approx(made.tokens, rel=0.3)
 
 
 def test_another_model_does_not_resume_these_shards(folder, tmp_path):

@@ -201,5 +201,8 @@ def test_a_document_that_memory_cannot_hold_is_refused(run, corpus, monkeypatch)
 def test_the_order_of_a_seed_never_changes(run, texts, expected):
     """A run that resumes must agree with the shards that are there."""
     wanted, found = expected(texts), read_documents(output := run("o", shuffle=True, seed=7))
-    assert (parts.VERSION, [wanted.index(ids) for ids in found[:5]]) == (1, [595, 403, 42, 171, 396])
+    assert (parts.VERSION, [wanted.index(ids) for ids in found[:5]]) == (
+        1,
+        [595, 403, 42, 171, 396],
+    )
     assert json.loads((output / "manifest.json").read_text())["seed"] == 7
