@@ -24,7 +24,7 @@ def write_jsonl(path, texts):
 
 
 def shard_files(folder):
-    paths = sorted(Path(folder).rglob("shard-*"))
+    paths = sorted(Path(folder).rglob("shard-*.*"))
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 

@@ -19,7 +19,7 @@ from ray_bpe.corpus.files import NoColumnError
 from ray_bpe.corpus.totals import Batch
 from ray_bpe.errors import InputError
 from ray_bpe.jit import Int64s
-from ray_bpe.kernels.arrow import int64_array, is_text, strings_of
+from ray_bpe.kernels.arrow import is_text, number_array, strings_of
 from ray_bpe.kernels.strings import Strings, offsets_of
 from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.logs import size_text
@@ -233,7 +233,7 @@ class Columns:
         columns = {c.name: c.values(rows)[0].cast(plain_type(c.kind)) for c in self._kept}
         for field, value in self._partition.items():
             columns[field] = pa.repeat(pa.scalar(value, pa.string()), len(rows))
-        return pa.record_batch({field: columns[field] for field in keep}).take(int64_array(owners))
+        return pa.record_batch({field: columns[field] for field in keep}).take(number_array(owners))
 
 
 class ColumnFilter:
@@ -348,7 +348,7 @@ def _strings(values: Any) -> Strings:
 def _lengths(values: Any) -> Any:
     if not pa.types.is_dictionary(values.type):
         return _strings(values).lengths()
-    lengths = int64_array(_strings(values.dictionary).lengths())
+    lengths = number_array(_strings(values.dictionary).lengths())
     return lengths.take(values.indices).fill_null(0).to_numpy()
 
 

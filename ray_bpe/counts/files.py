@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ray_bpe.errors import FormatError, RayBpeError
 from ray_bpe.jit import MutBytes
-from ray_bpe.kernels.arrow import int64_array, int64s_of, string_array, strings_of
+from ray_bpe.kernels.arrow import int64s_of, number_array, string_array, strings_of
 from ray_bpe.kernels.buckets import Bucketed, rows_for, within
 from ray_bpe.kernels.hash_range import ALL_HASHES, HashRange
 from ray_bpe.kernels.strings import Counts
@@ -73,7 +73,7 @@ class NewFile:
             [pa.field("pretoken", pa.large_string(), False), pa.field("count", pa.int64(), False)],
             {_FOOTER_KEY: versioned.dump("count_file", VERSION, self._footer)},
         )
-        columns = [string_array(counts.strings), int64_array(counts.counts)]
+        columns = [string_array(counts.strings), number_array(counts.counts)]
         table, space = pa.Table.from_arrays(columns, schema=schema), self._space()
         sink = pa.FixedSizeBufferWriter(pa.py_buffer(space))
         # Pretokens are distinct and unsorted: dictionaries and statistics would only cost time.

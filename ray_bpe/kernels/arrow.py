@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.strings import Strings
@@ -14,9 +15,10 @@ def string_array(strings: Strings) -> Any:
     return pa.Array.from_buffers(pa.large_string(), strings.size, buffers)
 
 
-def int64_array(values: Int64s) -> Any:
+def number_array(values: NDArray[Any]) -> Any:
     """Unlike `pa.array`, this does not import pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 
 
 def is_text(kind: Any) -> bool:

@@ -1,5 +1,6 @@
 """The settings that say what token shards hold, and in which order and files."""
 
+import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -34,6 +35,7 @@ class TokenizeOptions(Group):
     chat_field: Name | None = setting(
         None, "The field with a conversation, for the chat template.", "NAME"
     )
+    chat_date: Name | None = setting(None, "The day, for a template that reads it.", "YYYY-MM-DD")
     id_bits: int | None = setting(None, "The width of an id.  [default: by layout]", "16|32")
     no_eos: bool = setting(False, "Put no token after a document.")
     match_specials: bool = setting(False, "Encode a special token's text as its id.")
@@ -46,6 +48,10 @@ class TokenizeOptions(Group):
     def check(self) -> None:
         if self.id_bits not in (None, 16, 32):
             raise ValueError(f"id_bits is {self.id_bits}: use 16 or 32")
+        try:
+            datetime.date.fromisoformat(self.chat_date or "2000-01-01")
+        except ValueError:
+            raise ValueError(f"chat_date is {self.chat_date!r}: write it as YYYY-MM-DD") from None
         check_distinct("the kept field", self.keep)
         if self.keep and self.layout not in (None, "parquet"):
             raise ValueError(f"the {self.layout} layout holds only ids: drop keep, or use parquet")

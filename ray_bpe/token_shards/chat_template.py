@@ -1,10 +1,11 @@
 """Laying out a conversation with a chat template, and finding the assistant's text in it.
 
 A template is a stranger's code, so it runs in Jinja's sandbox. It sees what transformers shows it,
-but no clock: shards must not depend on the day.
+but its clock stands still: shards must not depend on the day.
 """
 
 import json
+from datetime import datetime
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from ray_bpe.token_shards.encoding import ChatTemplate
 Message = dict[str, Any]
 
 _EDGE = "\ud800"  # of the assistant's text. Valid text has no surrogate, so none can forge this
+_CLOCK = "strftime_now"
 _OF_LOOPS = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
 _OF_DICTS = frozenset(dir(dict))
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -32,9 +34,12 @@ class ChatError(Exception):
 
 class Renderer:
     def __init__(self, template: ChatTemplate) -> None:
-        self._templates = {name: _compiled(source) for name, source in template.sources.items()}
+        sources, date = template.sources, template.date
+        self._templates = {name: _compiled(source, bool(date)) for name, source in sources.items()}
         self._first, self._eos = template.first_token, template.tokens.get("eos_token", "")
         self._variables = {**_SANDBOX.globals, **template.tokens, "documents": None}
+        if date:
+            self._variables[_CLOCK] = datetime.fromisoformat(date).strftime
 
     def parts(self, messages: list[Message], tools: Any) -> list[str]:
         """Return the text in an even number of parts. Every second one is the assistant's."""
@@ -52,22 +57,34 @@ class Renderer:
     def _turns(
         self, text: str, template: jinja2.Template, messages: list[Message], tools: Any
     ) -> list[str]:
-        """A turn is what its message adds to the prompt for it, if later ones change neither."""
+        """A turn is what its message adds to the prompt for it, if later ones leave that prompt."""
         edges = [0]
         for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
             prompt = self._render(template, messages[:i], tools, is_prompt=True)
             is_last = i + 1 == len(messages)
             answered = text if is_last else self._render(template, messages[: i + 1], tools)
-            if not text.startswith(answered):  # some templates end the whole with the EOS
-                answered = answered.removesuffix(self._eos)
-            is_found = text.startswith(answered) and answered.startswith(prompt)
-            if not (is_found and edges[-1] <= len(prompt) < len(answered)):
+            is_found = text.startswith(prompt) and answered.startswith(prompt)
+            end = self._end_of_turn(text, answered, len(prompt)) if is_found else 0
+            if not edges[-1] <= len(prompt) < end:
                 raise ChatError(
                     "has an assistant's turn that cannot be found in the template's text",
                     "put those turns in {% generation %} blocks of a --chat-template",
                 )
-            edges += len(prompt), len(answered)
+            edges += len(prompt), end
         return [text[start:end] for start, end in pairwise([*edges, len(text)])]
+
+    def _end_of_turn(self, text: str, answered: str, start: int) -> int:
+        """Return 0 if it is in doubt. `answered` is the text of the conversation up to there."""
+        # Some templates end the whole with the EOS.
+        for unchanged in answered, answered.removesuffix(self._eos):
+            if text.startswith(unchanged):
+                return len(unchanged)
+        # Others, such as Qwen3's, drop the reasoning of earlier turns. Then the EOS shows the end.
+        if not self._eos or answered.count(self._eos, start) != 1:
+            return 0
+        ending, at = answered[answered.index(self._eos, start) :], text.find(self._eos, start)
+        is_last = at == text.rfind(self._eos)  # and so perhaps the end of the whole
+        return at + len(ending) if not is_last and text.startswith(ending, at) else 0
 
     def _render(
         self, template: jinja2.Template, messages: Any, tools: Any, is_prompt: bool = False
@@ -82,10 +99,15 @@ class Renderer:
             ) from None
 
 
-def _compiled(source: str) -> tuple[jinja2.Template, bool]:
+def _compiled(source: str, has_date: bool) -> tuple[jinja2.Template, bool]:
     """Also say whether it marks the assistant's text."""
     try:
         tree = _SANDBOX.parse(source)
+        if not has_date and any(name.name == _CLOCK for name in tree.find_all(nodes.Name)):
+            raise ConfigError(
+                "the chat template reads the date, and the same command must give the same shards "
+                "on any day: pass --chat-date YYYY-MM-DD"
+            )
         is_marked = any(text.data == _EDGE for text in tree.find_all(nodes.TemplateData))
         return _SANDBOX.from_string(tree), is_marked
     except jinja2.TemplateSyntaxError as error:

@@ -39,6 +39,7 @@ class ChatEncoder:
         self._guard = None if match_specials or not model.specials else _Guard(model)
         # The mark of a byte that has no token follows the vocabulary.
         self._token_bytes = np.array([*map(len, model.tokens), 1], np.int64)
+        self._token_bytes[[i for i in model.byte_ids if i >= 0]] = 1
 
     def encode(
         self,
@@ -68,7 +69,9 @@ class ChatEncoder:
                 texts = Strings(pieces.strings.data, pieces.documents)
                 return Chats(ids | _marks(places, edges), offsets[1:], texts, owners)
             for index in owners[~is_spelled].tolist():
-                on_fault(index, "has text that its tokens do not spell", "mend it")
+                on_fault(
+                    index, "has a character for which the tokenizer has no token", "remove that"
+                )
                 del chats[index]
 
     def _parts(self, document: bytes) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_bpe.kernels.arrow import int64_array
+from ray_bpe.kernels.arrow import number_array
 from ray_bpe.kernels.hash_range import HashRange
 from ray_bpe.kernels.strings import offsets_of
 from ray_bpe.runtime.base import Shared
@@ -128,7 +128,7 @@ class Cutter:
             bounds = np.union1d(bounds, np.arange(-(-bounds[0] // step) * step, bounds[-1], step))
         owners = offsets.searchsorted(bounds[:-1], "right") - 1
         own = ids[bounds[0] - start : bounds[-1] - start]
-        return Run(own, bounds[1:] - bounds[0], kept and kept.take(int64_array(owners)))
+        return Run(own, bounds[1:] - bounds[0], kept and kept.take(number_array(owners)))
 
 
 def _placed(start: int, tables: Iterable[Any]) -> Iterator[Placed]:

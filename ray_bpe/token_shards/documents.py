@@ -21,7 +21,7 @@ from ray_bpe.corpus.totals import Batch, TextBatch, Totals
 from ray_bpe.errors import InputError
 from ray_bpe.formats.foreign import ForeignModel, check_document
 from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, kernel
-from ray_bpe.kernels.arrow import int64_array, string_array
+from ray_bpe.kernels.arrow import number_array, string_array
 from ray_bpe.kernels.intrinsics import copy_bytes
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import SPECIAL, Pieces
@@ -112,7 +112,7 @@ class DocumentEncoder:
         for (kind, file), own in itertools.groupby(batches(segment, totals), _kind_and_file):
             is_plain = kind is TextBatch
             checked = of_text if is_plain else self._encoder_of_records()
-            encode = partial(checked.encode, segment.file, reading.on_invalid, totals)
+            encode = partial(checked.encode, segment.name, reading.on_invalid, totals)
             if is_plain:
                 plain = self._plain_runs(checked.marking, encode, own, batches, segment, totals)
                 runs = _counted(plain)
@@ -163,8 +163,8 @@ class DocumentEncoder:
             for batch in reader.batches(some, reading, totals, keep):
                 if isinstance(self._rules.model, ForeignModel):
                     longest = pretokenizer.pretokenize(batch.documents).lengths().max(initial=0)
-                    check_document(longest, self._allowance, some.file.location)
-                check_pretokens(batch.documents, pretokenizer, self._allowance, some.file.location)
+                    check_document(longest, self._allowance, some.name)
+                check_pretokens(batch.documents, pretokenizer, self._allowance, some.name)
                 yield batch
 
         return batches, reader
@@ -289,14 +289,14 @@ def _counted(runs: Iterator[Run]) -> Iterator[tuple[Run, Any]]:
 
 
 def _of_records(run: Run, batch: Batch, owners: Int64s) -> tuple[Run, Any]:
-    kept = batch.kept and batch.kept.take(int64_array(owners))
+    kept = batch.kept and batch.kept.take(number_array(owners))
     return run._replace(kept=kept), None if batch.rows is None else batch.rows[owners]
 
 
 def _with_origin(run: Run, file: str, rows: Int64s) -> Run:
     kept = dict(zip(run.kept.schema.names, run.kept.columns, strict=True)) if run.kept else {}
-    files = string_array(Strings.of_text(file)).take(int64_array(np.zeros_like(rows)))
-    columns = kept | {FILE_COLUMN: files.cast(pa.string()), ROW_COLUMN: int64_array(rows)}
+    files = string_array(Strings.of_text(file)).take(number_array(np.zeros_like(rows)))
+    columns = kept | {FILE_COLUMN: files.cast(pa.string()), ROW_COLUMN: number_array(rows)}
     return run._replace(kept=pa.record_batch(columns))
 
 

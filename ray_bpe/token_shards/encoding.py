@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_bpe.corpus.files import File
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import InputError
 from ray_bpe.formats.foreign import ForeignModel
@@ -29,6 +28,7 @@ class ChatTemplate(NamedTuple):
     sources: dict[str, str]  # by name: "default", and perhaps "tool_use"
     tokens: dict[str, str]  # by role, such as "eos_token"
     first_token: str = ""  # to put before a conversation that does not begin with it
+    date: str | None = None  # in ISO form, for a template that reads the clock
 
 
 class ForeignEncoder(Encoder):
@@ -80,12 +80,12 @@ class CheckedEncoder:
             else self._with_unknown_id(self._mark)
         )
 
-    def encode(self, file: File, on_invalid: OnInvalid, totals: Totals, pieces: Pieces) -> Words:
+    def encode(self, origin: str, on_invalid: OnInvalid, totals: Totals, pieces: Pieces) -> Words:
         ids, offsets = words = self.marking.encode_pieces(pieces)
         if not self._lacks_bytes or not (lost := int((is_lost := ids == self._mark).sum())):
             return words
         byte = next(b for b in self.marking.lost_bytes() if b in pieces.strings.joined())
-        problem = f"{file.location} has the byte {byte:#04x}, for which the tokenizer has no token"
+        problem = f"{origin} has the byte {byte:#04x}, for which the tokenizer has no token"
         if on_invalid == "error":
             raise InputError(
                 f"{problem}: pass --on-invalid skip or replace, or extend it with train --from"

@@ -25,7 +25,7 @@ from ray_bpe.storage import versioned
 from ray_bpe.storage.commit import Output
 from ray_bpe.storage.lease import Leased
 from ray_bpe.storage.location import Location
-from ray_bpe.storage.own_files import SHARDS
+from ray_bpe.storage.own_files import SHARDS, Kind
 from ray_bpe.storage.requests import side_by_side
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.packed import as_rows
@@ -128,6 +128,16 @@ class Receipt(msgspec.Struct, omit_defaults=True):
         return parts | {name: file for shard in self.shards for name, file in shard.files.items()}
 
 
+class _MegatronCaches(Output):
+    """Megatron keeps indices beside each shard, and would trust them for any shard of that name."""
+
+    kind = Kind(
+        r"(?:train/|validation/)?shard-\d+-\d+/cache/\w+_indices/[^/]+",
+        r"train|validation|(?:train/|validation/)?shard-\d+-\d+(?:/cache(?:/\w+_indices)?)?",
+        (),
+    )
+
+
 class ShardFolder(Output):
     kind, main_files = SHARDS, _MANIFESTS
 
@@ -160,6 +170,8 @@ class ShardFolder(Output):
             for name, receipt in zip(splits, receipts, strict=True):
                 if receipt and not any(map(_WITHOUT_SPLIT.fullmatch, receipt.files())):
                     kept |= {_receipt_name(name), *receipt.files()}
+            for name in _MegatronCaches(self.folder, self.overwrite).present():
+                (folder / name).delete()
             (folder / _CLAIM).delete()  # so that a crash leaves nothing that vouches for a part
             self.clear(folder, _MANIFESTS[self._is_dataset], kept)
         elif self._is_dataset and any(map(_WITHOUT_SPLIT.fullmatch, self.present())):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_bpe.jit import Int64s
+from ray_bpe.kernels.arrow import number_array
 from ray_bpe.settings.tokenizing import IDS_COLUMN, LENGTHS_COLUMN, MASKS_COLUMN
 from ray_bpe.token_shards.content import Content, Documents, Index, joined_tables
 
@@ -28,13 +29,13 @@ def write_shard(content: Content, file: IO[bytes]) -> None:
             rows = bounds = (offsets - offsets[0]).astype(np.int32)
             if content.row_tokens:
                 rows = np.arange(0, bounds[-1] + 1, content.row_tokens, dtype=np.int32)
-                firsts = bounds.searchsorted(rows).astype(np.int32)
-                others = {LENGTHS_COLUMN: np.diff(bounds)} | others
+                firsts = number_array(bounds.searchsorted(rows).astype(np.int32))
+                others = {LENGTHS_COLUMN: number_array(np.diff(bounds))} | others
                 others = {name: pa.ListArray.from_arrays(firsts, v) for name, v in others.items()}
             columns = {}
             for name, (source, kind) in sources.items():
                 values = np.frombuffer(source.read(int(rows[-1]) * kind.itemsize), kind)
-                columns[name] = pa.ListArray.from_arrays(rows, values)
+                columns[name] = pa.ListArray.from_arrays(number_array(rows), number_array(values))
             yield pa.table(columns | others)
 
     _write(tables(), file)
@@ -43,12 +44,15 @@ def write_shard(content: Content, file: IO[bytes]) -> None:
 def write_provenance(content: Content, file: IO[bytes]) -> None:
     """A row is a document, and `start` is its first token in the shard."""
     groups = _row_groups(content.listed, None)
-    _write((pa.table({"start": offsets[:-1]} | kept) for offsets, kept in groups), file)
+    _write((pa.table({"start": number_array(at[:-1])} | kept) for at, kept in groups), file)
 
 
 def _write(tables: Iterator[Any], file: IO[bytes]) -> None:
     table = next(tables)
-    options = {"compression": "zstd", "write_page_checksum": True}
+    # A dictionary or statistics of the ids would cost much time, and zstd packs them as small.
+    others = [name for name in table.schema.names if name != IDS_COLUMN]
+    options: dict[str, Any] = {"use_dictionary": others, "write_statistics": others}
+    options |= {"compression": "zstd", "write_page_checksum": True}
     with pq.ParquetWriter(file, table.schema, **options) as writer:
         while table is not None:
             writer.write_table(table, len(table))

@@ -19,7 +19,7 @@ import pyarrow as pa
 from ray_bpe import heartbeat
 from ray_bpe.errors import StorageError
 from ray_bpe.jit import Bytes, Int64s
-from ray_bpe.kernels.arrow import int64_array, int64s_of, strings_of
+from ray_bpe.kernels.arrow import int64s_of, number_array, strings_of
 from ray_bpe.kernels.hash_range import HASH_BITS, HashRange
 from ray_bpe.kernels.strings import offsets_of
 from ray_bpe.runtime.base import Peer, PeerLostError
@@ -55,7 +55,7 @@ def table_of(keys: Int64s, origins: Int64s, lengths: Int64s, ids: Any, kept: Any
     """`ids` is the documents' NumPy array, and may be empty if only their lengths matter."""
     offsets = offsets_of(lengths * (ids.itemsize if len(ids) else 0))
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(ids)]
-    own = [*map(int64_array, (keys, origins, lengths))]
+    own = [*map(number_array, (keys, origins, lengths))]
     own.append(pa.Array.from_buffers(pa.large_binary(), len(keys), buffers))
     names = [*OWN_COLUMNS, *(f".{name}" for name in (kept.schema.names if kept else ()))]
     return pa.Table.from_arrays([*own, *(kept.columns if kept else ())], names)
@@ -78,7 +78,7 @@ def sorted_table(tables: Iterable[Any]) -> Any:
     order = np.argsort(keys)
     if not np.diff(keys[order]).all():
         order = np.lexsort((numbers(table, ORIGIN), keys))
-    return table.take(int64_array(order))
+    return table.take(number_array(order))
 
 
 @functools.lru_cache(64)

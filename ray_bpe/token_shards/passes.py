@@ -116,11 +116,11 @@ class Passes:
         """Only reading tells at which row a segment begins, unless its file is Parquet."""
         if not self._plan.rules.has_provenance:
             return tasks
+        lasts = {task: task.split.segments[-1] for task in tasks}
         counting = {
-            (task, segment): SplitTask(Split((segment,), task.split.reading))
-            for task in tasks
-            for segment in task.split.segments
-            if segment.end < segment.file.size and segment.file.format != "parquet"
+            task: SplitTask(Split((last,), task.split.reading))
+            for task, last in lasts.items()
+            if last.end < last.file.size and last.file.format != "parquet"
         }
         self._progress.begin("numbering", sum(task.stored_bytes for task in counting.values()))
         replies = run_tasks(
@@ -128,11 +128,8 @@ class Passes:
         )
         rows, row, numbered = {reply.task: reply.result for reply in replies}, 0, []
         for task in tasks:
-            first_rows = []
-            for segment in task.split.segments:
-                first_rows.append(row)
-                row = row + rows[counting[task, segment]] if (task, segment) in counting else 0
-            numbered.append(replace(task, first_rows=first_rows))
+            numbered.append(replace(task, first_row=row))
+            row = row + rows[counting[task]] if task in counting else 0
         return numbered
 
     def _parts(self, phase: str, tasks: Sequence[Task]) -> list[Receipt]:
@@ -151,7 +148,7 @@ class Passes:
 
     def _with_epochs(self, tasks: list[Task], total: int) -> tuple[list[Task], dict[str, int]]:
         """Also return the tokens that each source has to train on. That takes a pass of its own."""
-        counting = [replace(t, name=f"lengths{t.name}", first_rows=(), epochs=None) for t in tasks]
+        counting = [replace(t, name=f"lengths{t.name}", first_row=0, epochs=None) for t in tasks]
         receipts, parts = self._parts("sampling", counting), defaultdict[str, list[Part]](list)
         sizes = {name: source.tokens for name, source in _totals(tasks, receipts).items()}
         for task, receipt in zip(tasks, receipts, strict=True):

@@ -123,7 +123,7 @@ def _chat_template(spec: TokenizeSpec, model: Model, bos: str | None) -> ChatTem
     eos = spec.eos_token and _eos_token(model, spec.eos_token)
     given = {"bos_token": spec.bos_token, "eos_token": eos}
     tokens = model.roles | {role: token for role, token in given.items() if token}
-    Renderer(template := ChatTemplate(sources, tokens, bos or ""))  # which checks its syntax
+    Renderer(template := ChatTemplate(sources, tokens, bos or "", spec.chat_date))  # a check
     return template
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ray_bpe.jit import Int64s
-from ray_bpe.kernels.arrow import int64_array
+from ray_bpe.kernels.arrow import number_array
 from ray_bpe.kernels.hash_range import HASH_BITS
 from ray_bpe.token_shards.documents import Run
 from ray_bpe.token_shards.parts import KEY, KEY_BITS, Gathered, table_of
@@ -84,7 +84,7 @@ def scatter(
             if epoch == epochs.whole:
                 is_training &= for_sampling >> KEY_BITS - HASH_BITS < epochs.below
             if epoch:
-                table = table.set_column(0, KEY, int64_array(order.keys(epoch, origins)))
+                table = table.set_column(0, KEY, number_array(order.keys(epoch, origins)))
             train.add(_where(table, is_training))
     train.flush()
     held_out.flush()
@@ -93,4 +93,4 @@ def scatter(
 def _where(table: Any, is_chosen: Any) -> Any:
     if not is_chosen.any():
         return table.slice(0, 0)
-    return table if is_chosen.all() else table.take(int64_array(np.flatnonzero(is_chosen)))
+    return table if is_chosen.all() else table.take(number_array(np.flatnonzero(is_chosen)))

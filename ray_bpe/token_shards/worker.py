@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ray_bpe.corpus.splits import SplitTask
+from ray_bpe.corpus.splits import SplitTask, joined
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import RayBpeError, StorageError
 from ray_bpe.jit import Int64s
@@ -19,7 +19,6 @@ from ray_bpe.runtime.exchange import CellTask
 from ray_bpe.runtime.host import stop_if_cancelled
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.storage.lease import Leased
-from ray_bpe.storage.location import Location
 from ray_bpe.token_shards.cutting import Cut, Cutter
 from ray_bpe.token_shards.documents import DocumentEncoder, Rules, Run
 from ray_bpe.token_shards.drafts import is_stored
@@ -36,7 +35,7 @@ class Task(SplitTask):
     name: str  # of its receipt. It is padded, so that names sort
     source: str
     fingerprint: str  # of all that its files depend on
-    first_rows: Sequence[int] = ()  # of its segments, for provenance
+    first_row: int = 0  # for provenance. Only its first segment can begin within a file
     epochs: Epochs | None = None  # see `scatter`
 
 
@@ -134,13 +133,10 @@ class TokenizingWorker:
         write_receipt(root, name, outcome.receipt)
         return outcome
 
-    def _runs(self, task: Task, totals: Totals) -> Iterator[tuple[Location, Iterator[Run]]]:
-        for i, segment in enumerate(task.split.segments):
-            row = task.first_rows[i] if task.first_rows else 0
-            yield (
-                segment.file.location,
-                self._encoder.runs(segment, task.split.reading, totals, row),
-            )
+    def _runs(self, task: Task, totals: Totals) -> Iterator[tuple[str, Iterator[Run]]]:
+        for segment in joined(task.split.segments):
+            row = task.first_row if segment.start else 0
+            yield segment.name, self._encoder.runs(segment, task.split.reading, totals, row)
 
     def _write(self, task: Task) -> Outcome:
         name, totals = f"shard-{task.name}-{{:05}}{self._name_ending}".format, Totals()

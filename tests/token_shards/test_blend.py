@@ -78,7 +78,7 @@ def test_a_folder_that_no_blend_can_name_is_refused(run):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path, monkeypatch):
+def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, monkeypatch):
     if not find_spec("megatron"):
         unavailable("Megatron-Core is missing: pip install --group consumers")
     from megatron.core.datasets.blended_megatron_dataset_builder import (
@@ -98,7 +98,7 @@ def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path, m
             ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False
         )
         settings = {"random_seed": 1, "sequence_length": 32, "tokenizer": tokenizer}
-        config = GPTDatasetConfig(path_to_cache=str(tmp_path / "c"), **settings, **flags, **blend)
+        config = GPTDatasetConfig(**settings, **flags, **blend)
         return BlendedMegatronDatasetBuilder(GPTDataset, sizes, lambda: True, config).build()
 
     lists = json.loads((output / "blend.json").read_text())
@@ -117,3 +117,6 @@ def test_megatron_reads_a_shuffled_blend_and_its_validation_set(run, tmp_path, m
     # As --data-args-path reads it, with --split applied to each shard.
     blend = get_blend_from_list((output / "train/blend.txt").read_text().split())
     assert all(len(each) >= 20 for each in build([20, 20, 0], blend=blend, split="90,10,0")[:2])
+    # It would take the indices that it has left there for those of any later shards.
+    assert list(output.glob("train/*/cache/*/*.npy"))
+    assert not list(run(shuffle=True, validation=0.1, seed=1, overwrite=True).rglob("*.npy"))

@@ -2,17 +2,19 @@
 
 import json
 import re
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from transformers import AutoTokenizer
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import ray_bpe
 from ray_bpe.errors import RayBpeError
 
-from helpers import END
+from helpers import END, unavailable
 from shard_readers import manifest_of, read_documents, tokenize
 from texts import hard_text
 
@@ -32,6 +34,9 @@ TURNS = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 # Here tokens and characters lie across the edges of the assistant's text.
 BARE = """{% for m in messages %}{% if m.role == 'assistant' %} {% generation %}{{ m.content }}\
 {% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}.""".replace("\\\n", "")
+INSTRUCT = """{% for m in messages %}{% if m.role == 'assistant' %}{% generation %} {{ m.content }}\
+</s>{% endgeneration %}{% else %}<s>[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}"""
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNMARKED = re.sub(r"{% (end)?generation %}", "", TURNS.replace("{% endgeneration %}\n", ""))
 
 
@@ -89,6 +94,47 @@ def test_ids_and_masks_are_transformers(template, run, chatty, chats):
 def test_turns_are_found_in_a_template_that_marks_none(run, chatty, chats):
     assert "endgeneration" not in UNMARKED
     assert run(chats, UNMARKED) == theirs(chatty, chats)
+
+
+def test_turns_are_found_where_a_template_writes_only_the_last_with_reasoning(run, chatty, chats):
+    marked = TURNS.replace("m.reasoning_content", "'<think>' if loop.last")
+    unmarked = UNMARKED.replace("m.reasoning_content", "'<think>' if loop.last")
+    assert run(chats, unmarked) == theirs(chatty, chats, marked)
+
+
+@pytest.mark.parametrize("chatty", [None], indirect=True)
+def test_a_template_reads_the_date_that_is_given(run, chatty, chats):
+    template = "{{ strftime_now('%d %b %Y') }}" + BARE
+    assert run(chats, template, chat_date="2024-07-26") == theirs(
+        chatty, chats, "26 Jul 2024" + BARE
+    )
+
+
+def test_pieces_have_the_masks_of_transformers(corpus, chats, tmp_path):
+    """Bytes fall back to pieces, and a space is added."""
+    (template := tmp_path / "t.jinja").write_text(INSTRUCT)
+    settings = {"sentencepiece": "llama2", "chat_template": template, "no_checkpoint": True}
+    ray_bpe.train(corpus, vocab_size=600, output=(folder := tmp_path / "t"), **settings)
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(c) + "\n" for c in chats))
+    tokenize(folder, path, tmp_path / "o", "parquet", chat_field="messages", match_specials=True)
+    assert pq.read_table(tmp_path / "o").to_pylist() == theirs(folder, chats)
+
+
+def test_smollm2s_own_template(chats, tmp_path):
+    try:
+        folder = snapshot_download(SMOL, allow_patterns="*.json")
+    except Exception as error:
+        unavailable(f"{SMOL} cannot be downloaded: {type(error).__name__}")
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(c) + "\n" for c in chats))
+    tokenize(folder, path, tmp_path / "o", "parquet", chat_field="messages", on_invalid="skip")
+    # AutoTokenizer would replace the pretokenizer that the model was trained with.
+    oracle = PreTrainedTokenizerFast.from_pretrained(folder)
+    for row, chat in zip(pq.read_table(tmp_path / "o").to_pylist(), chats, strict=True):
+        assert row["input_ids"] == oracle.apply_chat_template(chat["messages"], return_dict=False)
+        learned = oracle.decode(list(compress(row["input_ids"], row["assistant_masks"])))
+        answers = (m["content"] for m in chat["messages"] if m["role"] == "assistant")
+        known = (oracle.decode(oracle.encode(text)) for text in answers)  # it lacks some bytes
+        assert learned == "".join(f"{text}{STOP}\n" for text in known)
 
 
 def test_tables_shuffles_and_datatrove_keep_each_mask_with_its_ids(run, chatty, chats, tmp_path):
@@ -153,6 +199,8 @@ def test_a_bad_conversation_follows_on_invalid(messages, template, cause, run, t
         ({"template": "{% if %}"}, "not valid Jinja"),
         ({"template": "{{ messages.__class__.__mro__ }}"}, "unsafe"),
         ({"template": "{{ messages[0].pop('role') }}"}, "unsafe"),
+        ({"template": "{{ strftime_now('%Y') }}"}, "pass --chat-date"),
+        ({"chat_date": "July"}, "YYYY-MM-DD"),
         ({"chat_field": "turns"}, "no field 'turns'"),
     ],
 )
