@@ -11,6 +11,7 @@ from helpers import ROOT
 # Each holds some kernels to a plain oracle, without starting another process.
 TESTS = [
     "tests/kernels",
+    "tests/corpus/test_csv_kernel.py",
     "tests/corpus/test_json_kernel.py",
     "tests/pretokenize",
     "tests/tokenizer/test_encoder_cache.py",

@@ -91,5 +91,6 @@ def read(path, size=10**9, keep=(), **settings):
         documents += [document.decode() for document in batch.documents.to_list()]
         if keep:
             assert len(batch.kept) == batch.documents.size
-            kept.append(batch.kept)
-    return documents, totals, pa.Table.from_batches(kept) if kept else None
+            kept.append(pa.table(batch.kept))
+    # A column of only nulls has no type yet.
+    return documents, totals, pa.concat_tables(kept, promote_options="default") if kept else None

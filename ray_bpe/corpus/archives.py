@@ -9,6 +9,7 @@ import io
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -45,15 +46,11 @@ _Entries = Generator[_Entry, None, None]
 def read_archive(context: SegmentContext, depth: int = 1) -> Iterator[Batch]:
     if depth > _DEEPEST:
         raise InputError(f"{context.name} lies within {_DEEPEST} other archives: unpack those")
-    gathered = Gathered(context)
+    gathered = Gathered(context, partial(_read_member, context, depth))
     with opened_archive(context) as members:
         try:
             for entry in _corpus_of(_listed(members, context), context):
-                if not gathered.takes(*entry):
-                    yield from gathered.batches()
-                    yield from _read_member(entry, context, depth)
-                elif gathered.size >= blocks.BLOCK_BYTES:
-                    yield from gathered.batches()
+                yield from gathered.add(*entry)
         except DAMAGE as error:
             _note_damage(error, context)
     yield from gathered.batches()
@@ -189,8 +186,7 @@ def _webdataset_ending(files: list[File], context: SegmentContext) -> str | None
     return next((ending for ending in wanted if 2 * endings[ending] >= len(whole)), None)
 
 
-def _read_member(entry: _Entry, context: SegmentContext, depth: int) -> Iterator[Batch]:
-    file, content = entry
+def _read_member(context: SegmentContext, depth: int, file: File, content: Any) -> Iterator[Batch]:
     if file.suffix == "json" and not file.is_sniffed:
         file = file._replace(format="json")  # which may be on one line or on several
     stream = io.BytesIO(content) if isinstance(content, bytes) else content

@@ -89,7 +89,8 @@ def _cell(data: Bytes, at: int, separator: int, texts: MutBytes, size: int) -> t
 @inline
 def _next_quote(data: Bytes, at: int) -> int:
     while at + STRIDE <= len(data):
-        if quotes := range_mask(data, at, _QUOTE, _QUOTE):
+        quotes = range_mask(data, at, _QUOTE, _QUOTE)
+        if quotes:
             return int(at + trailing_zeros(quotes))
         at += STRIDE
     while at < len(data) and data[at] != _QUOTE:

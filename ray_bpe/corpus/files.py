@@ -38,6 +38,14 @@ _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suf
 # After ".parquet", these name the codec of its pages.
 _CODECS = {*_COMPRESSIONS, "snappy", "lz4", "br", "brotli"}
 _ENDING = re.compile(rf"(\.({'|'.join(_COMPRESSIONS)}))?$", re.IGNORECASE)
+# What a dataset keeps beside its data. Among plain text, these are text like any other.
+_COMPANION = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|(data(set)?[-_]?)(card|sheet))"
+    r"([-_][\w-]+(\.\d)?)?(\.(md|txt|rst|cff|bib))?"
+    r"|(dataset_(infos?|dict)|state|(dataset-)?metadata|croissant|package-lock)\.json"
+    r"|(md5|sha\d+|check)sums?(\.txt)?|.*\.(lock|md5|sha\d+)|cache-[0-9a-f]{16}\w*\.arrow",
+    re.IGNORECASE,
+)
 # What file systems and batch tools leave beside data. Other names with a leading "_" are data.
 MARKER = re.compile(
     r"\..*|.*\.crc|_SUCCESS|_(common_|spark_)?metadata|_temporary|_delta_log"
@@ -58,6 +66,7 @@ class File(NamedTuple):
     format: Kind
     compression: str | None
     suffix: str = ""  # in lower case, and before that of any compression
+    is_companion: bool = False  # whether it is named like what a dataset keeps beside its data
     is_sniffed: bool = False  # whether its first bytes were seen to fit its format
     has_field: bool = False  # whether they showed the text field
     is_optional: bool = False  # whether a worker passes over it if it turns out to be no text
@@ -84,7 +93,7 @@ class File(NamedTuple):
 
 def named(location: Location, size: int, stamp: str, reading: ReadOptions) -> File:
     """Go by the name, or by `format`. For an archive, that is the format of its members."""
-    inner, outer = _last_suffixes(location.name)
+    inner, outer = _last_suffixes(name := location.name)
     compression = _COMPRESSIONS.get(outer) or _PACKED_TARS.get(outer)
     suffix = "tar" if outer in _PACKED_TARS else inner if compression else outer
     kind = _KINDS.get(suffix, "text")
@@ -92,7 +101,7 @@ def named(location: Location, size: int, stamp: str, reading: ReadOptions) -> Fi
         kind = reading.format
     if outer in _CODECS and (reading.format or _KINDS.get(inner)) == "parquet" and suffix != "tar":
         kind, compression = "parquet", None
-    return File(location, size, stamp, kind, compression, suffix)
+    return File(location, size, stamp, kind, compression, suffix, bool(_COMPANION.fullmatch(name)))
 
 
 def kind_by_suffix(file: File) -> Kind:

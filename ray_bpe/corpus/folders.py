@@ -13,14 +13,6 @@ from ray_bpe.corpus.sniffing import SMALL_BYTES, unreadable_error
 from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
 
-# What a dataset keeps beside its data. Among plain text, these are text like any other.
-_COMPANION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|(data(set)?[-_]?)(card|sheet))"
-    r"([-_][\w-]+(\.\d)?)?(\.(md|txt|rst|cff|bib))?"
-    r"|(dataset_(infos?|dict)|state|(dataset-)?metadata|croissant|package-lock)\.json"
-    r"|(md5|sha\d+|check)sums?(\.txt)?|.*\.(lock|md5|sha\d+)|cache-[0-9a-f]{16}\w*\.arrow",
-    re.IGNORECASE,
-)
 _CODE = re.compile(
     "c|cc|cpp|cs|css|dart|ex|go|h|hpp|hs|html|ipynb|java|jl|js|jsx|kt|lua|m|md|ml|php|pl|py|pyi|r"
     "|rb|rs|rst|scala|sh|sql|swift|tex|toml|ts|tsx|vue|yaml|yml|zig"
@@ -45,7 +37,7 @@ class Folder:
         self, name: object, files: Sequence[File], reading: ReadOptions, is_optional: bool = False
     ) -> None:
         self._name, self._reading, self._is_optional = name, reading, is_optional
-        meant = [f for f in files if f.format not in ("media", "ours") and not is_companion(f)]
+        meant = [f for f in files if f.format not in ("media", "ours") and not f.is_companion]
         plain = [file for file in meant if file.format == "text"]
         data = [file for file in meant if file.format not in ("text", "foreign")]
         self._plain_bytes, self._data_bytes = _size(plain), _size(data)
@@ -71,11 +63,11 @@ class Folder:
             is_known = file.is_sniffed or is_code(file) or file.suffix == "txt"
             return file if is_known or file.format != "text" else file._replace(is_optional=True)
         is_beside_data = self._is_dataset or file.format != "text"
-        return None if is_beside_data and is_companion(file) else file
+        return None if is_beside_data and file.is_companion else file
 
     def check_alike(self, files: Sequence[File]) -> None:
         """Refuse plain text that admitted data files outweigh: it is likely a script or a log."""
-        plain = [f for f in files if f.format == "text" and f.size and not is_companion(f)]
+        plain = [f for f in files if f.format == "text" and f.size and not f.is_companion]
         records = _size([file for file in files if file.format not in ("text", *ARCHIVES)])
         strays = plain if records > _size(plain) else []
         if _size([file for file in strays if file.suffix == "txt"]) > _MINOR * records:
@@ -115,11 +107,7 @@ class Folder:
     def _is_incidental(self, file: File) -> bool:
         if self._reading.names_fields or self._reading.format or file.has_field:
             return False
-        return file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or is_companion(file)
-
-
-def is_companion(file: File) -> bool:
-    return bool(_COMPANION.fullmatch(file.location.name))
+        return file.size < max(SMALL_BYTES, _MINOR * self._plain_bytes) or file.is_companion
 
 
 def split_in(path: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ray_bpe.corpus.blocks import unpacked_start
 from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, DELIMITED, MARKER, File, kind_by_suffix, named
-from ray_bpe.corpus.folders import Folder, common_folder, is_companion, split_in
+from ray_bpe.corpus.folders import Folder, common_folder, split_in
 from ray_bpe.corpus.partitions import partition_filter, partition_of
 from ray_bpe.corpus.sniffing import (
     HEAD_BYTES,
@@ -103,7 +103,7 @@ def reads_tables(files: Sequence[File]) -> bool:
 def _describe(location: Location, info: Info, reading: ReadOptions) -> File:
     if info["type"] != "file" or info.get("size") is None:
         raise InputError(f"{location} is not a regular file of known size: copy its text to one")
-    if UNDECODED.search(location.path):
+    if not location.path.isascii() and UNDECODED.search(location.path):
         raise InputError(f"the name of {location} is not UTF-8: rename the file")
     size, stamp = int(info["size"]), stamp_of(info)
     file = named(as_original(location, size, stamp), size, stamp, reading)
@@ -126,7 +126,7 @@ def _identified(files: list[File], reading: ReadOptions) -> list[File]:
         is_plain_to_see = file.format in (*COLUMNAR, *ARCHIVES, "foreign") and not may_be_pointer
         if file.size and file.format != "media" and not is_plain_to_see:
             suffix = file.suffix if file.suffix.isalpha() else ""
-            groups[suffix, file.compression, may_be_pointer, is_companion(file)].append(index)
+            groups[suffix, file.compression, may_be_pointer, file.is_companion].append(index)
     largest = (group[: _FEW.get(key[0], _MOST_SNIFFED)] for key, group in groups.items())
     in_turn = (i for i in chain.from_iterable(zip_longest(*largest)) if i is not None)
     chosen, files = list(islice(in_turn, _MOST_SNIFFED)), files.copy()

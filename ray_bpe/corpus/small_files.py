@@ -1,8 +1,9 @@
 """Many small files, which are fetched side by side and share their batches."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, starmap
 from typing import Any
 
 import msgspec
@@ -16,8 +17,8 @@ from ray_bpe.corpus.records import Records
 from ray_bpe.corpus.sniffing import HEAD_BYTES, is_to_be_read
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Batch, TextBatch
-from ray_bpe.errors import InputError
 from ray_bpe.kernels.strings import Strings
+from ray_bpe.kernels.utf8 import is_utf8
 from ray_bpe.settings.filters import canonical
 from ray_bpe.storage import streams
 from ray_bpe.storage.requests import side_by_side
@@ -28,14 +29,14 @@ _BYTES_BESIDE_A_TEXT = 64
 
 def read_small_files(context: SegmentContext) -> Iterator[Batch]:
     """Read a segment that `splits.joined` has made."""
-    gathered, files = Gathered(context), (context.file, *context.segment.others)
+
+    def read_alone(file: File, content: bytes) -> Iterator[Batch]:
+        own = replace(context, name=str(file.location), segment=Segment(file, 0, file.size))
+        return read_segment(replace(own, content=content, cache={}))
+
+    gathered, files = Gathered(context, read_alone), (context.file, *context.segment.others)
     for file, content in zip(files, _contents(files), strict=True):
-        if not (_is_as_listed(file, content, context) and gathered.takes(file, content)):
-            yield from gathered.batches()
-            own = {"name": str(file.location), "segment": Segment(file, 0, file.size)}
-            yield from read_segment(replace(context, **own, content=content, cache={}))  # type: ignore[arg-type]
-        elif gathered.size >= blocks.BLOCK_BYTES:
-            yield from gathered.batches()
+        yield from gathered.add(file, content, _is_as_listed(file, content, context))
     yield from gathered.batches()
 
 
@@ -60,50 +61,56 @@ def _is_as_listed(file: File, content: bytes, context: SegmentContext) -> bool:
 
 
 class Gathered:
-    """Sound small files of plain text, or of one JSON object, that wait for a batch."""
+    """Sound small files of plain text, or of one JSON object, that wait for a batch.
 
-    def __init__(self, context: SegmentContext) -> None:
-        self._context, self._records = context, Records(context)
-        self._texts: list[bytes] = []
+    Any other file is left to `read_alone`, which words every error.
+    """
+
+    def __init__(
+        self, context: SegmentContext, read_alone: Callable[[File, Any], Iterator[Batch]]
+    ) -> None:
+        self._context, self._read_alone, self._records = context, read_alone, Records(context)
+        self._texts: list[tuple[File, bytes]] = []
         self._tested = (canonical(context.options.where) or {}).keys()
-        self._is_utf8, self.size = context.options.is_utf8, 0
+        # A numbered batch is of one file.
+        self._is_of_use, self._size = context.options.is_utf8 and not context.is_numbered, 0
 
-    def takes(self, file: File, content: Any) -> bool:
-        """Any other file is left to its own reader, which words every error."""
-        if (
-            file.format == "text"
-            and self._tested
-            and self._tested - partition_of(file.location).keys()
-        ):
-            raise no_fields_error("`where`", file)
-        is_readable = isinstance(content, bytes) and self._is_utf8 and not file.compression
-        if self._context.is_numbered or not is_readable:  # a numbered batch is of one file
-            return False
-        try:
-            if file.format == "text" and not (self._context.keep or self._records.documents):
-                content.decode()
-                self._texts.append(content.removeprefix(codecs.BOM_UTF8))
-            elif (
-                file.format in ("json", "jsonl")
-                and not self._texts
-                and "=" not in file.location.path
-            ):
-                self._records.add(
-                    msgspec.json.decode(content, type=dict), lambda: str(file.location)
-                )
-            else:
-                return False
-        except InputError:
-            raise
-        except (ValueError, RecursionError):
-            return False
-        self.size += len(content) + _BYTES_BESIDE_A_TEXT
-        return True
+    def add(self, file: File, content: Any, may_wait: bool = True) -> Iterable[Batch]:
+        """Return the batches that are due."""
+        if not (may_wait and self._takes(file, content)):
+            return self._after_the_waiting(file, content)
+        self._size += len(content) + _BYTES_BESIDE_A_TEXT
+        return self.batches() if self._size >= blocks.BLOCK_BYTES else ()
 
     def batches(self) -> Iterator[Batch]:
-        if self._texts:
-            cuts = self._context.text_cuts
-            yield TextBatch(*cuts.documents_of(Strings.of(self._texts), continues=False))
-        elif self._records.documents:
+        waiting, self._texts, self._size = self._texts, [], 0
+        if self._records.documents:
             yield self._records.take_batch()
-        self._texts, self.size = [], 0
+        elif waiting:
+            texts = Strings.of([content.removeprefix(codecs.BOM_UTF8) for _, content in waiting])
+            if is_utf8(texts):
+                yield TextBatch(*self._context.text_cuts.documents_of(texts, continues=False))
+            else:
+                yield from chain.from_iterable(starmap(self._read_alone, waiting))
+
+    def _after_the_waiting(self, file: File, content: Any) -> Iterator[Batch]:
+        yield from self.batches()
+        yield from self._read_alone(file, content)
+
+    def _takes(self, file: File, content: Any) -> bool:
+        is_text = file.format == "text"
+        if is_text and self._tested and self._tested - partition_of(file.location).keys():
+            raise no_fields_error("`where`", file)
+        if not (self._is_of_use and isinstance(content, bytes)) or file.compression:
+            return False
+        if is_text and not (self._context.keep or self._records.documents):
+            self._texts.append((file, content))
+            return True
+        if file.format not in ("json", "jsonl") or self._texts or "=" in file.location.path:
+            return False
+        try:
+            record = msgspec.json.decode(content, type=dict)
+        except (ValueError, RecursionError):
+            return False
+        self._records.add(record, lambda: str(file.location))
+        return True

@@ -91,10 +91,10 @@ def has_cuts(file: File, reading: ReadOptions) -> bool:
 def divided(segments: Iterable[Segment], reading: ReadOptions, size: int) -> Iterator[Segment]:
     """Divide each segment that can be read from its middle."""
     for segment in segments:
-        file, start, end, excerpt, *_ = segment
-        is_divisible = has_cuts(file, reading) or file.format in COLUMNAR
+        file, start, end = segment.file, segment.start, segment.end
         step = max(size, -(-file.size // _MOST_ARROW_SEGMENTS)) if file.format == "arrow" else size
-        if end - start <= step or excerpt or not is_divisible:
+        is_long = end - start > step and not segment.excerpt
+        if not (is_long and (has_cuts(file, reading) or file.format in COLUMNAR)):
             yield segment
         else:
             for at in range(start, end, step):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment, Split, plan_splits, sampling_order, whole_files
 from ray_bpe.corpus.totals import Totals
-from ray_bpe.counts.parts import Part, version_of
+from ray_bpe.counts.parts import Part
 from ray_bpe.counts.store import CountedSource, SourceRecord, Stored
 from ray_bpe.settings.inputs import ReadOptions, Source
 from ray_bpe.storage.location import Location
@@ -40,7 +40,7 @@ class Corpus:
     def forget(self, part: Part) -> list[Split]:
         """Drop a part, and return the splits that make it again."""
         del self.parts[part.name]
-        files = {version_of(file): file for file in self.files}
+        files = {file.version: file for file in self.files}
         segments = (Segment(files[s.file], s.start, s.end, s.excerpt) for s in part.segments)
         return self.splits_of(segments)
 

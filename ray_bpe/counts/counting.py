@@ -104,7 +104,8 @@ class Scheduler(TaskRunner[CountWorker, _Count, list[Saved]]):
         unstored = self._unstored[worker]
         for source, numbers, part in saved:
             assert unstored.keys() >= {*numbers}, "a part holds a split that its worker did not win"
-            self._corpora[source].parts[part.name], self.holders[part.name] = part, worker
+            name = part.name
+            self._corpora[source].parts[name], self.holders[name] = part, worker
             for number in numbers if self._corpora[source].folder else ():
                 del unstored[number]
         if task.is_flush:

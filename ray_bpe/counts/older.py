@@ -21,7 +21,7 @@ from ray_bpe.corpus.splits import Split, make_splits, sampling_order, segments_o
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.files import CountFile, DamagedPartError, footer_of, opened
-from ray_bpe.counts.parts import Coverage, Covered, FileVersion, Part, version_of
+from ray_bpe.counts.parts import Coverage, Covered, FileVersion, Part
 from ray_bpe.counts.store import SourceRecord
 from ray_bpe.counts.worker import CountWorker, StoredFile, Target
 from ray_bpe.errors import MissingFileError
@@ -73,7 +73,7 @@ def carry_over(
     """Copy the parts of version 1 that fill gaps into `folder`, with buckets."""
     if not corpus.earlier:
         return
-    files, reading = {version_of(file): file for file in corpus.files}, corpus.reading
+    files, reading = {file.version: file for file in corpus.files}, corpus.reading
     found = [
         old
         for at, record in corpus.earlier.items()

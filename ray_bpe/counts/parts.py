@@ -5,14 +5,14 @@ byte ranges that tile a file count it exactly once, whichever plans they came fr
 """
 
 import bisect
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from ray_bpe.corpus.files import File
 from ray_bpe.corpus.splits import Segment
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts.files import CountFile
@@ -27,10 +27,6 @@ RECORD_PREFIX = "_part-"
 FileVersion = tuple[str, int, str]  # URL, size and stamp
 
 
-def version_of(file: File) -> FileVersion:
-    return file.version
-
-
 class Covered(NamedTuple):
     """A segment as a part names it, with no reference to the plan that it came from."""
 
@@ -41,7 +37,7 @@ class Covered(NamedTuple):
 
     @staticmethod
     def of(segment: Segment) -> "Covered":
-        return Covered(version_of(segment.file), segment.start, segment.end, segment.excerpt)
+        return Covered(segment.file.version, segment.start, segment.end, segment.excerpt)
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -82,22 +78,28 @@ class Part(msgspec.Struct, frozen=True):
 class Coverage:
     """The gaps that no part covers yet. A file that is listed twice has each gap twice."""
 
-    def __init__(self, wanted: Iterable[Segment]) -> None:
-        self._gaps: defaultdict[Hashable, list[Segment]] = defaultdict(list)  # each by start
-        for segment in wanted:
-            self._gaps[_key(Covered.of(segment))].append(segment)
-        for gaps in self._gaps.values():
-            gaps.sort(key=_start)
+    def __init__(self, wanted: list[Segment]) -> None:
+        self._wanted, self._is_bare = wanted, True  # which it is until a part is claimed
+
+    @functools.cached_property
+    def _gaps(self) -> dict[Hashable, list[Segment]]:
+        gaps = defaultdict[Hashable, list[Segment]](list)
+        for segment in self._wanted:
+            bisect.insort(gaps[_key(Covered.of(segment))], segment, key=_start)
+        return gaps
 
     def claim(self, segments: Sequence[Covered]) -> bool:
         """Take a part's segments out of the gaps, if every one of them lies within a gap."""
         changed = {key: self._gaps.get(key, []).copy() for key in set(map(_key, segments))}
         if fits := all(_take_out(changed[_key(segment)], segment) for segment in segments):
             self._gaps.update(changed)
+            self._is_bare = False
         return fits
 
     def gaps(self) -> list[Segment]:
-        return [gap for gaps in self._gaps.values() for gap in gaps]
+        return (
+            self._wanted if self._is_bare else [gap for gaps in self._gaps.values() for gap in gaps]
+        )
 
 
 def _key(segment: Covered) -> Hashable:

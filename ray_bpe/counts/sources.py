@@ -15,7 +15,7 @@ from ray_bpe.corpus.totals import Totals
 from ray_bpe.counts import older
 from ray_bpe.counts.corpus import Corpus
 from ray_bpe.counts.files import CountFile
-from ray_bpe.counts.parts import FileVersion, version_of
+from ray_bpe.counts.parts import FileVersion
 from ray_bpe.counts.store import (
     CountedSource,
     SourceRecord,
@@ -119,7 +119,7 @@ def _record(name: str, settings: dict[str, Any], files: list[File]) -> SourceRec
     # The same settings once read such a file as plain text, and those counts must not serve.
     if not settings["format"] and reads_tables(files):
         settings = settings | {"csv_as_table": True}
-    return SourceRecord(name, settings, list(map(version_of, files)))
+    return SourceRecord(name, settings, [file.version for file in files])
 
 
 def _paths(source: Source, spec: Spec) -> list[str]:

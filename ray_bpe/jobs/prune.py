@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_bpe.counts import mix
-from ray_bpe.counts.parts import version_of
 from ray_bpe.errors import ConfigError, InputError
 from ray_bpe.evaluation.keeping import REMOVED_FILE, ids_to_keep, render_removed
 from ray_bpe.evaluation.lines import Lines
@@ -57,7 +56,7 @@ class Prune(Measuring[PruneSpec, Model]):
         self.plan_sources(own_files.TOKENIZER.below(output), used)
         mix.check_shares(used, list(self.sources), spec.temperature)
         inputs = [
-            (source.name, reading.stored_settings(), list(map(version_of, files)))
+            (source.name, reading.stored_settings(), [file.version for file in files])
             for source, files, reading in self.sources.values()
         ]
         weighting = mix.weighting(used, spec.temperature)

@@ -94,7 +94,7 @@ class Location:
     @property
     def is_local(self) -> bool:
         protocol = self.fs.protocol
-        return "file" in ([protocol] if isinstance(protocol, str) else protocol)
+        return protocol == "file" if isinstance(protocol, str) else "file" in protocol
 
     @property
     def is_repository(self) -> bool:

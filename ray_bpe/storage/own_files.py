@@ -66,6 +66,7 @@ _ENDINGS = {
     kind: re.compile(f"/(?:{kind.files}|{STATUS_FILE})$")
     for kind in (TOKENIZER, CHECKPOINT, SHARDS)
 }
+_ANY_ENDING = re.compile(f"/(?:{TOKENIZER.files}|{CHECKPOINT.files}|{SHARDS.files}|{STATUS_FILE})$")
 
 
 def own_file_test(urls: str | None) -> Callable[[Location, Container[str]], bool]:
@@ -78,6 +79,8 @@ def own_file_test(urls: str | None) -> Callable[[Location, Container[str]], bool
     def is_own(file: Location, listed: Container[str]) -> bool:
         if is_planned(str(file)) or is_converted(file):
             return True
+        if not _ANY_ENDING.search(file.path):
+            return False
         if ending := _ENDINGS[TOKENIZER].search(file.path):
             folder = file.path[: ending.start()]
             is_fast, *pair = (f"{folder}/{name}" in listed for name in _WITH_A_VOCABULARY)

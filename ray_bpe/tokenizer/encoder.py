@@ -163,6 +163,11 @@ class Encoder:
         with (state := self._idle_state()).lock:
             return state.lists_of(*self._encode_each(state, Strings.of_texts(texts), False))
 
+    def array_each(self, texts: Iterable[str]) -> list[Int32s]:
+        """Return the ids of each text as a part of one new array."""
+        ids, offsets = self.encode_each(Strings.of_texts(texts))
+        return [ids[start:end] for start, end in pairwise(offsets.tolist())]
+
     def list_one(self, text: str) -> list[int]:
         """The same as `list_each([text])[0]`, with less Python around the kernels."""
         scanner, separator = self.pretokenizer.mask_scanner, self.pretokenizer.separator

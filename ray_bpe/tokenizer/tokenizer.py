@@ -8,11 +8,11 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ray_bpe.tokenizer.encoder import Encoder
     from ray_bpe.tokenizer.piece_decoder import PieceDecoder
 
+T = TypeVar("T")
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 _BLOCK_CHARACTERS = 1 << 18
 _USUAL_THREADS = 4  # more would mostly wait for the GIL
@@ -62,23 +63,25 @@ os.register_at_fork(
 )
 
 
-def encode_batch(encoder: "Encoder", texts: list[str], threads: int | None) -> list[list[int]]:
-    """Encode small blocks of texts, so that one thread makes lists while others are in kernels.
+def on_threads(
+    encode: Callable[[list[str]], list[T]], texts: list[str], threads: int | None
+) -> list[T]:
+    """Encode small blocks of texts, so that one thread runs Python while others are in kernels.
 
     The calling thread is one of the `threads`, and takes each block that no other has begun. If it
     only waited for results, each would wake it to contend for the GIL.
     """
     if sum(map(len, texts)) <= _BLOCK_CHARACTERS:
-        return encoder.list_each(texts)
+        return encode(texts)
     blocks, helpers = _blocks_of(texts), (threads or min(usable_cpus(), _USUAL_THREADS)) - 1
     pool, jobs = ThreadPoolExecutor(max(helpers, 1)), {}
     try:
         with contextlib.suppress(RuntimeError):  # a pool takes no work once the main thread ends
             # Neighbours have words in common, which each cache must merge: so start far apart.
             for i in reversed(range(1, len(blocks) if helpers else 0)):
-                jobs[i] = pool.submit(encoder.list_each, blocks[i])
+                jobs[i] = pool.submit(encode, blocks[i])
         unclaimed = (i for i in range(len(blocks)) if i not in jobs or jobs[i].cancel())
-        own = {i: encoder.list_each(blocks[i]) for i in unclaimed}
+        own = {i: encode(blocks[i]) for i in unclaimed}
         return [row for i in range(len(blocks)) for row in own.get(i) or jobs[i].result()]
     finally:
         pool.shutdown(cancel_futures=True)
@@ -202,6 +205,31 @@ class Tokenizer:
         threads: int | None = None,
     ) -> list[list[int]]:
         """Encode each text. A large batch uses `threads`: by default one for each CPU, up to 4."""
+        rows = self._encode_each(texts, lambda e: e.list_each, specials_as_text, threads)
+        return list(map(self._in_template, rows)) if add_special_tokens else rows
+
+    def encode_batch_to_numpy(
+        self,
+        texts: Iterable[str],
+        *,
+        specials_as_text: bool = False,
+        add_special_tokens: bool = False,
+        threads: int | None = None,
+    ) -> list[NDArray[np.int32]]:
+        """Do as `encode_batch` does, with an array for each text. Threads gain more from that."""
+        rows = self._encode_each(texts, lambda e: e.array_each, specials_as_text, threads)
+        if not add_special_tokens:
+            return rows
+        slots = [i if i is None else np.array([i], np.int32) for i in self._model.template_ids()]
+        return [np.concatenate([row if slot is None else slot for slot in slots]) for row in rows]
+
+    def _encode_each(
+        self,
+        texts: Iterable[str],
+        method: Callable[["Encoder"], Callable[[list[str]], list[T]]],
+        specials_as_text: bool,
+        threads: int | None,
+    ) -> list[T]:
         if isinstance(texts, str):
             raise TypeError("encode_batch takes several texts: use encode for one")
         if threads is not None and not (isinstance(threads, int) and threads > 0):
@@ -209,8 +237,7 @@ class Tokenizer:
         listed = list(texts)
         with no_fork:
             encoder = self._encoders.get(specials_as_text) or self._new_encoder(specials_as_text)
-            rows = encode_batch(encoder, listed, threads)
-        return list(map(self._in_template, rows)) if add_special_tokens else rows
+            return on_threads(method(encoder), listed, threads)
 
     def _in_template(self, ids: list[int]) -> list[int]:
         filled: list[int] = []

@@ -90,7 +90,9 @@ def test_a_mistake_is_one_line(args, cause, tmp_path):
     assert line.startswith("Error: ")
     assert cause in line
     assert "hunter2" not in line
-    assert list(tmp_path.iterdir()) == []
+    # A job whose settings are sound has begun, and so has a status.
+    left = [file.name for file in tmp_path.rglob("*") if file.is_file()]
+    assert left == ["_status.json"] * args.startswith("no")
 
 
 def test_help_imports_nothing_heavy():
@@ -107,7 +109,8 @@ def test_every_key_is_a_flag_and_is_documented():
     assert {flag.name for flag in flags} ^ keys == {
         "config",
         "sources",
-        "tokenizers",
+        "recipes",
+        "log_format",
         "as_json",
         "forms",
     }

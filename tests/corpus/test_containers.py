@@ -140,7 +140,7 @@ def test_each_member_is_a_file(kind, small_bytes, write, tmp_path, monkeypatch):
         "set/g.warc.wet": wet("g"),
         "set/logo.png": PNG,
     }
-    monkeypatch.setattr(members, "SMALL_MEMBER_BYTES", small_bytes)
+    monkeypatch.setattr(members, "SMALL_FILE_BYTES", small_bytes)
     assert read(write(f"a.{kind}", packed(kind, files)), 100)[0] == list("abcdefg")
 
 
@@ -306,7 +306,7 @@ def test_containers_are_streamed(name, write, monkeypatch):
 
 
 def test_every_job_takes_an_archive_as_it_takes_the_folder(tmp_path, real_documents, monkeypatch):
-    monkeypatch.setattr(members, "SMALL_MEMBER_BYTES", 5000)
+    monkeypatch.setattr(members, "SMALL_FILE_BYTES", 5000)
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 3000)
     one, two, three = (text[:8000] for text in real_documents[:3])
     files = {

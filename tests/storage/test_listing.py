@@ -99,7 +99,7 @@ def test_a_listing_that_hangs_is_given_up(tmp_path, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(attempts, "UNSEEN_SECONDS", 0.05)
     monkeypatch.setattr(attempts, "SILENCE_SECONDS", 0.1)
-    monkeypatch.setattr(LocalFileSystem, "ls", lambda *_, **__: released.wait())
+    monkeypatch.setattr(Driver, "entries", lambda *_, **__: released.wait())
     with pytest.raises(PassingStorageError, match=r"cannot list .*no progress"):
         paths(tmp_path)
     released.set()

@@ -107,6 +107,8 @@ def test_a_batch_in_blocks_gives_each_texts_ids(tokenizer, real_documents, threa
     texts = ["", *real_documents[:60], "", f"a{END}", ""]
     expected = list(map(tokenizer.encode, texts))
     assert tokenizer.encode_batch(iter(texts), threads=threads) == expected
+    arrays = tokenizer.encode_batch_to_numpy(iter(texts), threads=threads)
+    assert [array.tolist() for array in arrays] == expected
     with pytest.raises(ray_bpe.RayBpeError, match="surrogate at index 2"):
         tokenizer.encode_batch([*texts, "ab\ud800", *texts], threads=threads)
 
