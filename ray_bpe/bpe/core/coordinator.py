@@ -153,7 +153,8 @@ class Coordinator:
         if 2 * grown >= _USUAL_PAIRS * request.wanted:  # a larger window spares a whole round
             grown = max(grown, int(_USUAL_PAIRS * request.wanted))
         useful = max(_FIRST_WINDOW_SIZE, int(_AMPLE_PAIRS * request.wanted))
-        size = request.rules.window_size or min(grown, useful)
+        # Each round judges the vetoed pairs anew, so K keeps up with them and rounds stay few.
+        size = request.rules.window_size or max(min(grown, useful), len(self._finder.passed_over))
         return min(size, max(1, request.rules.bounds.reported_pairs // 2))
 
     def _fragments(
