@@ -33,10 +33,11 @@ class Steering:
         return not (self.allows(text) if text else _allows_part(self, token))
 
     def allows(self, text: str) -> bool:
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(_compiled(pattern).search(text) for pattern in patterns)
+        return not _matches(self.block, text) and (not self.only or _matches(self.only, text))
 
-        return not matches(self.block) and (not self.only or matches(self.only))
+
+def _matches(patterns: tuple[str, ...], text: str) -> bool:
+    return any(_compiled(pattern).search(text) for pattern in patterns)
 
 
 @functools.lru_cache(1 << 16)

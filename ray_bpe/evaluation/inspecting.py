@@ -123,9 +123,8 @@ class Summary(msgspec.Struct):
             total = sum(counts.values())
             rows = [[name, f"{n:,}", f"{n / total:.1%}"] for name, n in counts.items()]
             tables.append(table([heading, "Tokens", "Share"], rows, slice(1, None)))
-        tables.append(
-            table(["Id", "Longest"], [[str(t.id), str(t)] for t in self.longest], slice(1))
-        )
+        rows = [[str(t.id), f"{len(t.hex) // 2:,}", str(t)] for t in self.longest]
+        tables.append(table(["Id", "Bytes", "Longest"], rows, slice(2)))
         return "\n\n".join(tables)
 
 

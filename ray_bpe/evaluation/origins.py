@@ -23,6 +23,7 @@ from ray_bpe.tokenizer.piece_decoder import with_bytes
 
 _CONTEXT_BYTES = 100  # on each side of a token
 _COUNTED_LINES = 100_000  # distinct ones
+_CUT = "…".encode()
 
 
 class Node(Spelled):
@@ -65,10 +66,11 @@ class Origin(msgspec.Struct):
         self.uses, counts = 0, Counter[bytes]()
         for batch in batches:
             ids, documents, _ = meter.with_line_ends(batch, meter.encoded(batch))
-            for line in _lines_at(np.flatnonzero(is_built_on[ids]), tokens.take(ids), documents):
-                self.uses += 1
-                if line in counts or len(counts) < _COUNTED_LINES:
-                    counts[line] += 1
+            positions = np.flatnonzero(is_built_on[ids])
+            self.uses += len(positions)
+            for line, uses in _lines_at(positions, tokens.take(ids), documents):
+                if len(counts) < _COUNTED_LINES or line in counts:
+                    counts[line] += uses
         self.lines = [
             Line(text.decode(errors="ignore"), n) for text, n in counts.most_common(LISTED)
         ]
@@ -99,19 +101,21 @@ class Origin(msgspec.Struct):
         return "\n\n".join(tables)
 
 
-def _lines_at(positions: Int64s, tokens: Strings, documents: Int64s) -> Iterator[bytes]:
-    """Yield the line of the token at each position, or its part around the token."""
-    text, edges = tokens.data.tobytes(), tokens.offsets
-    after = documents.searchsorted(positions, "right")
-    bounds = edges[[documents[after - 1], positions, positions + 1, documents[after]]]
-    for first, start, end, last in bounds.T.tolist():
-        before = text[max(first, start - _CONTEXT_BYTES - 1) : start].rpartition(b"\n")[2]
-        rest = text[end : min(last, end + _CONTEXT_BYTES + 1)].partition(b"\n")[0]
-        cut = ("…".encode() * (len(side) > _CONTEXT_BYTES) for side in (before, rest))
-        if text[end - 1] == ord("\n"):
-            yield next(cut) + before + text[start:end].rstrip(b"\r\n")
+def _lines_at(positions: Int64s, tokens: Strings, documents: Int64s) -> Iterator[tuple[bytes, int]]:
+    """Yield each line in which such tokens begin, cut around the first, with their number."""
+    data, edges = tokens
+    bounds = np.union1d(np.flatnonzero(data == ord("\n")) + 1, edges[documents])
+    lines = bounds.searchsorted(edges[positions], "right") - 1
+    lines, firsts, uses = np.unique(lines, return_index=True, return_counts=True)
+    starts, ends = edges[positions[firsts]], edges[positions[firsts] + 1]
+    spans = bounds[lines], starts - _CONTEXT_BYTES, ends + _CONTEXT_BYTES
+    text, columns = data.tobytes(), (*spans, bounds[bounds.searchsorted(ends)], uses)
+    for first, start, end, last, count in zip(*(each.tolist() for each in columns), strict=True):
+        head, start = (_CUT, start) if first < start else (b"", first)
+        if last > end + len(b"\r\n"):
+            yield head + text[start:end] + _CUT, count
         else:
-            yield next(cut) + before + text[start:end] + rest.rstrip(b"\r") + next(cut)
+            yield head + text[start:last].rstrip(b"\r\n"), count
 
 
 def id_of(model: Model, text: str) -> int:

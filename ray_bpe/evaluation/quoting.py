@@ -6,11 +6,14 @@ What is spelled so cannot drive a terminal or forge a line, and reads back as th
 import re
 from collections.abc import Sequence
 
+import regex
 from tabulate import tabulate
 
 from ray_bpe.logs import one_line
 from ray_bpe.tokenizer.model import Model
 
+# Python would call some that are invisible printable, such as fillers and variation selectors.
+_TO_ESCAPE = regex.compile(r"(?! )[\\\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"(?:\t.*)?')
 _ESCAPE = re.compile(
     r'\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U00(?:0[1-9a-f]|10)[0-9a-f]{4}|[nrt"\\])'
@@ -21,7 +24,8 @@ _NAMED = {"n": "\n", "r": "\r", "t": "\t"}
 def escaped(data: bytes, limit: int | None = None) -> str:
     r"""Spell the first `limit` characters. A byte that is only part of one is `\xNN`."""
     text = data.decode(errors="surrogateescape")
-    return "".join(map(escaped_character, text[:limit])) + "…" * (len(text) > (limit or len(text)))
+    shown = _TO_ESCAPE.sub(lambda found: escaped_character(found[0]), text[:limit])
+    return shown + "…" * (len(text) > (limit or len(text)))
 
 
 def escaped_character(character: str) -> str:
@@ -29,9 +33,9 @@ def escaped_character(character: str) -> str:
     if 0xDC80 <= code <= 0xDCFF:
         return f"\\x{code & 0xFF:02x}"
     # Python would write U+0080 as \x80, which here is one byte.
-    if 0x80 <= code <= 0xFF and not character.isprintable():
+    if 0x80 <= code <= 0xFF:
         return f"\\u{code:04x}"
-    return one_line(character.replace("\\", "\\\\"))
+    return character.encode("unicode_escape").decode()
 
 
 def quoted(data: bytes, limit: int | None = None) -> str:
@@ -62,4 +66,11 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], figures: slice
     columns = range(len(headings or rows[0]))
     sides = ["right" if column in columns[figures] else "left" for column in columns]
     headings, *rows = (list(map(one_line, row)) for row in (headings, *rows))
-    return tabulate(rows, headings, tablefmt="plain", colalign=sides, disable_numparse=True)
+    return tabulate(
+        rows,
+        headings,
+        tablefmt="plain",
+        colalign=sides,
+        disable_numparse=True,
+        preserve_whitespace=True,
+    )

@@ -1,23 +1,24 @@
 """`ray-bpe encode --show`: a line for each pretoken, with its tokens and their ids."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, cycle, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle, starmap
 from unicodedata import east_asian_width
 
 import numpy as np
 
 from ray_bpe.evaluation.quoting import quoted
-from ray_bpe.formats.foreign import ForeignModel, Row, whole_text
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.runtime.memory import Allowance
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
 from ray_bpe.tokenizer.streaming import from_cut_to_cut
+from ray_bpe.tokenizer.words import Words
 
 _COLOURS = ("36", "33", "32", "35")  # of text, which suit dark and light terminals
 _COLUMN = 20
+_CACHED_LINES, _CACHED_BYTES = 1 << 17, 64  # of a pretoken
 
 
 def shown(
@@ -29,36 +30,36 @@ def shown(
     is_coloured: bool,
 ) -> Iterator[bytes]:
     """The ids are those that `streaming.encoded` gives."""
-    if isinstance(model, ForeignModel):
-        text = whole_text(texts, allowance)
-        rows = model.start(not specials_as_text).words(text, add_special_tokens)
-    else:
-        encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
-        slots = model.template_ids() if add_special_tokens else [None]
-        rows = _in_template(encoder, texts, slots, allowance)
-    token, colours = functools.cache(lambda i: quoted(model.tokens[i])), cycle(_COLOURS)
+    encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
+    token = functools.cache(lambda i: quoted(model.tokens[i]))
 
-    def cell(i: int) -> str:
+    def cell(i: int, colour: str) -> str:
         if is_coloured:
-            return f"\x1b[{next(colours)}m{token(i)}\x1b[0m \x1b[2m{i}\x1b[0m"
+            return f"\x1b[{colour}m{token(i)}\x1b[0m \x1b[2m{i}\x1b[0m"
         return f"{token(i)} {i}"
 
-    for pretoken, ids in rows:
-        name = "(template)" if pretoken is None else quoted(pretoken)
-        padding = " " * (_COLUMN - sum(1 + (east_asian_width(c) in "WF") for c in name))
-        yield f"{name}{padding}  {'  '.join(map(cell, ids))}\n".encode()
+    def line(name: str, ids: Iterable[int]) -> bytes:
+        padding = " " * (_COLUMN - sum(1 + (east_asian_width(c) in "WF") for c in name[:_COLUMN]))
+        return f"{name}{padding}  {'  '.join(map(cell, ids, cycle(_COLOURS)))}\n".encode()
 
+    def row(pretoken: bytes, ids: bytes) -> bytes:
+        return line(quoted(pretoken), memoryview(ids).cast("i"))
 
-def _in_template(
-    encoder: Encoder, texts: Iterable[str], slots: Sequence[int | None], allowance: Allowance
-) -> Iterator[Row]:
+    def rows(number: int, block: Strings) -> bytes:
+        pretokens, ids = _divided(encoder, block, number > 0)
+        pairs = zip(pretokens.to_list(), ids.as_strings().to_list(), strict=True)
+        return b"".join([(cached if len(p) <= _CACHED_BYTES else row)(p, i) for p, i in pairs])
+
+    cached = functools.lru_cache(_CACHED_LINES)(row)
     blocks = from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
-    of_text: Iterable[Row] = (r for i, b in enumerate(blocks) for r in _rows(encoder, b, i > 0))
+    of_text: Iterable[bytes] = starmap(rows, enumerate(blocks))
+    slots = model.template_ids() if add_special_tokens else [None]
     of_text = list(of_text) if slots.count(None) > 1 else of_text
-    return chain.from_iterable(of_text if i is None else [(None, [i])] for i in slots)
+    return chain.from_iterable(of_text if i is None else [line("(template)", [i])] for i in slots)
 
 
-def _rows(encoder: Encoder, block: Strings, continues: bool) -> Iterator[Row]:
+def _divided(encoder: Encoder, block: Strings, continues: bool) -> tuple[Strings, Words]:
+    """Return the pretokens, and the ids of each."""
     pieces = encoder.pretokenizer.separator.separate(block, continues)
     pretokens = encoder.pretokenizer.pretokenize_pieces(pieces)
     data, edges = pretokens
@@ -71,6 +72,4 @@ def _rows(encoder: Encoder, block: Strings, continues: bool) -> Iterator[Row]:
         Strings(data, edges),
     )
     divided = Pieces(shown, pieces.kinds[owners], pieces.tokens[owners], pieces.documents)
-    ids, offsets = encoder.encode_pretokens(divided, pretokens)
-    for pretoken, (start, end) in zip(shown.to_list(), pairwise(offsets.tolist()), strict=True):
-        yield pretoken, ids[start:end].tolist()
+    return shown, encoder.encode_pretokens(divided, pretokens)

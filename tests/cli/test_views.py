@@ -10,7 +10,7 @@ import ray_bpe
 from ray_bpe.cli import tools
 from ray_bpe.corpus import blocks
 from ray_bpe.errors import ConfigError
-from ray_bpe.evaluation.quoting import unescaped
+from ray_bpe.evaluation.quoting import escaped, unescaped
 from ray_bpe.evaluation.showing import shown
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.runtime.memory import Allowance
@@ -94,7 +94,7 @@ def test_a_tokens_tree_and_lines(folders, tmp_path):
         ("a", [], None), ("b", [], None),
     ]  # fmt: skip
     found = json.loads(invoke("inspect", folders / "small", "ab", "--input", text, "--json"))
-    lines = [("x abab", 2), (f"ab{HOSTILE}", 1), ("ab" + "-" * 101 + "…", 1)]
+    lines = [("x abab", 2), (f"ab{HOSTILE}", 1), ("ab" + "-" * 100 + "…", 1)]
     assert (found["uses"], [tuple(line.values()) for line in found["lines"]]) == (4, lines)
     assert is_text(invoke("inspect", folders / "small", "ab", "--input", text))
     by_id = invoke("inspect", folders / "small", "--id", 260)
@@ -106,6 +106,35 @@ def test_a_tokens_tree_and_lines(folders, tmp_path):
     ]:
         with pytest.raises(ConfigError, match=message):
             invoke("inspect", folders / "small", *arguments)
+
+
+def test_the_tree_is_indented_by_depth(folders):
+    rows = invoke("inspect", folders / "small", " abab").splitlines()[1:]
+    assert [row[: row.rindex('"') + 1] for row in rows] == [
+        '" abab"',
+        '├─ " "',
+        '└─ "abab"',
+        '   ├─ "ab"',
+        '   │  ├─ "a"',
+        '   │  └─ "b"',
+        '   └─ "ab"',
+    ]
+
+
+def test_a_long_line_is_listed_once_with_all_its_uses(folders, tmp_path):
+    line = "-" * 150 + "12" + "-12" * 80
+    (text := tmp_path / "text.txt").write_text(f"12 12\n{line}\n" * 3)
+    found = json.loads(invoke("inspect", folders / "small", "12", "--input", text, "--json"))
+    lines = [(f"…{line[50:252]}…", 3 * 81), ("12 12", 3 * 2)]
+    assert (found["uses"], [tuple(line.values()) for line in found["lines"]]) == (249, lines)
+
+
+def test_all_that_is_invisible_is_escaped_and_reads_back():
+    hidden = "\0\x7f\x85\xa0\xad\u034f\u200d\u2028\u3000\u3164\ufe0f\U000e0041\U000e0100"
+    assert escaped(hidden.encode()).isascii()
+    assert escaped("é 日本 😀".encode()) == "é 日本 😀"
+    every = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x20000)])).encode() + b"\\x80\x80"
+    assert unescaped(escaped(every)) == every
 
 
 def test_a_piece_may_be_named_as_sentencepiece_does(folders, tmp_path):

@@ -1,6 +1,6 @@
 """The recipe and the table of docs/models.md, with llama.cpp itself.
 
-RAY_BPE_LLAMA_CPP names a clone of it, and `llama-tokenize` must be on the path.
+RAY_BPE_LLAMA_CPP names a clone of it, and `llama-tokenize` must be on the path, as in `.ci/run`.
 """
 
 import json
@@ -82,7 +82,7 @@ def test_the_split_differs_only_where_the_table_says(preset, name, their_ids, rn
         for kind, more in KINDS.items()
     }
     # The merges ignore the pattern, so that any difference in splitting changes the ids.
-    model = train([text for some in texts.values() for text in some], None, 3000)
+    model = train([text for some in texts.values() for text in some] + ["\n "] * 999, None, 3000)
     save(model := replace(model, recipe=Recipe(steps_of(preset))), tmp_path / "model")
     configure(tmp_path / "model", len(model.tokens))
     theirs, ours = their_ids(name, "--vocab-only"), ray_bpe.Tokenizer(model).encode

@@ -1,5 +1,6 @@
 """Training on a window: its words are laid out for the sequential kernel, which is then run."""
 
+import functools
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -48,7 +49,9 @@ def run_to_the_end(
     first_symbol, (data, offsets) = request.spellings.size, request.spellings
     merges = np.empty((len(window.lengths) - first_symbol, 4), np.int64)
     learned, passed_over, rules = list[bytes](), [], request.rules
+    lefts, rights, totals = (window.pairs[field] for field in ("left", "right", "total"))
 
+    @functools.cache
     def spelled(symbol: int) -> bytes:
         if symbol >= first_symbol:
             return learned[symbol - first_symbol]
@@ -62,20 +65,21 @@ def run_to_the_end(
         elif stop == sequential.MAY_BE_REFUSED:
             for left, right in merges[len(learned) : window.used[MERGES], :2].tolist():
                 learned.append(spelled(left) + spelled(right))
-            suspect = window.pairs[window.used[SUSPECT]]
-            token = spelled(suspect["left"]) + spelled(suspect["right"])
+            suspect = window.used.item(SUSPECT)
+            token = spelled(lefts.item(suspect)) + spelled(rights.item(suspect))
             if token in rules.existing_tokens or any(veto(token) for veto in rules.vetoes):
-                suspect["total"] = 0  # and it can only fall
-                passed_over.append(pair_keys(suspect["left"], suspect["right"]))
+                totals[suspect] = 0  # and it can only fall
+                passed_over.append(suspect)
             else:
-                window.used[CLEARED] = window.used[SUSPECT]
+                window.used[CLEARED] = suspect
         else:
             raise ConfigError(
                 f"after {len(request.history.merges) + window.used[MERGES]:,} merges the tokens "
                 f"would pass the limit of {limits.MAX_VOCAB_BYTES >> 20} MiB in all: set "
                 "--max-token-length or --min-frequency, or ask for fewer tokens"
             )
-    return Learned(merges[: window.used[MERGES]], np.array(passed_over, np.int64))
+    keys = pair_keys(lefts[passed_over], rights[passed_over])
+    return Learned(merges[: window.used[MERGES]], keys)
 
 
 def laid_out(
