@@ -1,4 +1,4 @@
-"""Time `Tokenizer.encode`, `decode` and `encode_batch` against tiktoken and gigatoken.
+"""Time `Tokenizer.encode` and `decode` against tiktoken and gigatoken.
 
     python benchmarks/encoding.py text.txt code.txt [--only PART...] [--repeats 5]
 
@@ -9,7 +9,6 @@ figure is a median of measurements that were taken in turn.
 """
 
 import argparse
-import functools
 import gc
 import itertools
 import re
@@ -17,7 +16,6 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +26,7 @@ import tiktoken
 
 import ray_bpe
 
-TEXT_BYTES, WARM_UP_BYTES = 20e6, 1e6
+TEXT_BYTES = 20e6
 SENTENCES = 20_000
 FOX = "The quick brown fox jumps over the lazy dog."
 
@@ -37,7 +35,6 @@ class Case(NamedTuple):
     name: str
     folder: Path  # of the tokenizer
     documents: list[str]
-    others: list[str]  # some that the tokenizer was trained on
 
     @property
     def megabytes(self):
@@ -71,7 +68,7 @@ def case_of(corpus, scratch):
     rest = list(itertools.islice(stream, 5 * len(documents)))
     (scratch / "rest.txt").write_text(peers.END.join(rest))
     harness.train(scratch / "rest.txt", scratch / "model")
-    case = Case(corpus.name, scratch / "model", documents, take(iter(rest), WARM_UP_BYTES))
+    case = Case(corpus.name, scratch / "model", documents)
     expected = list(map(case.tiktoken().encode_ordinary, documents))
     for encode in case.ours().encode, case.gigatoken():
         if list(map(encode, documents)) != expected:
@@ -134,33 +131,8 @@ def long(case, repeats):
     harness.print_table([f"Documents of {case.name}", "MB/s", "× tiktoken"], rows)
 
 
-def batch(case, repeats):
-    """The documents are one batch, or one for each caller. Other text first warms each thread."""
-
-    def seconds(threads, callers):
-        tokenizer = case.ours()
-
-        encode = functools.partial(tokenizer.encode_batch, threads=threads)
-        kept = []  # so that freeing the lists, which is the caller's work, is not timed
-
-        def call(texts):
-            with ThreadPoolExecutor(callers) as pool:
-                others = [pool.submit(encode, texts[i::callers]) for i in range(1, callers)]
-                kept.append([encode(texts[::callers]), *(other.result() for other in others)])
-
-        return seconds_for_each(call, [case.documents], case.others)
-
-    ways = {"threads=1": (1, 1), "threads=2": (2, 1), "2 callers with threads=1": (1, 2)}
-    times = medians([lambda way=way: seconds(*way) for way in ways.values()], repeats)
-    rows = [
-        [name, f"{case.megabytes / each:.1f}", f"{times[0] / each:.2f}"]
-        for name, each in zip(ways, times, strict=True)
-    ]
-    harness.print_table([f"encode_batch of {case.name}", "MB/s", "× one thread"], rows)
-
-
 def main():
-    parts = {part.__name__: part for part in (short, long, batch)}
+    parts = {part.__name__: part for part in (short, long)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -37,7 +37,8 @@ def measure(command, timeout=None, **options):
         # GNU time forks from a small process. A child of ours would start with our own peak.
         wrapped = ["time", "-f", "%M", "-o", peak.name, *limit, *map(str, command)]
         started = time.perf_counter()
-        result = subprocess.run(wrapped, capture_output=True, text=True, **options)
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        result = subprocess.run(wrapped, text=True, **options)
         seconds = time.perf_counter() - started
         if timeout and result.returncode == 124:
             return None

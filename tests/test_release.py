@@ -44,6 +44,7 @@ def assert_same_tokenizer(new, old):
     """`model.json` may be of another version, and Hugging Face's settings may have more keys."""
     files = [tokenizer_files(folder) | {"model.json": b""} for folder in (new, old)]
     settings = [json.loads(each.pop("tokenizer_config.json")) for each in files]
+    files[0].pop("removed_tokens.tsv", None)  # which is new
     assert files[0] == files[1]
     assert settings[0] | settings[1] == settings[0]
     assert ray_bpe.load(new / "model.json")._model == ray_bpe.load(old / "model.json")._model

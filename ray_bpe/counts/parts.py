@@ -97,9 +97,9 @@ class Coverage:
         return fits
 
     def gaps(self) -> list[Segment]:
-        return (
-            self._wanted if self._is_bare else [gap for gaps in self._gaps.values() for gap in gaps]
-        )
+        if self._is_bare:
+            return self._wanted
+        return [gap for gaps in self._gaps.values() for gap in gaps]
 
 
 def _key(segment: Covered) -> Hashable:
