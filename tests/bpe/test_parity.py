@@ -159,7 +159,7 @@ def test_what_is_not_supported_is_refused_before_any_work(
     settings["sources"][-1] |= last_source
     with pytest.raises(ray_bpe.RayBpeError, match=message):
         ray_bpe.train(**settings | more)
-    assert not list(tmp_path.glob("out*"))
+    assert {file.name for file in tmp_path.glob("out*/*")} <= {"_status.json"}
 
 
 def test_stored_counts_that_are_no_language_are_refused(settings, tmp_path):

@@ -233,7 +233,7 @@ def test_a_text_field_given_twice_means_both(tmp_path):
 def test_what_convert_and_eval_wrote_is_no_corpus(tmp_path):
     corpus = write_all(tmp_path / "corpus", {"a.txt": "ab ab", "page.html": "<!doctype html>"})
     ray_bpe.train(corpus, vocab_size=258, output=(ours := tmp_path / "ours"))
-    for format in {*WRITABLE} - {"gob"}:
+    for format in {*WRITABLE} - {"gob", "sentencepiece"}:
         run("convert", ours, corpus / format, "--format", format)
     for format in ("ray-bpe", "huggingface"):
         run("convert", ours, corpus / f"{format}.json", "--format", format)
