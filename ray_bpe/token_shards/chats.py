@@ -21,6 +21,7 @@ from ray_bpe.token_shards.chat_template import ChatError, Renderer
 from ray_bpe.token_shards.encoding import ASSISTANT_BIT, ChatTemplate, Encode
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.piece_decoder import with_bytes
 
 _GUARD = "\ud801"  # valid text has no surrogate
 _PRIVATE_CHARACTERS = range(0xF0000, 0x110000)
@@ -38,7 +39,7 @@ class ChatEncoder:
         self._renderer = Renderer(template)
         self._guard = None if match_specials or not model.specials else _Guard(model)
         # The mark of a byte that has no token follows the vocabulary.
-        self._token_bytes = np.array([*map(len, model.tokens), 1], np.int64)
+        self._token_bytes = np.array([*map(len, with_bytes(model)), 1], np.int64)
 
     def encode(
         self,

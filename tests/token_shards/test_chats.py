@@ -86,6 +86,20 @@ def test_ids_and_masks_are_transformers(template, run, chatty, chats):
     assert run(chats, template) == theirs(chatty, chats, template)
 
 
+@pytest.mark.parametrize(
+    ("family", "file"), [("llama2", ""), ("llama2", "tokenizer.json"), ("gemma", "")]
+)
+def test_sentencepieces_models_mark_as_transformers_does(family, file, corpus, chats, tmp_path):
+    settings = {"special_tokens": [START], "eos_token": STOP, "sentencepiece": family}
+    ray_bpe.train(corpus, vocab_size=700, output=tmp_path / "t", no_checkpoint=True, **settings)
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(c) + "\n" for c in chats))
+    for template in (TURNS, BARE):
+        (source := tmp_path / "t.jinja").write_text(template)
+        settings = {"chat_field": "messages", "chat_template": source, "match_specials": True}
+        tokenize(tmp_path / "t" / file, path, tmp_path / "o", "parquet", overwrite=True, **settings)
+        assert pq.read_table(tmp_path / "o").to_pylist() == theirs(tmp_path / "t", chats, template)
+
+
 def test_turns_are_found_in_a_template_that_marks_none(run, chatty, chats):
     assert "endgeneration" not in UNMARKED
     assert run(chats, UNMARKED) == theirs(chatty, chats)
