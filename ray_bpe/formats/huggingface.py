@@ -22,7 +22,7 @@ from ray_bpe.formats.huggingface_stages import Json, Stage, pre_tokenizer_of, re
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import spell, spell_all, spelled_merges, spelled_tokens, unspell
 from ray_bpe.logs import log
-from ray_bpe.pretokenize.pieces import BYTE_PIECES, token_of
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, pieces_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.vocabulary import Unit
 from ray_bpe.storage.location import Location
@@ -69,10 +69,7 @@ class _Document(msgspec.Struct):
 def render(export: Export) -> dict[str, bytes]:
     model, normalize = export.model, export.model.recipe.normalize
     if model.recipe.sentencepiece:
-        stages, vocabulary = (
-            _over_pieces(export),
-            export.vocabulary_of(huggingface_pieces.spell_pieces),
-        )
+        stages, vocabulary = _over_pieces(export), export.vocabulary_of(pieces_of)
         pairs = huggingface_pieces.merge_pairs(export)
     elif export.starts_from_bytes:
         stages, vocabulary = _over_bytes(export), export.vocabulary

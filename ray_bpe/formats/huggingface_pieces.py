@@ -6,7 +6,7 @@ first: Prepend before every stretch between added tokens, and Metaspace only whe
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -19,7 +19,7 @@ from ray_bpe.formats.export import Export, batches
 from ray_bpe.formats.huggingface_stages import Json, Stage, flattened, normal_form, refuse
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.piece_cuts import WORDS_AT_SPACES
-from ray_bpe.pretokenize.pieces import piece_of, token_of
+from ray_bpe.pretokenize.pieces import piece_of, pieces_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.sentencepiece import FAMILIES, SentencePiece
 from ray_bpe.tokenizer.model import Model
@@ -155,13 +155,9 @@ def is_added_token(entry: Entry, model: Model) -> bool:
     return " " not in entry.content and not splits_at_symbols(model)
 
 
-def spell_pieces(tokens: Sequence[bytes]) -> list[str]:
-    return list(map(piece_of, tokens))
-
-
 def merge_pairs(export: Export) -> Iterator[bytes]:
     """Yield the merges as JSON's `["a","b"],["ab","c"]`, in batches."""
-    names = map(msgspec.json.encode, spell_pieces(export.model.tokens))
+    names = map(msgspec.json.encode, pieces_of(export.model.tokens))
     parts = Strings.of([b"[", b",", b"],", *names])
     for some in batches(export.merges):
         chosen = np.tile(np.array([0, 3, 1, 3, 2], np.int32), (len(some), 1))

@@ -29,6 +29,10 @@ from ray_bpe.tokenizer.model import Model
 # In every format of two files, the second is named like the first.
 _MERGES_NAME = re.compile(r"merges(|\..*\])\.txt")
 _OPENING_BYTES = 4
+_LISTS = {
+    "vocab.txt": "name its tokenizer.json, which AutoTokenizer's save_pretrained writes",
+    "tokenizer.vocab": "name its tokenizer.model",
+}
 
 
 def locate(location: Location, format: str | None) -> Found:
@@ -72,6 +76,8 @@ def _first_in(folder: Location, rows: Sequence[Format]) -> Location:
             return found[0]
     if sizes := [str(file) for file in files if file.name.isdigit() and file.is_folder()]:
         raise MissingFileError(f"{folder} holds several sizes: name one of {', '.join(sizes)}")
+    if len(rows) > 1 and (lists := names & _LISTS.keys()):
+        return folder / min(lists)  # which is refused with its remedy
     wanted = "model.json, tokenizer.json or other" if len(rows) > 1 else rows[0].name
     raise MissingFileError(f"{folder} holds no {wanted} tokenizer file: check the path")
 
@@ -94,6 +100,8 @@ def _format_of(file: Location) -> Format:
                 return row
     if named:
         return named[0]
+    if file.name in _LISTS:
+        raise FormatError(f"{file} only lists the tokens: {_LISTS[file.name]}")
     raise FormatError(
         f"{file} is not named like a tokenizer file: check the path, or run `ray-bpe convert` with "
         "--source-format"

@@ -19,7 +19,7 @@ from ray_bpe.formats.huggingface_config import read_config
 from ray_bpe.formats.table import FORMATS
 from ray_bpe.formats.vocabulary import UNUSED, is_unused
 from ray_bpe.pretokenize.character_map import CharacterMap
-from ray_bpe.pretokenize.pieces import BYTE_PIECES, piece_of, token_of
+from ray_bpe.pretokenize.pieces import BYTE_PIECES, pieces_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.settings.sentencepiece import OPTIONS, ROLES, SentencePiece
 from ray_bpe.tokenizer.model import Conventions, Model
@@ -50,12 +50,14 @@ def render(export: Export) -> dict[str, bytes]:
             raise FormatError(f"SentencePiece cannot hold {entry.content!r} with its id or flags")
         kinds[entry.id] = proto.CONTROL if entry.special else proto.USER_DEFINED
     kinds[model.unknown_id or 0] = proto.UNKNOWN
-    file, lines, apart = proto.ModelProto(), [], model.ids_apart()
-    for i, (token, score) in enumerate(zip(model.tokens, model.all_scores().tolist(), strict=True)):
-        text = (token.decode() if i in apart else piece_of(token)) or UNUSED % i
-        kind = kinds.get(i) if token else proto.UNUSED
-        file.pieces.add(piece=text.encode(), score=score, type=kind)
-        lines.append(f"{text}\t{score:g}\n")
+    file, texts, scores = proto.ModelProto(), pieces_of(model.tokens), model.all_scores().tolist()
+    for i in model.ids_apart():
+        texts[i] = model.tokens[i].decode()
+    for i in (i for i, token in enumerate(model.tokens) if not token):
+        texts[i], kinds[i] = UNUSED % i, proto.UNUSED
+    for i, (text, score) in enumerate(zip(texts, scores, strict=True)):
+        file.pieces.add(piece=text.encode(), score=score, type=kinds.get(i))
+    lines = map("%s\t%g\n".__mod__, zip(texts, scores, strict=True))
     _describe(file, model, options)
     return {MODEL_NAME: file.SerializeToString(), VOCAB_NAME: "".join(lines).encode()}
 

@@ -54,6 +54,8 @@ class TextCuts:
             if self._scanner and pretokenizer.mask_scanner
             else "the pattern allows no cut there, so put a special token between documents"
         )
+        if not pretokenizer.recipe.steps:
+            self.remedy = "name what divides its documents with --separator"
         if options := pretokenizer.recipe.sentencepiece:
             by_lines = options.sentence == "line" and not pretokenizer.recipe.joins
             self.remedy = "break it into lines" if by_lines else "divide it into documents"

@@ -3,6 +3,7 @@
 An added token is found in text before any step, and is kept whole.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,13 @@ def token_of(piece: str) -> bytes:
 def piece_of(token: bytes) -> str:
     text = token.decode()
     return text.translate(_SWAP) if "▁" in text else text.replace(" ", "▁")
+
+
+def pieces_of(tokens: Sequence[bytes]) -> list[str]:
+    """Do as `piece_of` does, with one token or more. UTF-8 has neither 0xFE nor 0xFF."""
+    data, mark = b"\xff".join(tokens), "▁".encode()
+    data = data.replace(mark, b"\xfe").replace(b" ", mark).replace(b"\xfe", b" ")
+    return data.decode(errors="surrogateescape").split("\udcff")
 
 
 class AddedToken(NamedTuple):

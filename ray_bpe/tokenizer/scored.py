@@ -7,13 +7,14 @@ byte pieces or as the unknown id, which no merge uses.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from ray_bpe.jit import Int64s
 from ray_bpe.kernels.strings import Strings, offsets_of
+from ray_bpe.kernels.tally import Tally
 from ray_bpe.pretokenize.pieces import piece_of, token_of
 from ray_bpe.pretokenize.recipe import Recipe
 from ray_bpe.tokenizer.model import Model, text_of
@@ -23,13 +24,17 @@ from ray_bpe.tokenizer.words import SYMBOL_BYTES, Alphabet, Merges, Words
 
 def divisions(ids: Mapping[bytes, int], tokens: Iterable[bytes]) -> Merges:
     """List each way to make these tokens of two others, the longer left part first."""
-    rows = [
-        (left, right, ids[token], 0)
-        for token in tokens
-        for at in range(len(token) - 1, 0, -1)
-        if (left := ids.get(token[:at])) is not None and (right := ids.get(token[at:])) is not None
-    ]
-    return np.fromiter(chain.from_iterable(rows), np.int64, 4 * len(rows)).reshape(-1, 4)
+    known, (data, offsets) = Tally(), Strings.of(tokens)
+    known.add(Strings.of(ids))  # which get the first entries
+    cuts = np.setdiff1d(np.flatnonzero(data & 0xC0 != 0x80), offsets, assume_unique=True)
+    owners = offsets.searchsorted(cuts) - 1
+    order = np.lexsort((-cuts, owners))
+    cuts, starts, ends = cuts[order], offsets[owners], offsets[owners + 1]
+    lefts = known.enter(data, starts, cuts)
+    some = np.flatnonzero(lefts < len(ids))
+    rights, wholes = (known.enter(data, firsts[some], ends[some]) for firsts in (cuts, starts))
+    entries = np.column_stack((lefts[some], rights, wholes))[rights < len(ids)]
+    return np.pad(np.fromiter(ids.values(), np.int64)[entries], ((0, 0), (0, 1)))
 
 
 def _priorities(model: Model) -> Int64s:

@@ -189,3 +189,9 @@ def test_a_bpe_without_its_settings_is_not_taken_for_unigram(folder, tmp_path):
     (file := tmp_path / "a.model").write_bytes(ModelProto(pieces=pieces).SerializeToString())
     with pytest.raises(FormatError, match="cut short"):
         tokenize(file, folder / "text.txt", tmp_path / "out")
+
+
+def test_a_bare_list_of_word_pieces_has_a_remedy(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[UNK]\nthe\n")
+    with pytest.raises(FormatError, match="save_pretrained"):
+        ray_bpe.load(tmp_path)
