@@ -13,7 +13,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ray_bpe.errors import ConfigError
@@ -90,7 +90,7 @@ class Renderer:
         self, template: jinja2.Template, messages: Any, tools: Any, is_prompt: bool = False
     ) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": is_prompt}
-        context = template.new_context(self._variables | given, shared=True)
+        context = Context(_SANDBOX, self._variables | given, None, template.blocks)
         try:
             return "".join(template.root_render_func(context))
         except Exception as error:  # a template can raise any

@@ -21,6 +21,7 @@ from ray_bpe.token_shards.chat_template import ChatError, Renderer
 from ray_bpe.token_shards.encoding import ASSISTANT_BIT, ChatTemplate, Encode
 from ray_bpe.tokenizer.encoder import Encoder
 from ray_bpe.tokenizer.model import Model
+from ray_bpe.tokenizer.piece_decoder import with_bytes
 
 _GUARD = "\ud801"  # valid text has no surrogate
 _PRIVATE_CHARACTERS = range(0xF0000, 0x110000)
@@ -38,8 +39,7 @@ class ChatEncoder:
         self._renderer = Renderer(template)
         self._guard = None if match_specials or not model.specials else _Guard(model)
         # The mark of a byte that has no token follows the vocabulary.
-        self._token_bytes = np.array([*map(len, model.tokens), 1], np.int64)
-        self._token_bytes[[i for i in model.byte_ids if i >= 0]] = 1
+        self._token_bytes = np.array([*map(len, with_bytes(model)), 1], np.int64)
 
     def encode(
         self,
@@ -138,12 +138,11 @@ def _mapped(change: Callable[[str], str], value: Any) -> Any:
 def _pieces(chats: list[list[str]], separator: Separator) -> tuple[Pieces, Int64s]:
     """Return the pieces, with no guards, and the edges of all parts, from the first piece on."""
     listed, guard = list(chain.from_iterable(chats)), ""
-    try:
-        parts = Strings.of(map(str.encode, listed))
-    except UnicodeEncodeError:
-        used = set("".join(listed))
-        guard = next(c for c in map(chr, _PRIVATE_CHARACTERS) if c not in used)
-        parts = Strings.of_texts(part.replace(_GUARD, guard) for part in listed)
+    if any(_GUARD in part for part in listed):
+        unused = (c for c in map(chr, _PRIVATE_CHARACTERS) if not any(c in p for p in listed))
+        guard = next(unused)
+        listed = [part.replace(_GUARD, guard) for part in listed]
+    parts = Strings.of(map(str.encode, listed))
     firsts = offsets_of(np.fromiter(map(len, chats), np.int64))
     pieces = separator.separate(Strings(parts.data, parts.offsets[firsts]))
     is_same = pieces.strings.data is parts.data
