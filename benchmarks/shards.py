@@ -97,7 +97,9 @@ def write_chats(corpus, file, count):
             for role, most in [("user", 400), ("assistant", 2000)] * rng.randint(1, 3):
                 while len(text) < most:
                     text += next(documents)
-                content, text = text[: (size := rng.randint(1, most))], text[size:]
+                size = rng.randint(1, most)
+                content = text[:size].rpartition(" ")[0] or text[:size]
+                text = text[len(content) :]
                 messages.append({"role": role, "content": content})
             lines.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
 

@@ -16,7 +16,7 @@ import ray_bpe
 
 from helpers import END, ROOT, run_cli, run_record
 from sentencepiece_cases import LLAMA_2, their_model
-from shard_readers import read_documents
+from shard_readers import manifest_of, read_documents
 
 LETTERS = {
     "en": "abcdefghijklmnopqrstuvwxyz",
@@ -154,6 +154,15 @@ def test_the_shards_hold_the_records_that_pass_the_filter(guide):
     assert read_documents(folder / "web-shards") == read_documents(folder / "web-rows") == documents
     urls = pq.read_table(sorted(folder.glob("web-rows/*.parquet")))["url"].to_pylist()
     assert urls == [row["url"] for row in rows]
+
+
+def test_the_blend_gives_each_source_its_share(guide):
+    blends = json.loads(((folder := guide[0] / "blend") / "blend.json").read_text())
+    sources = {str(folder / s["name"]): s["source"] for s in manifest_of(folder)["shards"]}
+    for words in blends["train"], blends["valid"]:
+        shares = dict(zip(map(sources.get, words[1::2]), map(float, words[::2]), strict=True))
+        assert shares == {"en": 0.5, "ru": 0.35, "ja": 0.15}
+    assert len(read_documents(folder)) == 300
 
 
 def test_the_mixes_are_those_asked_for(guide):
