@@ -16,7 +16,7 @@ from ray_bpe.settings.vocabulary import Preset
 
 OF_SHARDS = """
     tokenizer layout shard_size id_bits no_eos match_specials no_mix keep shuffle validation pack
-    total_tokens even_shards chat_field provenance tokenizer_name
+    total_tokens even_shards chat_field chat_date provenance tokenizer_name
 """
 OF_REPORTS = "tokenizers recipes parallel rare_documents min_documents html samples"
 OF_REPORTS += " min_lines keep_tokens"
