@@ -134,6 +134,12 @@ def parse_size(key: str, size: Any) -> Any:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def _parse_tokens(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)", text.lower())):
+        raise ConfigError(f"total_tokens: {text!r} is no number: write it like 500M, 10B or 1.5T")
+    return round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))
+
+
 def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
     """Accept the short forms: one item for a list, a path object for a URL, a size with a unit."""
     _check_keys(settings, kind)
@@ -149,6 +155,8 @@ def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
             check_is_one_token(key, value)
         elif key == "special_token_ids" and isinstance(value, Mapping):
             value = [f"{token}={i}" for token, i in value.items()]
+        elif key == "total_tokens" and isinstance(value, str):
+            value = _parse_tokens(value)
         elif key == "sentencepiece":
             value = list(as_items(value))
         setting = known[key]

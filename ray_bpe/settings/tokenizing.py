@@ -25,7 +25,7 @@ class TokenizeOptions(Group):
         None, "Hold out this part of the documents.", "FRACTION"
     )
     total_tokens: Positive | None = setting(
-        None, "Sample or repeat each source, to its share of so many tokens.", "N"
+        None, "Sample or repeat each source, to its share of N tokens, such as 10B.", "N"
     )
     no_mix: bool = setting(False, "Write each document once, whatever its source's weight.")
     even_shards: bool = setting(False, "Make shards of one size, even without a shuffle.")

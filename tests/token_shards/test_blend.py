@@ -54,7 +54,7 @@ def test_a_blend_follows_weights_and_the_temperature(temperature, run, by_source
 
 
 def test_total_tokens_samples_and_repeats_to_each_share(run, by_source, expected):
-    output = run(total_tokens=60_000, validation=0.1, layout="parquet")
+    output = run(total_tokens="0.06M", validation=0.1, layout="parquet")
     copies = Counter(map(tuple, read_documents(output, "train")))
     held_out = read_documents(output, "validation")
     assert not copies.keys() & set(map(tuple, held_out)) and len(held_out) > 30
