@@ -30,7 +30,7 @@ from ray_bpe.settings.config import make_spec
 from ray_bpe.settings.specs import EvalSpec, PruneSpec
 from ray_bpe.storage.lease import leased
 from ray_bpe.storage.location import Location
-from ray_bpe.token_shards import layouts
+from ray_bpe.token_shards import parquet
 from ray_bpe.tokenizer import streaming
 from ray_bpe.tokenizer.model import Merge, Model, byte_tokens
 
@@ -134,14 +134,14 @@ def test_the_bound_limits_the_documents_of_another_library(tmp_path):
 
 
 def test_parquet_refuses_a_document_as_soon_as_it_is_too_long(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "_ROW_GROUP_TOKENS", 1000)
+    monkeypatch.setattr(parquet, "ROW_GROUP_TOKENS", 1000)
     (path := tmp_path / "a.txt").write_bytes(b"q z " * 1_000_000 + b"\xff")
     with pytest.raises(InputError, match=r"a\.txt has a document.*125,000.*--worker-memory"):
         tokenize(SMALL, path, tmp_path / "o", "parquet", **BOUND)
 
 
 def test_kept_fields_wait_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "_ROW_GROUP_KEPT_BYTES", 2 << 20)
+    monkeypatch.setattr(parquet, "_ROW_GROUP_KEPT_BYTES", 2 << 20)
     pages = [f"{i:05}" * 20_000 for i in range(400)]
     lines = (json.dumps({"text": page[:5], "page": page}) + "\n" for page in pages)
     (path := tmp_path / "a.jsonl").write_text("".join(lines))

@@ -45,8 +45,8 @@ def test_each_key_is_taken_refused_or_known_to_change_nothing(kind):
 
 
 def test_a_key_that_would_be_lost_stops_the_job():
-    with pytest.raises(ConfigError, match="pad_to_multiple does not apply to prune"):
-        make_spec(PruneSpec, pad_to_multiple=64)
+    with pytest.raises(ConfigError, match="counts does not apply to prune"):
+        make_spec(PruneSpec, counts="there")
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,3 @@ def test_one_file_serves_every_job(corpus, tmp_path, monkeypatch):
     assert (ray_bpe.load("tok").vocab_size, ray_bpe.load("p").vocab_size) == (400, 300)
     manifest = json.loads((tmp_path / "s/manifest.json").read_text())
     assert manifest["eos_id"] == ray_bpe.load("tok").special_tokens["</s>"]
-
-
-def test_prune_takes_trainings_padding_if_its_size_keeps_it():
-    assert make_spec(PruneSpec, pad_to_multiple=128, vocab_size=384).vocab_size == (384,)
-    with pytest.raises(ConfigError, match="pad_to_multiple is 128"):
-        make_spec(PruneSpec, pad_to_multiple=128, vocab_size=384, min_documents=2)
