@@ -16,7 +16,7 @@ from ray_bpe.corpus.blocks import Block, LineCuts, read_blocks
 from ray_bpe.corpus.chats import ChatReading
 from ray_bpe.corpus.context import SegmentContext
 from ray_bpe.corpus.json_scan import NO_RECORD, Paths, Scan, Scanner
-from ray_bpe.corpus.records import MEND_OR_SKIP, SURROGATE, BadRecordError, Record, Records
+from ray_bpe.corpus.records import MEND_OR_SKIP, SURROGATE, BadRecordError, Record, Records, as_text
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
 from ray_bpe.jit import Int64s, MutBytes
 from ray_bpe.kernels.strings import Strings
@@ -49,15 +49,17 @@ class _Blocks:
         self._conditions = conditions_of(options.where)
         self._optional_fields = options.optional_fields
         self._partition = context.partition
-        self._paths = Paths(options.text_fields, [test.field for test in self._conditions])
-        needs_python = context.keep or isinstance(options, ChatReading)
-        self._shape = NO_RECORD if needs_python else self._paths.shape
+        others = [*(test.field for test in self._conditions), *context.keep]
+        self._paths = Paths(options.text_fields, others)
+        self._shape = NO_RECORD if isinstance(options, ChatReading) else self._paths.shape
         self._scanner, self._records, self._lines_before = Scanner(), _Lines(context), 0
 
     def batch_of(self, block: Block) -> Batch:
         scan = self._scanner.scan(block, self._shape)
         passes = self._passing_lines(scan, block) if is_utf8(scan.texts) else None
-        if passes is None:  # only Python can say which line is at fault, and what follows from it
+        kept = self._kept_by_line(scan, block)
+        if passes is None or kept is None:
+            # Only Python can say which line is at fault, and what follows from it.
             scan = self._scanner.scan(block, NO_RECORD)
             passes = np.zeros(len(scan.lines), bool)
         chosen = self._chosen_values(scan, passes)
@@ -75,20 +77,26 @@ class _Blocks:
             chosen = np.append(chosen, np.arange(scan.texts.size, texts.size))[order]
             lines = lines[order]
         rows = first_row + scan.lines["number"][lines] if self._context.is_numbered else None
-        return Batch(_select(texts, chosen), rows=rows)
+        columns = [[column[line] for line in lines.tolist()] for column in kept or ()]
+        fields = self._records.kept_batch(columns) if columns else None
+        return Batch(_select(texts, chosen), kept=fields, rows=rows)
+
+    def _kept_by_line(self, scan: Scan, block: Block) -> list[list[Any]] | None:
+        """Return the values of each kept field, or None unless each line has a plain one."""
+        columns = []
+        for field in self._context.keep:
+            values = _decoded(self._values_of(field, scan), block)
+            if values is None or len(values) != len(scan.lines):
+                return None
+            columns.append(list(map(as_text, values)))
+        return columns
 
     def _passing_lines(self, scan: Scan, block: Block) -> Flags | None:
         """Say which lines the kernel read and the filter keeps, or None if a value is unfit."""
         passes: Flags = scan.lines["is_refused"] == 0
-        view = block.data.data
         for condition in self._conditions:
-            found = self._values_of(condition.field, scan)
-            spellings = [view[start:end] for start, end in found[["start", "end"]].tolist()]
-            try:
-                values = msgspec.json.decode(b"[%b]" % b",".join(spellings))
-            except ValueError:
-                return None
-            if not all(map(condition.can_compare, values)):
+            values = _decoded(found := self._values_of(condition.field, scan), block)
+            if values is None or not all(map(condition.can_compare, values)):
                 return None
             holds = np.full(
                 len(passes), condition.field in self._partition or condition.holds(None)
@@ -131,6 +139,15 @@ class _Blocks:
     def _values_of(self, field: str, scan: Scan) -> NDArray[Any]:
         values: NDArray[Any] = scan.values[scan.values["node"] == self._paths.node_of[field]]
         return values
+
+
+def _decoded(found: NDArray[Any], block: Block) -> list[Any] | None:
+    view = block.data.data
+    spellings = [view[start:end] for start, end in found[["start", "end"]].tolist()]
+    try:
+        return msgspec.json.decode(b"[%b]" % b",".join(spellings), type=list)
+    except ValueError:
+        return None
 
 
 def _end_to_end(first: Strings, second: Strings) -> Strings:

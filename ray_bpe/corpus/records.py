@@ -12,6 +12,7 @@ from ray_bpe.corpus.chats import TOOLS_FIELD, ChatReading, chat_document
 from ray_bpe.corpus.context import ReadContext
 from ray_bpe.corpus.totals import BAD_TEXT_REMEDY, Batch
 from ray_bpe.errors import InputError
+from ray_bpe.kernels.arrow import string_array
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.settings.filters import EACH, MISMATCH_REMEDY, Condition, conditions_of
 
@@ -62,12 +63,15 @@ class Records:
     def take_batch(self) -> Batch:
         documents, kept = Strings.of(self.documents), None
         if keep := self._context.keep:
-            columns = {field: [row[i] for row in self._kept] for i, field in enumerate(keep)}
-            kept = pa.record_batch({f: self._column(f, values) for f, values in columns.items()})
+            kept = self.kept_batch([[row[i] for row in self._kept] for i in range(len(keep))])
         rows = np.array(self._rows, np.int64) if self._context.is_numbered else None
         for held in self.documents, self._kept, self._rows:
             held.clear()
         return Batch(documents, kept=kept, rows=rows)
+
+    def kept_batch(self, columns: list[list[Any]]) -> Any:
+        fields = self._context.keep
+        return pa.record_batch(list(map(self._column, fields, columns)), list(fields))
 
     def _column(self, field: str, values: list[Any]) -> Any:
         """With only nulls it has no type yet, so that it can join strings or lists."""
@@ -77,10 +81,12 @@ class Records:
                 f"{self._context.name} has a list in the field {field!r} of only some records: "
                 "make it a list or null in all, or do not keep it"
             )
+        if kinds == {str} and None not in values:  # `pa.array` would import pandas
+            return string_array(Strings.of_texts(values)).cast(pa.string())
         try:
             return pa.array(values)
         except (pa.ArrowException, OverflowError):  # items of several types
-            return pa.array([each and list(map(_as_text, each)) for each in values])
+            return pa.array([each and list(map(as_text, each)) for each in values])
 
     def parse(self, raw: Any, errors: str = "surrogateescape") -> Record | None:
         """Return None for a blank line. `errors` says what becomes of bytes that are not UTF-8."""
@@ -166,7 +172,7 @@ class Records:
             problem, text = _lacking(record, field), None
             remedy = "check --keep, or pass --on-invalid replace to store a null"
         else:
-            spelled = _as_text(value)
+            spelled = as_text(value)
             text, problem = SURROGATE.sub("\ufffd", spelled), f"has invalid text in {field!r}"
             remedy, is_valid = BAD_TEXT_REMEDY, text == spelled
             if isinstance(value, list):
@@ -227,7 +233,7 @@ def _field_names(value: Any, name: str) -> Iterator[str]:
         yield name
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
@@ -237,4 +243,4 @@ def _without_objects(value: Any) -> Any:
     """Objects become JSON text, since their fields may differ from record to record."""
     if isinstance(value, list):
         return list(map(_without_objects, value))
-    return _as_text(value) if isinstance(value, dict) else value
+    return as_text(value) if isinstance(value, dict) else value
