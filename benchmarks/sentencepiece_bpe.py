@@ -91,7 +91,8 @@ def encoding(corpus, options, scratch):
         command = [sys.executable, "-c", GIGATOKEN, file, corpus, scratch / "tokens"]
         peer = f"{size / median([measure(command) for _ in range(options.runs)]).seconds:.0f}"
         tokens = json.loads((output / "manifest.json").read_text())["tokens"]
-        peer += " (another number of tokens)" * (tokens != int((scratch / "tokens").read_text()))
+        if more := int((scratch / "tokens").read_text()) - tokens:
+            peer += f" ({more:+,} tokens)"
     return [corpus.name, f"{own:.0f}", f"{slow:.1f}", f"{own / slow:.1f}", peer]
 
 

@@ -93,6 +93,17 @@ def load_int64(_: Any, data: Any, start: Any) -> Any:
 
 
 @intrinsic
+def load_uint16(_: Any, data: Any, start: Any) -> Any:
+    """Do as `load_int64` does, with two bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, data, args[0], args[1], ir.IntType(16))
+        return builder.load(address, align=1)
+
+    return types.uint16(data, types.int64), generate
+
+
+@intrinsic
 def _copy_vector(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(_I8, _COPY_WIDTH)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ray_bpe.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.kernels.bits import ONE, STRIDE, Mask, bits_below, trailing_zeros, unsigned
-from ray_bpe.kernels.intrinsics import range_mask, sealed
+from ray_bpe.kernels.intrinsics import load_uint16, range_mask, sealed
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at, previous_start
 from ray_bpe.pretokenize import shapes
@@ -83,8 +83,7 @@ def _divide(
 def _look_up(data: Bytes, origin: int, size: int, of_bytes: Bytes, verdicts: MutBytes) -> None:
     """Write what holds before each of `size` bytes."""
     for i in range(size):
-        at = unsigned(origin + i)
-        verdicts[unsigned(i)] = of_bytes[unsigned(data[at - ONE]) | unsigned(data[at]) << _EIGHT]
+        verdicts[unsigned(i)] = of_bytes[load_uint16(data, origin + i - 1)]
 
 
 @inline

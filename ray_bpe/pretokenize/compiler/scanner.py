@@ -17,11 +17,11 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from ray_bpe.jit import Bytes, Int32s, Int64s, MutBytes, MutInt64s, inline, kernel
+from ray_bpe.jit import Bytes, Int64s, MutBytes, MutInt64s, inline, kernel
 from ray_bpe.jit.cache import cached_bytes
 from ray_bpe.jit.loader import Array
 from ray_bpe.kernels.bits import ONE, STRIDE, signed, trailing_zeros, unsigned
-from ray_bpe.kernels.intrinsics import range_mask, same_bytes
+from ray_bpe.kernels.intrinsics import load_uint16, range_mask, same_bytes
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.kernels.utf8 import code_point_at
 from ray_bpe.pretokenize.classes import CODE_POINTS
@@ -36,17 +36,19 @@ from ray_bpe.pretokenize.syntax import compile_pattern
 # each class. The second of those is for a piece's first character.
 _INSIDE, _SPECIAL, _FIRST_CLASS = range(3)
 _BYTE_VALUES = 256
-_OUTPUT_BITS, _ROW_BITS = 11, 20  # of an entry
+_OUTPUT_BITS = 16  # of an entry, so that storing it as a prospect needs no mask
+_MOST_COLUMNS, _MOST_ENTRIES = 1 << 11, 1 << 20
 _Prospects = Annotated[NDArray[np.uint16], Array(np.uint16, is_written=True)]
 # A lookup must wait for the one before it, so several stretches of text advance in turn.
 _LANES, _LANE_BYTES = 8, 1000
+_Four = tuple[int, int, int, int]
 
 
 class _Tables(NamedTuple):
     character_codes: Bytes  # by code point
-    byte_codes: Bytes  # by byte: _INSIDE for all beyond ASCII. Where repeats matter, twice
-    backward: Int32s
-    forward: Int32s
+    byte_codes: Bytes  # _INSIDE beyond ASCII. By byte or, for repeats, by it and the one before
+    backward: Int64s
+    forward: Int64s
 
 
 class CompiledSteps(NamedTuple):
@@ -55,7 +57,7 @@ class CompiledSteps(NamedTuple):
 
     def scan(self, strings: Strings, kinds: Int64s, space: MutInt64s) -> Strings:
         size = strings.total_bytes + STRIDE
-        scratch = np.empty(size, np.uint8), np.empty(size, np.uint16), np.empty(_LANES, np.int64)
+        scratch = np.empty(size, np.uint8), np.empty(size, np.uint16)
         offsets = room_for_offsets(strings, space)
         count = _scan(strings.joined(), strings.offsets, kinds, self.tables, *scratch, offsets)
         return Strings(strings.data, offsets[:count])
@@ -122,13 +124,15 @@ def _pack(machine: Machine) -> CompiledSteps:
     columns = prospects + _FIRST_CLASS
     if (
         classes + _FIRST_CLASS > _BYTE_VALUES
-        or columns >> _OUTPUT_BITS
-        or states * columns >> _ROW_BITS
+        or columns >= _MOST_COLUMNS
+        or states * columns >= _MOST_ENTRIES
     ):
         raise UnsupportedError("too many states")
     codes = (machine.classes.by_code_point() * 2 + _FIRST_CLASS).astype(np.uint8)
-    of_bytes = np.pad(codes.reshape(-1, CODE_POINTS)[:, :0x80], [(0, 0), (0, 0x80)]).ravel()
-    tables = _Tables(codes, of_bytes, _entries(backward), _entries(forward))
+    of_bytes = np.pad(codes.reshape(-1, CODE_POINTS)[:, :0x80], [(0, 0), (0, 0x80)])
+    if len(of_bytes) > 1:
+        of_bytes = np.where(np.eye(_BYTE_VALUES), of_bytes[1, :, None], of_bytes[0, :, None])
+    tables = _Tables(codes, of_bytes.ravel(), _entries(backward), _entries(forward))
     return CompiledSteps(tables, machine.cuts())
 
 
@@ -136,12 +140,12 @@ def _interleaved(even: Int64s, odd: Int64s) -> Int64s:
     return np.dstack([even, odd]).reshape(len(even), -1)
 
 
-def _entries(tables: Pass) -> Int32s:
+def _entries(tables: Pass) -> Int64s:
     """`_INSIDE` and `_SPECIAL` write themselves: as prospects, and then as 0 and 1."""
     states = np.arange(len(tables.next))
     after = np.column_stack([states, states * 0, tables.next])
     output = np.column_stack([states * 0 + _INSIDE, states * 0 + _SPECIAL, tables.output])
-    return np.asarray(after * after.shape[1] << _OUTPUT_BITS | output, np.int32).ravel()
+    return np.asarray(after * after.shape[1] << _OUTPUT_BITS | output, np.int64).ravel()
 
 
 @inline
@@ -150,13 +154,10 @@ def _code_characters(text: Bytes, tables: _Tables, codes: MutBytes) -> None:
         for at in range(len(text)):
             codes[unsigned(at)] = tables.byte_codes[text[unsigned(at)]]
     else:
-        before = signed(0)
-        for at in range(len(text)):
-            byte = signed(text[unsigned(at)])
-            codes[unsigned(at)] = tables.byte_codes[
-                unsigned(byte + _BYTE_VALUES * (byte == before))
-            ]
-            before = byte
+        for at in range(min(len(text), 1)):
+            codes[at] = tables.byte_codes[signed(text[at]) * _BYTE_VALUES + 0xFF]
+        for at in range(1, len(text)):
+            codes[unsigned(at)] = tables.byte_codes[load_uint16(text, at - 1)]
     strides_end = len(text) - len(text) % STRIDE
     for stride in range(0, strides_end, STRIDE):
         leads = range_mask(text, stride, 0xC0, 0xFF)
@@ -190,7 +191,7 @@ def _code_pieces(bounds: Int64s, kinds: Int64s, codes: MutBytes) -> None:
 
 
 class _Sweep(NamedTuple):
-    table: Int32s
+    table: Int64s
     source: NDArray[Any]
     target: NDArray[Any]
     way: int  # 1 or -1
@@ -210,6 +211,18 @@ def _move(sweep: _Sweep, entry: int, at: int) -> int:
 
 
 @inline
+def _move_four(sweep: _Sweep, entries: _Four, at: int) -> _Four:
+    """A tuple stays in registers. An array would not, since the target might overlap it."""
+    gap = sweep.way * _LANE_BYTES
+    return (
+        _move(sweep, entries[0], at),
+        _move(sweep, entries[1], at + gap),
+        _move(sweep, entries[2], at + 2 * gap),
+        _move(sweep, entries[3], at + 3 * gap),
+    )
+
+
+@inline
 def _redo(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
     """Do a lane again from its true `entry`, until that meets the guess. Return its last entry."""
     guess = 0
@@ -222,7 +235,7 @@ def _redo(sweep: _Sweep, entry: int, guessed_end: int, at: int) -> int:
 
 
 @inline
-def _run(sweep: _Sweep, at: int, size: int, lanes: MutInt64s) -> None:
+def _run(sweep: _Sweep, at: int, size: int) -> None:
     """Make one pass over `size` bytes, of which the first is at `at`.
 
     Each lane guesses that it starts in state 0. Real patterns forget a wrong guess within a few
@@ -230,13 +243,12 @@ def _run(sweep: _Sweep, at: int, size: int, lanes: MutInt64s) -> None:
     """
     entry, gap = 0, sweep.way * _LANE_BYTES
     for _ in range(size // (_LANES * _LANE_BYTES)):
-        for lane in range(_LANES):
-            lanes[lane] = 0
+        near = far = (0, 0, 0, 0)
         for i in range(_LANE_BYTES):
-            for lane in range(_LANES):
-                lanes[lane] = _move(sweep, lanes[lane], at + lane * gap + i * sweep.way)
-        for lane in range(_LANES):
-            entry = _redo(sweep, entry, lanes[lane], at)
+            near = _move_four(sweep, near, at + i * sweep.way)
+            far = _move_four(sweep, far, at + i * sweep.way + 4 * gap)
+        for guessed_end in near + far:
+            entry = _redo(sweep, entry, guessed_end, at)
             at += gap
     for i in range(size % (_LANES * _LANE_BYTES)):
         entry = _move(sweep, entry, at + i * sweep.way)
@@ -250,15 +262,14 @@ def _scan(
     tables: _Tables,
     codes: MutBytes,
     prospects: _Prospects,
-    lanes: MutInt64s,
     offsets: MutInt64s,
 ) -> int:
     size = len(text)
     _code_characters(text, tables, codes)
     _code_pieces(bounds, kinds, codes)
-    _run(_Sweep(tables.backward, codes, prospects, -1), size - 1, size, lanes)
+    _run(_Sweep(tables.backward, codes, prospects, -1), size - 1, size)
     is_start = codes
-    _run(_Sweep(tables.forward, prospects, is_start, 1), 0, size, lanes)
+    _run(_Sweep(tables.forward, prospects, is_start, 1), 0, size)
     for past in range(STRIDE):
         is_start[size + past] = past == 0
     count = 0
