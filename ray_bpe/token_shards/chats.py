@@ -69,7 +69,9 @@ class ChatEncoder:
                 texts = Strings(pieces.strings.data, pieces.documents)
                 return Chats(ids | _marks(places, edges), offsets[1:], texts, owners)
             for index in owners[~is_spelled].tolist():
-                on_fault(index, "has text that its tokens do not spell", "mend it")
+                on_fault(
+                    index, "has a character for which the tokenizer has no token", "remove that"
+                )
                 del chats[index]
 
     def _parts(self, document: bytes) -> list[str]:
@@ -136,12 +138,11 @@ def _mapped(change: Callable[[str], str], value: Any) -> Any:
 def _pieces(chats: list[list[str]], separator: Separator) -> tuple[Pieces, Int64s]:
     """Return the pieces, with no guards, and the edges of all parts, from the first piece on."""
     listed, guard = list(chain.from_iterable(chats)), ""
-    try:
-        parts = Strings.of(map(str.encode, listed))
-    except UnicodeEncodeError:
-        used = set("".join(listed))
-        guard = next(c for c in map(chr, _PRIVATE_CHARACTERS) if c not in used)
-        parts = Strings.of_texts(part.replace(_GUARD, guard) for part in listed)
+    if any(_GUARD in part for part in listed):
+        unused = (c for c in map(chr, _PRIVATE_CHARACTERS) if not any(c in p for p in listed))
+        guard = next(unused)
+        listed = [part.replace(_GUARD, guard) for part in listed]
+    parts = Strings.of(map(str.encode, listed))
     firsts = offsets_of(np.fromiter(map(len, chats), np.int64))
     pieces = separator.separate(Strings(parts.data, parts.offsets[firsts]))
     is_same = pieces.strings.data is parts.data
