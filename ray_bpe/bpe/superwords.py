@@ -39,7 +39,7 @@ class SentenceShard(Shard):
 
 
 def _divisible_pairs(alphabet: Alphabet, merges: Merges) -> Bytes:
-    """Return a table that has 1 at `256 * a + b` if no merge joins the byte a to the byte b."""
+    """Return a table that has 1 at `a + 256 * b` if no merge joins the byte a to the byte b."""
     lefts, rights, results, _ = merges.T
     (present,) = np.nonzero(alphabet.of_byte >= 0)
     firsts = np.zeros(max(alphabet.of_byte.max(), merges[:, :3].max(initial=0)) + 1, np.int64)
@@ -53,5 +53,5 @@ def _divisible_pairs(alphabet: Alphabet, merges: Merges) -> Bytes:
             source = further
         edge_bytes[:] = edge_bytes[source]
     table = np.ones(1 << 16, np.uint8)
-    table[lasts[lefts] << 8 | firsts[rights]] = 0
+    table[lasts[lefts] | firsts[rights] << 8] = 0
     return table
