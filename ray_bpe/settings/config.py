@@ -137,7 +137,7 @@ def parse_size(key: str, size: Any) -> Any:
 def _parse_tokens(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)", text.lower())):
         raise ConfigError(f"total_tokens: {text!r} is no number: write it like 500M, 10B or 1.5T")
-    return round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))
+    return round(float(match[1]) * 1e3 ** " kmbt".index(match[2] or " "))
 
 
 def _normalized(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
