@@ -133,7 +133,8 @@ def outcome(path, settings):
     totals, documents = Totals(), []
     try:
         for batch in tabular.batches(path, totals, **settings):
-            documents += batch.documents.to_list()
+            texts = batch.documents.to_list()
+            documents += zip(texts, batch.kept.to_pylist(), strict=True) if batch.kept else texts
     except RayBpeError as error:
         return documents, str(error)
     return documents, totals
@@ -197,7 +198,7 @@ def test_lines_end_as_in_splitlines(rng):
         assert found.line_count == len(lines)
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("settings", [*SETTINGS, {"keep": ["doc.body"]}], ids=str)
 def test_usual_records_never_reach_python(settings, rng, tmp_path, monkeypatch):
     (path := tmp_path / "a.jsonl").write_bytes(
         b"\r\n".join(Writer(rng).record() for _ in range(40))
@@ -212,6 +213,9 @@ ODD_SETTINGS = [
     {"text_field": "turns[]."},
     {"text_field": ["text", *(f"absent{number}" for number in range(70))]},
     {"where": {"meta": {"not": None}}},
+    {"keep": ["score", "text"]},
+    {"keep": ["doc.body"], "text_field": "turns[].say", "where": {"meta.lang": "en"}},
+    {"keep": ["doc"]},
 ]
 
 
