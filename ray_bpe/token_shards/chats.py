@@ -80,9 +80,8 @@ class ChatEncoder:
             return self._renderer.parts(*chat)
         chat, guarded = self._guard.normalized(chat), self._guard.guarded(chat)
         parts = self._renderer.parts(*guarded)
-        if guarded != chat and [p.replace(_GUARD, "") for p in parts] != self._renderer.parts(
-            *chat
-        ):
+        unguarded = [part.replace(_GUARD, "") for part in parts]
+        if guarded != chat and unguarded != self._renderer.parts(*chat):
             raise ChatError(
                 "spells a special token that the chat template would act on",
                 "pass --match-specials if you trust the data",

@@ -67,9 +67,8 @@ def _row_groups(index: Index, row_tokens: int | None) -> Iterator[tuple[Int64s, 
         offsets = np.concatenate([group[0].offsets[:1], *(offsets[1:] for offsets, _ in group)])
         kept = {}
         if no_rows is not None:
-            table = joined_tables(
-                [no_rows, *(pa.Table.from_batches([batch]) for _, batch in group)]
-            )
+            tables = (pa.Table.from_batches([batch]) for _, batch in group)
+            table = joined_tables([no_rows, *tables])
             for name, column in zip(table.schema.names, table.columns, strict=True):
                 kept[name] = column.combine_chunks().cast(_with_type(column.type))
         yield offsets, kept

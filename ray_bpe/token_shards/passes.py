@@ -74,19 +74,24 @@ class Passes:
         return Made({task.name: found[task.name] for task in tasks}, _totals(tasks, receipts))
 
     def _even(self) -> Made:
-        plan, spec = self._plan, self._plan.spec
         made = self._intact_shards()
-        names = {
-            shard.name: name for name, (receipt, _) in made.items() for shard in receipt.shards
-        }
+        return self._finished(made) or self._cut(made, *self._scattered())
+
+    def _finished(self, made: dict[str, Outcome]) -> Made | None:
+        """Return an earlier run's result, if all shards of its manifest are intact."""
+        names = {s.name: name for name, (receipt, _) in made.items() for s in receipt.shards}
         for manifest in self._output.manifests():
             if all(shard.name in names for shard in manifest.shards):
                 receipts = (names[shard.name] for shard in manifest.shards)
                 return Made({name: made[name] for name in receipts}, manifest.sources)
-        tasks = [replace(task, epochs=Epochs()) for task in self._with_first_rows(plan.tasks)]
+        return None
+
+    def _scattered(self) -> tuple[list[Series], dict[str, SourceTotals]]:
+        spec = self._plan.spec
+        tasks = [replace(task, epochs=Epochs()) for task in self._with_first_rows(self._plan.tasks)]
         if spec.total_tokens:
             tasks, sizes = self._with_epochs(tasks, spec.total_tokens)
-        sources = _totals(tasks, receipts_of_splits := self._parts("tokenizing", tasks))
+        sources = _totals(tasks, receipts := self._parts("tokenizing", tasks))
         training = {name: s.tokens - s.validation_tokens for name, s in sources.items()}
         sizes = sizes if spec.total_tokens else training
         if spec.is_mixed or spec.total_tokens:
@@ -94,10 +99,14 @@ class Passes:
                 sources[name].share = float(share)
                 if spec.total_tokens:
                     sources[name].epochs = training[name] / sizes[name]
-        all_series = self._series(tasks, receipts_of_splits)
+        return self._series(tasks, receipts), sources
+
+    def _cut(
+        self, made: dict[str, Outcome], all_series: list[Series], sources: dict[str, SourceTotals]
+    ) -> Made:
         cuts = self._cuts(all_series)
         missing = [[cut for cut in some if cut.name not in made] for some in cuts]
-        if plan.order.is_shuffled:
+        if self._plan.order.is_shuffled:
             self._progress.begin("exchanging")
             missing = list(map(self._with_exchange, all_series, missing))
         wanted = [cut for some in missing for cut in some]
@@ -173,10 +182,8 @@ class Passes:
         while ranges[0].size > 1:
             buckets = [_BUCKETS_FOR_SAMPLES] * len(groups)
             for i, before in enumerate(self._measured(groups, ranges, buckets)):
-                bucket, step = (
-                    max(int(before.searchsorted(rests[i])) - 1, 0),
-                    ranges[i].size // buckets[i],
-                )
+                bucket = max(int(before.searchsorted(rests[i])) - 1, 0)
+                step = ranges[i].size // buckets[i]
                 rests[i] -= int(before[bucket])
                 ranges[i] = HashRange(first := ranges[i].first + bucket * step, first + step)
         return [hashes.end if some else 0 for hashes, some in zip(ranges, tokens, strict=True)]
@@ -229,10 +236,8 @@ class Passes:
         return [list(cuts_of(*each, *about)) for each in zip(all_series, measured, strict=True)]
 
     def _with_exchange(self, series: Series, cuts: list[Cut]) -> list[Cut]:
-        pool, documents = (
-            self._pool,
-            [c.documents for c in cuts if isinstance(c.documents, Shuffled)],
-        )
+        pool = self._pool
+        documents = [cut.documents for cut in cuts if isinstance(cut.documents, Shuffled)]
         wanted = list(_apart([each.hashes for each in documents]))
         inputs = [PartRef(part.name, part.checksum.bytes, part) for part in series.parts]
         # Between threads of one process, a cell would only be another copy on the same disk.

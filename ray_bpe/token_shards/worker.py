@@ -134,6 +134,7 @@ class TokenizingWorker:
         return outcome
 
     def _runs(self, task: Task, totals: Totals) -> Iterator[tuple[str, Iterator[Run]]]:
+        """Yield the runs of each segment, after its name."""
         for segment in joined(task.split.segments):
             row = task.first_row if segment.start else 0
             yield segment.name, self._encoder.runs(segment, task.split.reading, totals, row)

@@ -42,9 +42,8 @@ class ShardWriter:
         self._id_type = np.dtype(packing.id_type)
         self._ids = Draft(folder, self._scratch)
         self._masks = Draft(folder, self._scratch) if packing.has_masks else None
-        self._tokens = self._assistant_tokens = (
-            0  # in `_ids`, with those of a document that is still open
-        )
+        self._tokens = 0  # in `_ids`, with those of a document that is still open
+        self._assistant_tokens = 0
         self._spill_store = SpillStore(int(allowance.bytes_here() * _INDEX_FRACTION), self._scratch)
         self._index = Index(self._spill_store)  # of the documents that have ended
 

@@ -206,3 +206,19 @@ def test_the_order_of_a_seed_never_changes(run, texts, expected):
         [595, 403, 42, 171, 396],
     )
     assert json.loads((output / "manifest.json").read_text())["seed"] == 7
+
+
+def test_small_files_that_are_read_together_stay_documents(run, texts, expected, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    texts = texts[:200]
+    for i, text in enumerate(texts):
+        if i % 10 < 7:
+            (folder / f"{i:03}.txt").write_bytes(f"{text}{END * (i % 3)}".encode())
+        else:
+            write_jsonl(folder / f"{i:03}.jsonl", [text])
+    assert read_documents(run("plain", inputs=folder, shard_size="1MB")) == expected(texts)
+    one = write_jsonl(tmp_path / "one.jsonl", texts)
+    settings = {"validation": 0.3, "shard_size": "1MB"}
+    assert shard_files(run("a", inputs=folder, **settings)) == shard_files(
+        run("b", inputs=one, **settings)
+    )
