@@ -8,6 +8,7 @@ from unicodedata import east_asian_width
 import numpy as np
 
 from ray_bpe.evaluation.quoting import quoted
+from ray_bpe.formats.foreign import ForeignModel, whole_text
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.pieces import Pieces
 from ray_bpe.runtime.memory import Allowance
@@ -30,7 +31,6 @@ def shown(
     is_coloured: bool,
 ) -> Iterator[bytes]:
     """The ids are those that `streaming.encoded` gives."""
-    encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
     token = functools.cache(lambda i: quoted(model.tokens[i]))
 
     def cell(i: int, colour: str) -> str:
@@ -50,6 +50,11 @@ def shown(
         pairs = zip(pretokens.to_list(), ids.as_strings().to_list(), strict=True)
         return b"".join([(cached if len(p) <= _CACHED_BYTES else row)(p, i) for p, i in pairs])
 
+    if isinstance(model, ForeignModel):
+        text = whole_text(texts, allowance)
+        words = model.start(not specials_as_text).words(text, add_special_tokens)
+        return (line("(template)" if word is None else quoted(word), ids) for word, ids in words)
+    encoder = Encoder.of_texts(model, specials_as_text, allowance.cache_bytes())
     cached = functools.lru_cache(_CACHED_LINES)(row)
     blocks = from_cut_to_cut(map(str.encode, texts), encoder.pretokenizer, allowance)
     of_text: Iterable[bytes] = starmap(rows, enumerate(blocks))

@@ -16,7 +16,6 @@ from ray_bpe.formats.foreign import check_document
 from ray_bpe.jit import Int32s, Int64s
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts
-from ray_bpe.pretokenize.patterns import PRESETS
 from ray_bpe.pretokenize.pieces import TEXT
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.pretokenize.recipe import Recipe
@@ -37,8 +36,7 @@ class Meter:
         self.encode, recipe, added = tokenizer.start(allowance.cache_bytes())
         self._needs_whole_documents = recipe is None
         self._separator = Separator(Recipe(), separators)
-        # Documents that are put together again may be cut by any recipe.
-        recipe = Recipe(PRESETS["gpt2"].steps) if recipe is None else recipe
+        recipe = Recipe() if recipe is None else recipe  # which allows no cut within a document
         added = [token for token in added if token.content not in separators]
         tokens: list[Any] = [*separators, *added]
         self._pretokenizer = Pretokenizer(recipe, tokens)
@@ -86,9 +84,8 @@ class Meter:
 
     def batches(self, split: Split, totals: Totals) -> Iterator[Batch]:
         """Yield text in amounts that are fit to encode."""
-        read = self._whole_documents if self._needs_whole_documents else self._blocks
         for segment in joined(split.segments):
-            yield from read(segment, split.reading, totals)
+            yield from self._blocks(segment, split.reading, totals)
 
     def texts(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Yield the documents without their separators. None is empty."""
@@ -102,44 +99,12 @@ class Meter:
     def _blocks(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Encoding takes many times a text's size, so long records are cut as plain text is."""
         for batch in self.texts(segment, reading, totals):
+            if self._needs_whole_documents:
+                check_document(batch.documents.lengths().max(), self._allowance, segment.name)
             for some in in_blocks(batch, self._cuts):
                 origin = segment.name
                 check_pretokens(some.documents, self._pretokenizer, self._allowance, origin)
                 yield some
-
-    def _whole_documents(
-        self, segment: Segment, reading: ReadOptions, totals: Totals
-    ) -> Iterator[Batch]:
-        """Yield each document that begins in the segment, reading past its end for the last."""
-        held: list[bytes] = []  # the parts of the last document so far
-        for texts, continues, *_ in self.texts(segment, reading, totals):
-            documents = texts.to_list()
-            if continues:
-                rest = documents.pop(0)
-                held = self._checked([*held, rest], segment) if held else []
-            if documents:
-                if finished := [b"".join(held)] * bool(held) + documents[:-1]:
-                    yield self._batch(finished, segment)
-                held = documents[-1:]
-        if not held:
-            return
-        if segment.file.format == "text" and segment.end < segment.file.size:
-            beyond = segment._replace(start=segment.end, end=segment.file.size)
-            for texts, continues, *_ in self.texts(beyond, reading, Totals()):
-                if continues:
-                    held = self._checked(held + texts.between(0, 1).to_list(), segment)
-                if not continues or texts.size > 1:
-                    break
-        yield self._batch([b"".join(held)], segment)
-
-    def _batch(self, documents: list[bytes], segment: Segment) -> Batch:
-        self._checked([max(documents, key=len)], segment)
-        return Batch(Strings.of(documents))
-
-    def _checked(self, parts: list[bytes], segment: Segment) -> list[bytes]:
-        """Return the parts of a document, unless it is too long to be encoded whole."""
-        check_document(sum(map(len, parts)), self._allowance, segment.name)
-        return parts
 
 
 @dataclass(frozen=True, eq=False)

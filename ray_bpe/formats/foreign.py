@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import chain, groupby, pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
@@ -54,6 +54,9 @@ class ForeignModel(Model):
 
     def missing_bytes(self) -> list[bytes]:
         return []
+
+    def ordinary_tokens(self) -> NoReturn:
+        raise TypeError(f"only its library can encode with {self.name}")
 
 
 class Library:

@@ -51,7 +51,8 @@ def test_training_equals_sentencepiece(case, rng, tmp_path, monkeypatch):
     pieces = pieces_of(model_in(tmp_path / "out"))
     if options["max_sentencepiece_length"] == 2:  # pairs may run out, and it would go on at 0
         size = len(pieces)
-    assert pieces == pieces_of(expected := their_model(lines, size, **options)), options
+    expected = their_model(lines, size, **options)
+    assert pieces == pieces_of(expected), options
     theirs, rewritten = processor(expected), processor(model_in(tmp_path / "out"))
     texts = [random_text(rng) for _ in range(50)]
     assert ours.encode_batch(texts) == rewritten.encode(texts) == theirs.encode(texts), options
