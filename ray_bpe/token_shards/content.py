@@ -1,6 +1,7 @@
 """What a shard holds, before it has the files of a layout."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,20 @@ class Index:
         self._stored.append(self._store.keep(arrays))
         self.documents, self.tokens = self.documents + len(ends), int(ends[-1])
 
+    def divided(self, most_tokens: int) -> tuple["Index", "Index"]:
+        """The first has the documents that fit, and at least one."""
+        first, rest = Index(self._store), Index(self._store)
+        if self.tokens <= most_tokens:
+            return self, rest
+        for offsets, kept in self:
+            ends = offsets[1:]
+            count = max(int(ends.searchsorted(most_tokens, "right")), int(not first.documents))
+            if count:
+                first.add(ends[:count], kept and kept[:count])
+            if count < len(ends):
+                rest.add(ends[count:] - first.tokens, kept and kept[count:])
+        return first, rest
+
     def __iter__(self) -> Iterator[Documents]:
         for offsets, *kept in (stored.load() for stored in self._stored):
             batch = pa.ipc.open_stream(pa.py_buffer(kept[0])).read_next_batch() if kept else None
@@ -55,6 +70,13 @@ class Content(NamedTuple):
     tokenizer: str  # its name
     masks: IO[bytes] | None  # for chats: a byte for each token, 1 if it is the assistant's
     row_tokens: int | None  # if rows are packed. Then no document runs over the end of one
+
+    def assistant_tokens(self) -> int:
+        if not self.masks:
+            return 0
+        self.masks.seek(0)
+        chunks = iter(partial(self.masks.read, 1 << 20), b"")
+        return sum(int(np.count_nonzero(np.frombuffer(chunk, np.uint8))) for chunk in chunks)
 
 
 def joined_tables(tables: Iterable[Any]) -> Any:

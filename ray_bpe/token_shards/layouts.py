@@ -52,6 +52,11 @@ class Packing(NamedTuple):
     def cuts_documents(self) -> bool:
         return self.layout == "nanogpt" or bool(self.row_tokens)
 
+    @property
+    def least_fraction(self) -> float:
+        """Of a full shard. Megatron applies `--split` to each, and may hang on a small one."""
+        return 1 / 4 if self.layout == "megatron" else 0
+
     def files(self) -> dict[str, Write | None]:
         files = dict(LAYOUTS[self.layout].files)
         if self.has_masks and self.layout == "datatrove":

@@ -59,7 +59,8 @@ class Plan:
         self.is_even = bool(spec.even_shards or needs_all)
         fingerprint = partial(_fingerprint, self._settings(), self.rules, model.missing_bytes())
         split_size = max(min(size, usual_size) if self.is_even else size, _SMALLEST_SPLIT)
-        self.tasks = _tasks(sources, split_size, fingerprint)
+        least_size = 0 if self.is_even else self.packing.least_fraction * split_size
+        self.tasks = _tasks(sources, split_size, least_size, fingerprint)
         mix = weighting(self.sources, spec.temperature) if spec.is_mixed else None
         beyond_splits = [mix, spec.total_tokens] if self.is_even else []
         self.fingerprint = versioned.fingerprint(
@@ -193,19 +194,34 @@ def _default_shard_size(sources: Sequence[Listed]) -> int:
 
 
 def _tasks(
-    sources: Sequence[Listed], size: int, fingerprint: Callable[[str, Split], str]
+    sources: Sequence[Listed], size: int, least: float, fingerprint: Callable[[str, Split], str]
 ) -> list[Task]:
     # With no bound on its names, a split does not depend on where the corpus lies.
     splits = [
         (source.name, split)
         for source, files, reading in sources
-        for split in make_splits(segments_of(files, reading, size), reading, size, math.inf)
+        for split in _without_small(
+            make_splits(segments_of(files, reading, size), reading, size, math.inf), least
+        )
     ]
     digits = max(5, len(str(len(splits))))
     return [
         Task(split, number, f"{number:0{digits}}", source, fingerprint(source, split))
         for number, (source, split) in enumerate(splits)
     ]
+
+
+def _without_small(splits: list[Split], least: float) -> list[Split]:
+    """Join each to its neighbour. Two segments of one file become one."""
+    kept = splits[:1]
+    for split in splits[1:]:
+        if min(kept[-1].stored_bytes, split.stored_bytes) >= least:
+            kept.append(split)
+            continue
+        (*before, last), (first, *after) = kept[-1].segments, split.segments
+        middle = [last._replace(end=first.end)] if first.start else [last, first]
+        kept[-1] = split._replace(segments=(*before, *middle, *after))
+    return kept
 
 
 def _fingerprint(

@@ -146,7 +146,7 @@ class TokenizingWorker:
             for origin, runs in self._runs(task, totals):
                 for run in runs:
                     writer.add(run, origin)
-            writer.store_shard()
+            writer.finish()
         return Outcome(Receipt(task.fingerprint, writer.shards, totals), writer.stored_files)
 
     def _scatter(self, task: Task) -> Outcome:
@@ -175,7 +175,7 @@ class TokenizingWorker:
             for run in cutter:
                 stop_if_cancelled()
                 writer.add(run, "the corpus")
-            writer.store_shard()
+            writer.finish()
         known = {"documents": cutter.documents, "padding": cutter.padding, "split": cut.split}
         shards = [
             msgspec.structs.replace(shard, tokens=shard.tokens - cutter.padding, **known)

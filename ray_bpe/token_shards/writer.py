@@ -1,6 +1,7 @@
 """Packing documents into shards, in order.
 
 A shard takes documents for as long as they fit. One that fits no shard has a shard to itself.
+Where the last shard would be too small for the layout, the last two share their tokens.
 """
 
 import contextlib
@@ -43,7 +44,6 @@ class ShardWriter:
         self._ids = Draft(folder, self._scratch)
         self._masks = Draft(folder, self._scratch) if packing.has_masks else None
         self._tokens = 0  # in `_ids`, with those of a document that is still open
-        self._assistant_tokens = 0
         self._spill_store = SpillStore(int(allowance.bytes_here() * _INDEX_FRACTION), self._scratch)
         self._index = Index(self._spill_store)  # of the documents that have ended
 
@@ -51,32 +51,29 @@ class ShardWriter:
         begun = self._tokens - self._index.tokens
         longest = np.diff(run.ends, prepend=-begun, append=len(run.ids)).max()
         self._packing.check_length(longest, self._allowance, origin)
-        while True:
-            room, is_empty = self._packing.most_tokens - self._tokens, not self._index.documents
-            fitting = max(int(np.searchsorted(run.ends, room, "right")), int(is_empty))
-            if fitting >= len(run.ends):
-                self._append(run)
-                return
-            ids, ends, kept, _ = run
-            end = ends[fitting - 1] if fitting else 0
-            self._append(Run(ids[:end], ends[:fitting], kept and kept[:fitting]))
-            self.store_shard()
-            run = Run(ids[end:], ends[fitting:] - end, kept and kept[fitting:])
+        self._append(run)
+        most = self._packing.most_tokens
+        while self._index.tokens > most + self._packing.least_fraction * most:
+            self._store_shard(most)
 
-    def store_shard(self) -> None:
-        """Store the documents that have ended, if any. An open one moves on to the next shard."""
-        if not (index := self._index).documents:
-            return
-        tokens, name = index.tokens, self._name(len(self.shards))
-        files, packing, masks = {}, self._packing, self._masks.file if self._masks else None
-        with contextlib.closing(self._ids) as ids:
-            self._ids = Draft(self._folder, self._scratch)
-            ids.file.seek(size := tokens * self._id_type.itemsize)
-            shutil.copyfileobj(ids.file, self._ids.file)
-            ids.file.truncate(size)
-            content = Content(
-                ids.file, index, self._id_type, packing.tokenizer, masks, packing.row_tokens
-            )
+    def finish(self) -> None:
+        while self._index.documents:
+            tokens = self._index.tokens
+            self._store_shard(tokens if tokens <= self._packing.most_tokens else tokens // 2)
+
+    def _store_shard(self, most_tokens: int) -> None:
+        """Store the first documents. The others move on to the next shard, with any open one."""
+        index, self._index = self._index.divided(most_tokens)
+        tokens, name, packing = index.tokens, self._name(len(self.shards)), self._packing
+        self._tokens -= tokens
+        with contextlib.ExitStack() as drafts:
+            ids, masks = drafts.enter_context(contextlib.closing(self._ids)), None
+            self._ids = self._rest_of(ids, tokens * self._id_type.itemsize)
+            if self._masks:
+                masks = drafts.enter_context(contextlib.closing(self._masks)).file
+                self._masks = self._rest_of(self._masks, tokens)
+            about = self._id_type, packing.tokenizer, masks, packing.row_tokens
+            content, files = Content(ids.file, index, *about), {}
             for suffix, write in packing.files().items():
                 if write is None:
                     files[name + suffix] = self._store(ids, name + suffix)
@@ -84,12 +81,16 @@ class ShardWriter:
                 with contextlib.closing(Draft(self._folder, self._scratch)) as draft:
                     write(content, draft.file)
                     files[name + suffix] = self._store(draft, name + suffix)
-        counts = index.documents, tokens, files, self._assistant_tokens
+            counts = index.documents, tokens, files, content.assistant_tokens()
         self.shards.append(TokenShard(name, self._source, *counts))
-        self._assistant_tokens = 0
-        if masks:  # no chat is ever open
-            masks.truncate(masks.seek(0))
-        self._tokens, self._index = self._tokens - tokens, Index(self._spill_store)
+
+    def _rest_of(self, draft: Draft, size: int) -> Draft:
+        """Move all but its first bytes to a new draft."""
+        rest = Draft(self._folder, self._scratch)
+        draft.file.seek(size)
+        shutil.copyfileobj(draft.file, rest.file)
+        draft.file.truncate(size)
+        return rest
 
     def close(self) -> None:
         for draft in filter(None, (self._ids, self._masks)):
@@ -97,8 +98,7 @@ class ShardWriter:
 
     def _append(self, run: Run) -> None:
         if self._masks:
-            self._masks.file.write((masks := run.ids < 0).data)
-            self._assistant_tokens += int(np.count_nonzero(masks))
+            self._masks.file.write((run.ids < 0).data)
             run = run._replace(ids=run.ids & ~ASSISTANT_BIT)
         self._ids.file.write(run.ids.astype(self._id_type.newbyteorder("<"), copy=False).data)
         if len(run.ends):

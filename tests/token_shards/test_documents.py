@@ -61,8 +61,24 @@ def test_a_shard_is_filled_and_only_a_lone_document_passes_its_size(
         if packed[-1] and sum(map(len, packed[-1])) + len(document) > 200:
             packed.append([])
         packed[-1].append(document)
-    assert read_shards(tmp_path / "o") == packed
+    full = -2 if layout == "megatron" else None  # its last two may share their tokens
+    assert read_shards(tmp_path / "o")[:full] == packed[:full]
+    assert read_documents(tmp_path / "o") == expected(texts)
     assert max(len(shard[0]) for shard in packed) > 200
+
+
+@pytest.mark.parametrize("bits", [16, 32])
+def test_no_shard_is_too_small_for_megatrons_split(bits, small, texts, expected, tmp_path):
+    """Files and splits each end just past a shard, and the first file is tiny."""
+    paths = [write_jsonl(tmp_path / "a.jsonl", texts[:1]), write_jsonl(tmp_path / "b.jsonl", texts)]
+    wanted = expected(texts[:1] + texts)
+    for size in paths[1].stat().st_size // 2 - 100, sum(map(len, wanted)) * bits // 8 - 100:
+        output, settings = tmp_path / str(size), {"shard_size": size, "id_bits": bits}
+        manifest = tokenize(small, paths, output, provenance=True, **settings)
+        assert read_documents(output) == wanted
+        assert all(size / 10 < shard.tokens * bits / 8 <= size for shard in manifest.shards)
+        rows = pq.read_table(sorted(output.glob("*.parquet")))["source_row"].to_pylist()
+        assert rows == [0, *range(len(texts))]
 
 
 def test_sources_and_files_keep_their_order(small, expected, real_documents, tmp_path):
