@@ -15,7 +15,7 @@ import random
 import shutil
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import containers
@@ -108,6 +108,7 @@ def chats(options, run):
     corpus, result = options.scratch / "chats.jsonl", options.scratch / "totals.json"
     write_chats(options.corpus, corpus, options.chats)
 
+    @cache  # it is slow
     def theirs():
         command = [
             sys.executable,
@@ -119,8 +120,10 @@ def chats(options, run):
         ]
         return harness.measure(command), json.loads(result.read_text())
 
-    ours = partial(run, corpus, "--chat-field", "messages", layout="parquet")
-    yield compare(f"apply_chat_template ÷ --chat-field, on {options.chats:,}", 1, theirs, ours)
+    for layout in "datatrove", "parquet":
+        ours = partial(run, corpus, "--chat-field", "messages", layout=layout)
+        name = f"apply_chat_template ÷ {options.chats:,} chats to {layout}"
+        yield compare(name, options.runs, theirs, ours)
 
 
 def main():

@@ -212,16 +212,21 @@ def _tasks(
 
 
 def _without_small(splits: list[Split], least: float) -> list[Split]:
-    """Join each to its neighbour. Two segments of one file become one."""
-    kept = splits[:1]
-    for split in splits[1:]:
-        if min(kept[-1].stored_bytes, split.stored_bytes) >= least:
-            kept.append(split)
-            continue
-        (*before, last), (first, *after) = kept[-1].segments, split.segments
-        middle = [last._replace(end=first.end)] if first.start else [last, first]
-        kept[-1] = split._replace(segments=(*before, *middle, *after))
+    """Join each to the next, or the last to the one before."""
+    kept = list[Split]()
+    for split in splits:
+        is_due = bool(kept) and kept[-1].stored_bytes < least
+        kept.append(_joined(kept.pop(), split) if is_due else split)
+    if len(kept) > 1 and kept[-1].stored_bytes < least:
+        kept[-2:] = [_joined(*kept[-2:])]
     return kept
+
+
+def _joined(earlier: Split, later: Split) -> Split:
+    """Two segments of one file become one."""
+    (*before, last), (first, *after) = earlier.segments, later.segments
+    middle = [last._replace(end=first.end)] if first.start else [last, first]
+    return later._replace(segments=(*before, *middle, *after))
 
 
 def _fingerprint(

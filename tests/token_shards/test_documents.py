@@ -277,3 +277,12 @@ def test_a_corpus_without_text_is_refused(small, tmp_path):
     with pytest.raises(RayBpeError, match="has no text"):
         tokenize(small, tmp_path / "a.txt", tmp_path / "o")
     assert not (tmp_path / "o/manifest.json").exists()
+
+
+def test_tiny_files_still_make_several_tasks(small, texts, expected, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    for i, text in enumerate(texts):
+        (folder / f"{i:03}.txt").write_bytes(text.encode())
+    shards = tokenize(small, folder, tmp_path / "o", shard_size="100kB").shards
+    assert len({shard.name.split("-")[1] for shard in shards}) > 2
+    assert read_documents(tmp_path / "o") == expected(texts)
