@@ -161,20 +161,18 @@ def _commands(bench, path, size):
     run("count", path, "-o", counts)
     run("encode", ours, path)
     ids = (bench.scratch / "printed").rename(bench.scratch / f"ids-{size}")
-    train = partial(bench.train, path, size=size)
+    train, to_out = partial(bench.train, path, size=size), lambda *words: run(*words, "-o", out)
     return {
         "--help": partial(run, "--help"),
         "train": train,
         "train --dry-run": partial(train, "--dry-run"),
-        "train --from": partial(
-            run, "train", path, "--from", other, "--add", size // 10, "-o", out
-        ),
+        "train --from": partial(to_out, "train", path, "--from", other, "--add", size // 10),
         "train --only": partial(train, "--only", r"\D+"),
-        "count": partial(run, "count", path, "-o", out),
+        "count": partial(to_out, "count", path),
         "train --counts": partial(bench.train, f"--counts={counts}", size=size),
         "tokenize": partial(bench.tokenize, path),
         "eval": partial(run, "eval", ours, "--input", path),
-        "prune": partial(run, "prune", ours, path, "--vocab-size", VOCABULARY // 2, "-o", out),
+        "prune": partial(to_out, "prune", ours, "--input", path, "--vocab-size", VOCABULARY // 2),
         "encode": partial(run, "encode", ours, path),
         "decode": partial(run, "decode", ours, ids),
         "inspect --input": partial(run, "inspect", ours, "--id", 5000, "--input", path),
