@@ -22,7 +22,7 @@ from ray_bpe.storage.credentials import literal_secrets, redact
 from ray_bpe.storage.location import EXTRAS, Location
 from ray_bpe.storage.versioned import fingerprint
 
-SETTINGS_FILE = "settings.yaml"
+SETTINGS_FILE = "ray_bpe/settings.yaml"
 
 _PACKAGE = Path(__file__).parents[1]
 _JOB_FOLDER = "/runtime_resources/working_dir_files/"
@@ -36,7 +36,11 @@ def name_of(spec: Spec) -> str:
 
 def entrypoint(spec: Spec) -> str:
     """It holds none of the user's text: the cluster gives it to a shell, and shows it to all."""
-    return f"python -m ray_bpe {spec.command} --config {SETTINGS_FILE} --json --log-format json"
+    # Any other working folder may hold another ray_bpe, which the driver and workers would prefer.
+    return (
+        """cd "$(python -P -c 'import ray_bpe; print(*ray_bpe.__path__)')/.." && """
+        f"exec python -m ray_bpe {spec.command} --config {SETTINGS_FILE} --json --log-format json"
+    )
 
 
 def check_portable(spec: Spec) -> None:
@@ -83,13 +87,14 @@ def on_the_head(spec: Spec) -> Iterator[None]:
         raise
 
 
-def pack(spec: Spec, folder: Path) -> None:
-    """Fill the job's working folder. Ray leaves out what a .gitignore names, and here is none."""
+def pack(spec: Spec, folder: Path) -> Path:
+    """Return a copy of the package, with the settings in it and no .gitignore for Ray to obey."""
     import yaml  # slow to import, and every job imports this file
 
     ignore = shutil.ignore_patterns("__pycache__", ".*")
     shutil.copytree(_PACKAGE, folder / "ray_bpe", ignore=ignore)
     (folder / SETTINGS_FILE).write_text(yaml.safe_dump(_settings(spec)), "utf-8")
+    return folder / "ray_bpe"
 
 
 def _settings(spec: Spec) -> dict[str, Any]:

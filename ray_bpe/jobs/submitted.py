@@ -158,9 +158,9 @@ class Submission:
         if not self.is_attached:
             log.info("Submitting the job %s to %s.", self.id, server.address)
             with tempfile.TemporaryDirectory(prefix="ray_bpe-") as folder:
-                pack(spec, Path(folder))
+                package = pack(spec, Path(folder))
                 about = {_OPTIONS_KEY: json.dumps(spec.output_storage_options)}
-                sent = server.start(self.id, entrypoint(spec), Path(folder), self._pip, about)
+                sent = server.start(self.id, entrypoint(spec), package, self._pip, about)
             self.is_attached = not sent
         if self.is_attached:
             log.info("Attaching to the job %s, which has the same settings.", self.id)

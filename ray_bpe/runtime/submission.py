@@ -71,11 +71,15 @@ class JobServer:
         return f"{name}-{min(living, default=max(named, default=0) + 1)}", bool(living)
 
     def start(
-        self, id: str, command: str, folder: Path, pip: Any, metadata: dict[str, str]
+        self, id: str, command: str, package: Path, pip: Any, metadata: dict[str, str]
     ) -> bool:
-        """Upload `folder`, and run `command` in it. Return False if the id is taken."""
+        """Upload `package`, and run `command`. Return False if the id is taken.
+
+        It is no `working_dir`, since each node deletes that before it unpacks its own, and so takes
+        it from under the processes of other nodes on the same machine.
+        """
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOPPING_SECONDS)}
-        env = {"working_dir": str(folder), "env_vars": variables, **({"pip": pip} if pip else {})}
+        env = {"py_modules": [str(package)], "env_vars": variables, **({"pip": pip} if pip else {})}
         problem = "the job was not accepted", "check the head, then submit again"
         with self._explained(*problem), _without_narration():
             try:

@@ -125,6 +125,7 @@ def cluster(tmp_path_factory):
     (hiding / "ray_bpe.py").write_text("raise ImportError('this cluster has no ray_bpe')")
     # pytest's own folders are too deep for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        (Path(folder) / "ray_bpe.py").symlink_to(hiding / "ray_bpe.py")  # where the nodes start
         cluster = RayCluster(Path(sys.executable), Path(folder), KEYS | {"PYTHONPATH": str(hiding)})
         with contextlib.closing(cluster):
             cluster.start_head()
@@ -187,6 +188,8 @@ def test_a_job_on_s3_outlives_a_node(
     with started(submit, env=os.environ | elsewhere, cwd=tmp_path) as process:
         # Each node has one CPU, so now both are in the middle of a split.
         await_held(gate, process, shards=2)
+        (driver,) = cluster.drivers()
+        assert Path(f"/proc/{driver}/cwd/ray_bpe").is_dir(), "a node has replaced the job's folder"
         assert len(s3.glob(f"{output}.checkpoint/counts/*/*.parquet")) == EARLY_FILES
         size = sum(path.stat().st_size for path in texts.iterdir())
         status = json.loads(run_status(output, endpoint, "--json"))
@@ -358,7 +361,7 @@ def test_plain_ray_job_submit(cluster, config, gate, s3, output, clean_files, tm
     gate.opened.set()
     config.write_text(config.read_text().replace("address: local\n", ""))
     installed = json.dumps({"env_vars": {"PYTHONPATH": str(ROOT)}})
-    command = ["ray-bpe", "train", "--config", config]
+    command = ["cd", "/", "&&", "ray-bpe", "train", "--config", config]
     ray_job("submit", cluster, "--runtime-env-json", installed, "--", *command)
     result = download(s3, output, tmp_path)
     assert tokenizer_files(result) == clean_files
