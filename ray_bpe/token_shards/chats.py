@@ -69,7 +69,9 @@ class ChatEncoder:
                 texts = Strings(pieces.strings.data, pieces.documents)
                 return Chats(ids | _marks(places, edges), offsets[1:], texts, owners)
             for index in owners[~is_spelled].tolist():
-                on_fault(index, "has text that its tokens do not spell", "mend it")
+                on_fault(
+                    index, "has a character for which the tokenizer has no token", "remove that"
+                )
                 del chats[index]
 
     def _parts(self, document: bytes) -> list[str]:
@@ -78,9 +80,8 @@ class ChatEncoder:
             return self._renderer.parts(*chat)
         chat, guarded = self._guard.normalized(chat), self._guard.guarded(chat)
         parts = self._renderer.parts(*guarded)
-        if guarded != chat and [p.replace(_GUARD, "") for p in parts] != self._renderer.parts(
-            *chat
-        ):
+        unguarded = [part.replace(_GUARD, "") for part in parts]
+        if guarded != chat and unguarded != self._renderer.parts(*chat):
             raise ChatError(
                 "spells a special token that the chat template would act on",
                 "pass --match-specials if you trust the data",
@@ -136,12 +137,11 @@ def _mapped(change: Callable[[str], str], value: Any) -> Any:
 def _pieces(chats: list[list[str]], separator: Separator) -> tuple[Pieces, Int64s]:
     """Return the pieces, with no guards, and the edges of all parts, from the first piece on."""
     listed, guard = list(chain.from_iterable(chats)), ""
-    try:
-        parts = Strings.of(map(str.encode, listed))
-    except UnicodeEncodeError:
-        used = set("".join(listed))
-        guard = next(c for c in map(chr, _PRIVATE_CHARACTERS) if c not in used)
-        parts = Strings.of_texts(part.replace(_GUARD, guard) for part in listed)
+    if any(_GUARD in part for part in listed):
+        unused = (c for c in map(chr, _PRIVATE_CHARACTERS) if not any(c in p for p in listed))
+        guard = next(unused)
+        listed = [part.replace(_GUARD, guard) for part in listed]
+    parts = Strings.of(map(str.encode, listed))
     firsts = offsets_of(np.fromiter(map(len, chats), np.int64))
     pieces = separator.separate(Strings(parts.data, parts.offsets[firsts]))
     is_same = pieces.strings.data is parts.data

@@ -59,7 +59,8 @@ class Plan:
         self.is_even = bool(spec.even_shards or needs_all)
         fingerprint = partial(_fingerprint, self._settings(), self.rules, model.missing_bytes())
         split_size = max(min(size, usual_size) if self.is_even else size, _SMALLEST_SPLIT)
-        self.tasks = _tasks(sources, split_size, fingerprint)
+        least_size = 0 if self.is_even else self.packing.least_fraction * split_size
+        self.tasks = _tasks(sources, split_size, least_size, fingerprint)
         mix = weighting(self.sources, spec.temperature) if spec.is_mixed else None
         beyond_splits = [mix, spec.total_tokens] if self.is_even else []
         self.fingerprint = versioned.fingerprint(
@@ -123,7 +124,7 @@ def _chat_template(spec: TokenizeSpec, model: Model, bos: str | None) -> ChatTem
     eos = spec.eos_token and _eos_token(model, spec.eos_token)
     given = {"bos_token": spec.bos_token, "eos_token": eos}
     tokens = model.roles | {role: token for role, token in given.items() if token}
-    Renderer(template := ChatTemplate(sources, tokens, bos or ""))  # which checks its syntax
+    Renderer(template := ChatTemplate(sources, tokens, bos or "", spec.chat_date))  # a check
     return template
 
 
@@ -193,19 +194,39 @@ def _default_shard_size(sources: Sequence[Listed]) -> int:
 
 
 def _tasks(
-    sources: Sequence[Listed], size: int, fingerprint: Callable[[str, Split], str]
+    sources: Sequence[Listed], size: int, least: float, fingerprint: Callable[[str, Split], str]
 ) -> list[Task]:
     # With no bound on its names, a split does not depend on where the corpus lies.
     splits = [
         (source.name, split)
         for source, files, reading in sources
-        for split in make_splits(segments_of(files, reading, size), reading, size, math.inf)
+        for split in _without_small(
+            make_splits(segments_of(files, reading, size), reading, size, math.inf), least
+        )
     ]
     digits = max(5, len(str(len(splits))))
     return [
         Task(split, number, f"{number:0{digits}}", source, fingerprint(source, split))
         for number, (source, split) in enumerate(splits)
     ]
+
+
+def _without_small(splits: list[Split], least: float) -> list[Split]:
+    """Join each to the next, or the last to the one before."""
+    kept = list[Split]()
+    for split in splits:
+        is_due = bool(kept) and kept[-1].stored_bytes < least
+        kept.append(_joined(kept.pop(), split) if is_due else split)
+    if len(kept) > 1 and kept[-1].stored_bytes < least:
+        kept[-2:] = [_joined(*kept[-2:])]
+    return kept
+
+
+def _joined(earlier: Split, later: Split) -> Split:
+    """Two segments of one file become one."""
+    (*before, last), (first, *after) = earlier.segments, later.segments
+    middle = [last._replace(end=first.end)] if first.start else [last, first]
+    return later._replace(segments=(*before, *middle, *after))
 
 
 def _fingerprint(
