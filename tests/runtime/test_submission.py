@@ -361,7 +361,7 @@ def test_plain_ray_job_submit(cluster, config, gate, s3, output, clean_files, tm
     gate.opened.set()
     config.write_text(config.read_text().replace("address: local\n", ""))
     installed = json.dumps({"env_vars": {"PYTHONPATH": str(ROOT)}})
-    command = ["cd", "/", "&&", "ray-bpe", "train", "--config", config]
+    command = ["env", "-C", "/", "ray-bpe", "train", "--config", config]
     ray_job("submit", cluster, "--runtime-env-json", installed, "--", *command)
     result = download(s3, output, tmp_path)
     assert tokenizer_files(result) == clean_files
