@@ -52,6 +52,7 @@ def compare(corpus, arguments, scratch):
         for peer in arguments.peers + (arguments.once if repeat == 0 else []):
             command = [sys.executable, peers.__file__, peer, corpus, size, scratch / peer]
             if None not in runs[peer]:
+                harness.into_page_cache([corpus])
                 runs[peer].append(harness.measure(command, arguments.timeout))
         for name in [*[COLD_RAY, RAY] * arguments.ray, COLD, THREADS]:
             runs[name].append(time_ours(name, corpus, size, scratch))

@@ -47,6 +47,15 @@ def measure(command, timeout=None, **options):
         return Measured(seconds, int(peak.read()) * 1024 / 1e6)
 
 
+def into_page_cache(paths):
+    """A virtual machine may drop what has not been read for a minute."""
+    for path in paths:
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            with file.open("rb", buffering=0) as stream:
+                while stream.read(1 << 20):
+                    pass
+
+
 def median(runs):
     return Measured(*map(statistics.median, zip(*runs, strict=True)))
 
@@ -55,6 +64,7 @@ def train(corpus, output, *flags, size=50_000, program=CLI, **options):
     """A whole `ray-bpe train` from nothing, with its checkpoint."""
     for folder in (output, f"{output}.checkpoint"):
         shutil.rmtree(folder, ignore_errors=True)
+    into_page_cache([Path(corpus)])
     return measure(
         [*program, "train", corpus, "--vocab-size", size, "-o", output, *flags], **options
     )

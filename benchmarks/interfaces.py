@@ -57,6 +57,7 @@ class Bench(NamedTuple):
         for folder in ("out", "out.checkpoint"):
             shutil.rmtree(self.scratch / folder, ignore_errors=True)
         program = options.pop("program", harness.CLI)
+        harness.into_page_cache(word for word in words if isinstance(word, Path))
         with (self.scratch / "printed").open("wb") as printed:
             return harness.measure([*program, *words], stdout=printed, **options).seconds
 

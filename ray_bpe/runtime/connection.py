@@ -13,10 +13,12 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 
 from ray_bpe.errors import ClusterSetupError
 
@@ -59,7 +61,9 @@ def _start_private(stack: contextlib.ExitStack) -> dict[str, str]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     else:
         os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray/auth_token"))
-    with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+    # Nothing here uses the autoscaler or the API server, which take two seconds to start and stop.
+    idle = mock.patch.multiple(Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
+    with idle, environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
         _init(stack, "local", include_dashboard=False, _node_ip_address="127.0.0.1")
     return {"HOME": str(Path.home())}
 

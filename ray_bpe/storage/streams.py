@@ -95,10 +95,15 @@ def read_listed(location: Location, size: int, stamp: str) -> bytes:
 
 def _read_if_unchanged(path: str, size: int, stamp: str) -> bytes | None:
     """It takes a tenth of the time of the usual way, which retries and words every fault."""
-    with contextlib.suppress(OSError), io.FileIO(path) as file:
-        data, time = file.read(size + 1), os.fstat(file.fileno()).st_mtime
-        return data if len(data) == size and str(time) == stamp else None
-    return None
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            data, time = os.read(file, size + 1), os.fstat(file).st_mtime
+        finally:
+            os.close(file)
+    except OSError:
+        return None
+    return data if len(data) == size and str(time) == stamp else None
 
 
 def check_unchanged(location: Location, size: int, stamp: str) -> None:
