@@ -90,7 +90,7 @@ def convert(
     """Write the tokenizer at SOURCE to DEST in another format, or with more tokens or a template.
 
     SOURCE is a folder or a file, at any URL. DEST is a folder, or for a format of one file, a name
-    that ends in .json, .tiktoken or .gob.
+    that ends in .json, .tiktoken, .model or .gob.
     """
     from ray_bpe.jobs.convert import convert
     from ray_bpe.storage.hub_names import tokenizer_at

@@ -33,6 +33,7 @@ _ZSTD = functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
 _GZIP = functools.partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP)
 # A decompressor loses what it decoded in the call that meets the damage, so calls are short.
 _READ_BYTES = 1 << 16
+_HEADER_BYTES = 1 << 12
 # Each read of the file itself goes through the retries, which cost more than a short read does.
 BUFFER_BYTES = 1 << 20
 _GZIP_ERROR: type[Exception] = igzip_lib.IsalError  # type: ignore[assignment]
@@ -112,11 +113,13 @@ def _all_members(stream: BinaryIO, new_decompressor: Callable[[], Any]) -> Itera
                 if not (data := data.lstrip(b"\0")):
                     break
                 decompressor = new_decompressor()
+                # isal misreads some headers that come in two pieces.
+                data += stream.read(max(_HEADER_BYTES - len(data), 0))
             if run := decompressor.decompress(data, _READ_BYTES):
                 yield run
             data = decompressor.unused_data
     if not decompressor.eof:
-        raise EOFError("it ends before its end marker")
+        raise EOFError("it ends before its end marker, or has stray bytes after that")
 
 
 def _as_utf8(runs: Iterator[bytes], file: File, encoding: str) -> Iterator[bytes]:

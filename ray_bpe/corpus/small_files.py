@@ -131,6 +131,8 @@ class Gathered:
             return True
         if file.format not in ("json", "jsonl") or self._texts or "=" in file.location.path:
             return False
+        if file.format == "jsonl" and content.find(b"\n", 0, -1) >= 0:
+            return False
         try:
             record = msgspec.json.decode(content, type=dict)
         except (ValueError, RecursionError):

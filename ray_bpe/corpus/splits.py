@@ -1,14 +1,17 @@
 """Splits, the units of work that files are divided into. All text belongs to exactly one."""
 
 import random
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ray_bpe.corpus.files import ARCHIVES, COLUMNAR, File
+from ray_bpe.errors import InputError
 from ray_bpe.settings.inputs import ReadOptions
 
+T = TypeVar("T")
 SMALL_FILE_BYTES = 2 << 20  # such a file, or member of an archive, is read at once
 _LARGEST_DEFAULT_SPLIT = 64_000_000
 _SMALLEST_DEFAULT_SPLIT = 1_000_000
@@ -139,6 +142,16 @@ def joined(segments: Iterable[Segment]) -> Iterator[Segment]:
             yield first._replace(others=tuple(other.file for other in others))
         else:
             yield from (first, *others)
+
+
+def naming_the_file(read: Callable[[Segment], Iterable[T]], segment: Segment) -> Iterator[T]:
+    """Read a segment. If joined files fail, each is read alone, for an error that names it."""
+    try:
+        yield from read(segment)
+    except InputError:
+        for file in (segment.file, *segment.others) if segment.others else ():
+            deque(read(segment._replace(file=file, end=file.size, others=())), maxlen=0)
+        raise
 
 
 def _kind_if_small(segment: Segment) -> Hashable:

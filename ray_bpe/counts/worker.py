@@ -42,6 +42,7 @@ from ray_bpe.storage.spill_store import SpillStore
 _SHORTEST_FOLDED_LOG = 1 << 20
 # A full table is copied thrice on its way out: into buckets, into Parquet and into a request.
 TABLE_FRACTION = 1 / 4
+_MOST_COPIED_BYTES = 6 << 20  # of a batch that is read ahead. A block of prose takes half that
 
 
 class _LoggedTally(Tally):
@@ -174,7 +175,7 @@ class CountWorker:
         draft = self._tentative = _Draft(target, [number], list(map(Covered.of, split.segments)))
         batches = self._reader.pretokens(split, draft.totals)
         if target.has_spare_cpu:
-            batches = made_ahead(map(Strings.copy, batches))
+            batches = made_ahead(batches, _copy_if_small)
         with contextlib.closing(batches):
             for pretokens in batches:
                 stop_if_cancelled()
@@ -285,6 +286,11 @@ class CountWorker:
     def _report(self) -> list[Saved]:
         saved, self._unreported = self._unreported, []
         return saved
+
+
+def _copy_if_small(pretokens: Strings) -> Strings | None:
+    is_small = pretokens.total_bytes + pretokens.offsets.nbytes <= _MOST_COPIED_BYTES
+    return pretokens.copy() if is_small else None
 
 
 def added_spellings(pretokenizer: Pretokenizer) -> list[bytes]:

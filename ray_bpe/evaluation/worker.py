@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ray_bpe.corpus.reader import Reader, in_blocks
-from ray_bpe.corpus.splits import Segment, Split, SplitTask, joined
+from ray_bpe.corpus.splits import Segment, Split, SplitTask, joined, naming_the_file
 from ray_bpe.corpus.totals import Batch, Totals
 from ray_bpe.evaluation.lines import LineCounter, Spellings
 from ray_bpe.evaluation.usage import AnyTokenizer, Encoded, SparseUsage, Usage
@@ -85,7 +85,7 @@ class Meter:
     def batches(self, split: Split, totals: Totals) -> Iterator[Batch]:
         """Yield text in amounts that are fit to encode."""
         for segment in joined(split.segments):
-            yield from self._blocks(segment, split.reading, totals)
+            yield from naming_the_file(lambda s: self._blocks(s, split.reading, totals), segment)
 
     def texts(self, segment: Segment, reading: ReadOptions, totals: Totals) -> Iterator[Batch]:
         """Yield the documents without their separators. None is empty."""

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from ray_bpe import heartbeat
@@ -13,8 +13,11 @@ T = TypeVar("T")
 _ITEMS_AHEAD = 4
 
 
-def made_ahead(items: Iterable[T]) -> Generator[T, None, None]:
-    """Iterate on another thread. Once this is closed, that thread makes no further item."""
+def made_ahead(items: Iterable[T], copy: Callable[[T], T | None]) -> Generator[T, None, None]:
+    """Iterate on another thread. Once this is closed, that thread makes no further item.
+
+    An item lasts only until the next is made. If `copy` finds it too large, the next must wait.
+    """
     ready, is_closed = queue.Queue[T | None](_ITEMS_AHEAD), threading.Event()
     pulse = heartbeat.CURRENT.get()
     caller = pulse.thread
@@ -23,7 +26,9 @@ def made_ahead(items: Iterable[T]) -> Generator[T, None, None]:
         pulse.thread = threading.get_ident()  # the call stands still if this waits for storage
         try:
             for item in items:
-                ready.put(item)
+                ready.put(item if (copied := copy(item)) is None else copied)
+                if copied is None:
+                    ready.join()
                 if is_closed.is_set():
                     break
         finally:
@@ -34,10 +39,15 @@ def made_ahead(items: Iterable[T]) -> Generator[T, None, None]:
     making, has_ended = in_background(make), False
     try:
         while (item := ready.get()) is not None:
-            yield item
+            try:
+                yield item
+            except GeneratorExit:
+                is_closed.set()
+                raise
+            finally:
+                ready.task_done()
         has_ended = True
         making.result()
     finally:
-        is_closed.set()
         while not has_ended and ready.get() is not None:
-            pass
+            ready.task_done()

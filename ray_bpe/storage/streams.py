@@ -84,7 +84,8 @@ def read_whole(location: Location, stamp: str | None = None) -> bytes:
 
 def read_listed(location: Location, size: int, stamp: str) -> bytes:
     """Return the content of a small file, in the version that was listed."""
-    if location.is_local and (data := _read_if_unchanged(location.path, size, stamp)):
+    is_plain = type(location) is Location and location.is_local  # and no copy on another node
+    if is_plain and (data := _read_if_unchanged(location.path, size, stamp)):
         heartbeat.beat(requests=1, read_bytes=size)
         return data
     version = _Version(location, size, stamp)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ray_bpe.corpus.splits import SplitTask, joined
+from ray_bpe.corpus.splits import SplitTask, joined, naming_the_file
 from ray_bpe.corpus.totals import Totals
 from ray_bpe.errors import RayBpeError, StorageError
 from ray_bpe.jit import Int64s
@@ -137,7 +137,8 @@ class TokenizingWorker:
         """Yield the runs of each segment, after its name."""
         for segment in joined(task.split.segments):
             row = task.first_row if segment.start else 0
-            yield segment.name, self._encoder.runs(segment, task.split.reading, totals, row)
+            runs = partial(self._encoder.runs, reading=task.split.reading, totals=totals)
+            yield segment.name, naming_the_file(partial(runs, first_row=row), segment)
 
     def _write(self, task: Task) -> Outcome:
         name, totals = f"shard-{task.name}-{{:05}}{self._name_ending}".format, Totals()

@@ -367,6 +367,14 @@ def test_every_member_of_an_archive_is_read_or_reported(suffix, save, rng):
     assert (words, totals.damaged_files) == (count(texts[0]), 1)
 
 
+def test_a_gzip_header_may_straddle_two_reads(save):
+    first, second = (COMPRESSORS["gz"](text) for text in (b"one", b" two"))
+    with_name_and_comment = second[:3] + b"\x18" + second[4:10] + b"name\0comment\0" + second[10:]
+    for before_the_end in range(24):
+        padded = first.ljust((1 << 16) - before_the_end, b"\0")
+        assert read(save("a.txt.gz", padded + with_name_and_comment))[0] == count("one two")
+
+
 @pytest.mark.parametrize("suffix", [*COMPRESSORS, "parquet"])
 def test_an_archive_or_a_table_of_no_bytes_is_damaged(suffix, save):
     save("empty.txt", b"")

@@ -7,6 +7,7 @@ import threading
 
 import fsspec
 import pytest
+import tokenizers
 from fsspec.implementations.local import LocalFileSystem
 
 import ray_bpe
@@ -89,3 +90,19 @@ def test_a_worker_has_32_requests_under_way(tmp_path):
         patch.setattr(small_files, "_contents", lambda files: is_counting.set() or contents(files))
         tokenizer = ray_bpe.train(f"distant://{tmp_path}", vocab_size=260, workers=1)
     assert b"text" in tokenizer.vocab
+
+
+def test_an_indented_object_is_no_json_line(tmp_path):
+    write_all(tmp_path, {f"{number}.jsonl": '{\n"text": "a"\n}' for number in range(5)})
+    with pytest.raises(RayBpeError, match=r"0\.jsonl"):
+        ray_bpe.train(tmp_path, vocab_size=260, format="jsonl")
+
+
+def test_an_error_in_encoding_names_its_file(tmp_path):
+    files = {f"{number}.txt": "a" + "b" * (number == 5) for number in range(9)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(path := str(tmp_path / "tokenizer.json"))
+    corpus, output = write_all(tmp_path / "corpus", files), tmp_path / "out"
+    with pytest.raises(RayBpeError, match=r"5\.txt has the byte 0x62"):
+        ray_bpe.tokenize(path, corpus, layout="megatron", no_eos=True, output=output)

@@ -23,4 +23,5 @@ from ray_bpe.settings.running import RunOptions
 def test_it_asks_for_what_the_corpus_can_use(demand, options, wanted, monkeypatch):
     monkeypatch.setattr(ThreadEngine, "slots", lambda *_: 4)
     with contextlib.closing(ThreadEngine()) as engine:
+        engine.most_at_once = 1000  # as on a cluster that can grow
         assert len(Pool(engine, object, RunOptions(**options), demand).free()) == wanted

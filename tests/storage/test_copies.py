@@ -4,13 +4,14 @@ import gzip
 import os
 import pickle
 import shutil
+from functools import partial
 
 import pytest
 
 from ray_bpe.corpus.listing import list_files
 from ray_bpe.errors import ChangedFileError
 from ray_bpe.storage import copies
-from ray_bpe.storage.streams import read_whole
+from ray_bpe.storage.streams import read_listed, read_whole
 
 from helpers import run_cli, running_cluster, tokenizer_files
 
@@ -30,12 +31,15 @@ def replace(path, data, keeps_time):
 
 
 def is_taken(file):
-    try:
-        read_whole(file.location, file.stamp)
-    except ChangedFileError as error:
-        assert "give every node the same copy" in str(error)
-        return False
-    return True
+    refusals = 0
+    for read in partial(read_whole, file.location), partial(read_listed, file.location, file.size):
+        try:
+            read(file.stamp)
+        except ChangedFileError as error:
+            assert "give every node the same copy" in str(error)
+            refusals += 1
+    assert refusals != 1
+    return not refusals
 
 
 def flipped(data, place):

@@ -172,7 +172,9 @@ def test_a_job_on_ray_from_s3_to_s3_outlives_a_worker(small, texts, run, tmp_pat
 def test_a_submitted_job_brings_all_that_it_needs(small, texts, run, tmp_path, monkeypatch):
     """The job server is left out: the job's command runs here, in the folder that was packed."""
     server = mock.MagicMock(address="head", **{"find.return_value": ("id", False)})
-    server.start = lambda _, command, folder, *more: run_cli(*command.split()[3:], cwd=folder)
+    server.start = lambda _, command, package, *more: run_cli(
+        *command.partition("-m ray_bpe")[2].split(), cwd=package.parent
+    )
     monkeypatch.setattr("ray_bpe.jobs.submitted.JobServer", lambda address: server)
     flags = ["--layout=megatron", "--shard-size=50kB", "--address=head", f"-o{tmp_path}/job"]
     cli.main(
