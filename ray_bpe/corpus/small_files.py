@@ -1,7 +1,6 @@
 """Many small files, which are fetched side by side and share their batches."""
 
 import codecs
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, starmap
@@ -26,33 +25,11 @@ from ray_bpe.storage.requests import side_by_side
 
 _MOST_REQUESTS = 128
 _BYTES_BESIDE_A_TEXT = 64
-_TURN, _LONGEST_TURN_SECONDS = threading.Lock(), 0.01
 
 
 def read_small_files(context: SegmentContext) -> Iterator[Batch]:
     """Read a segment that `splits.joined` has made."""
-    batches = _batches(context)
-    return _in_turns(batches) if context.file.location.is_local else batches
 
-
-def _in_turns(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Let one thread at a time make a batch, while the others are in kernels.
-
-    Two would hand the GIL over at each system call. But none waits long for a slow disk.
-    """
-    while True:
-        has_turn = _TURN.acquire(timeout=_LONGEST_TURN_SECONDS)
-        try:
-            batch = next(batches, None)
-        finally:
-            if has_turn:
-                _TURN.release()
-        if batch is None:
-            return
-        yield batch
-
-
-def _batches(context: SegmentContext) -> Iterator[Batch]:
     def read_alone(file: File, content: bytes) -> Iterator[Batch]:
         own = replace(context, name=str(file.location), segment=Segment(file, 0, file.size))
         return read_segment(replace(own, content=content, cache={}))
