@@ -90,7 +90,8 @@ class Replay:
 
     def count(self):
         costs, world = self.costs, self.world
-        split = default_split_size([SimpleNamespace(size=int(self.size))])
+        corpus = SimpleNamespace(size=int(self.size), location=SimpleNamespace(is_local=False))
+        split = default_split_size([corpus])
         tasks, spans = math.ceil(self.size / split), list(streams.requests_for(range(split), True))
         first_bytes = (_REQUESTS_FOR_CUTS + 1) * world.store_latency + len(
             spans[0]

@@ -15,6 +15,7 @@ T = TypeVar("T")
 SMALL_FILE_BYTES = 2 << 20  # such a file, or member of an archive, is read at once
 _LARGEST_DEFAULT_SPLIT = 64_000_000
 _SMALLEST_DEFAULT_SPLIT = 1_000_000
+_SMALLEST_REMOTE_SPLIT = 32_000_000  # finding its ends takes as long as fetching 20 MB
 _MANY_SPLITS = 2000
 # Opening a file costs about as much as reading this many bytes of it.
 _OPENING_COST = 4096
@@ -78,6 +79,8 @@ def default_split_size(files: Sequence[File]) -> int:
     """
     size = sum(file.size for file in files)
     usual = min(max(size // 64, _SMALLEST_DEFAULT_SPLIT), _LARGEST_DEFAULT_SPLIT)
+    if usual < _SMALLEST_REMOTE_SPLIT and not all(file.location.is_local for file in files):
+        usual = _SMALLEST_REMOTE_SPLIT
     return min(max(usual, size // _MANY_SPLITS), 8 * _LARGEST_DEFAULT_SPLIT)
 
 
