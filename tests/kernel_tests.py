@@ -13,6 +13,7 @@ TESTS = [
     "tests/kernels",
     "tests/corpus/test_csv_kernel.py",
     "tests/corpus/test_json_kernel.py",
+    "tests/cli/test_streaming.py::test_ids_are_parsed_as_python_splits_them",
     "tests/pretokenize",
     "tests/tokenizer/test_encoder_cache.py",
     "tests/tokenizer/test_merge_table.py",

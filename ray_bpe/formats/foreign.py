@@ -287,7 +287,7 @@ def encoded(
 
 def decoded(model: ForeignModel, texts: Iterable[str]) -> Iterator[bytes]:
     """Do as `streaming.decoded` does."""
-    ids = checked_ids(list(chain.from_iterable(ids_of(texts))), packed(model.tokens))
+    ids = checked_ids(np.concatenate([*ids_of(texts)]), packed(model.tokens))
     yield model.start().decode(ids.tolist()).encode()
 
 

@@ -4,6 +4,7 @@ Ids are written as decimal numbers, with a space between two.
 """
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from ray_bpe import limits
 from ray_bpe.errors import InputError
-from ray_bpe.jit import Int32s
+from ray_bpe.jit import Bytes, Int32s, Int64s, MutInt64s, kernel
 from ray_bpe.kernels.strings import Strings
 from ray_bpe.pretokenize.cuts import TextCuts, last_cut
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
@@ -24,6 +25,9 @@ from ray_bpe.tokenizer.piece_decoder import PieceDecoder
 from ray_bpe.tokenizer.tokenizer import Tokenizer, checked_ids
 
 _LONGEST_ID = 18  # in digits
+_ZERO, _NINE = b"09"
+_SPACE = re.compile(r"\s")
+_IS_SPACE = np.array([chr(byte).isspace() and byte < 0x80 for byte in range(256)])
 _DECODED_BYTES = 4 << 20  # at a time
 _HELD_ID_BYTES = 16 << 20
 # Merging a pretoken takes about 30 times its size. The least limit is more than an ordinary block.
@@ -129,13 +133,29 @@ def from_cut_to_cut(
     yield checked(held)
 
 
-def ids_of(texts: Iterable[str]) -> Iterator[list[int]]:
-    held = ""  # the digits that the next text may continue
-    for text in chain(filter(None, texts), " "):
-        words = (held + text).split()
-        if wrong := [word for word in words if len(word) > _LONGEST_ID or not word.isdecimal()]:
-            raise InputError(
-                f"{wrong[0][:40]!r} is not an id: give whole numbers separated by spaces"
-            )
-        held = "" if text[-1].isspace() else words.pop()
-        yield list(map(int, words))
+def ids_of(texts: Iterable[str]) -> Iterator[Int64s]:
+    held = b""  # the digits that the next text may continue
+    for text in chain(texts, " "):
+        data = held + (text if text.isascii() else _SPACE.sub(" ", text)).encode()
+        ids = np.empty(len(data) // 2, np.int64)
+        count, end = _parse_ids(np.frombuffer(data, np.uint8), ids)
+        if (held := data[end:]) and not (held.isdigit() and len(held) <= _LONGEST_ID):
+            wrong = held.decode().split(maxsplit=1)[0]
+            raise InputError(f"{wrong[:40]!r} is not an id: give whole numbers separated by spaces")
+        yield ids[:count]
+
+
+@kernel
+def _parse_ids(data: Bytes, ids: MutInt64s) -> tuple[int, int]:
+    """Return their number, and the start of the first word that is no id or has no end yet."""
+    count = start = value = 0
+    for at in range(len(data)):
+        if _ZERO <= data[at] <= _NINE and at - start < _LONGEST_ID:
+            value = 10 * value + data[at] - _ZERO
+        elif _IS_SPACE[data[at]]:
+            if at > start:
+                ids[count], count = value, count + 1
+            start, value = at + 1, 0
+        else:
+            break
+    return count, start

@@ -70,3 +70,17 @@ def test_a_long_text_takes_little_memory(real_documents, tmp_path):
     assert megabytes("ids", "encode", TOKENIZER, tmp_path / "long.txt") < usual + 50
     flags = ["-o", tmp_path / "o", "--layout", "megatron", "--id-bits", "32"]
     assert megabytes("log", "tokenize", TOKENIZER, tmp_path / "long.txt", *flags) < usual + 200
+
+
+def test_ids_are_parsed_as_python_splits_them(rng):
+    words = ["0", "7", "007", "49999", "9" * 18] * 9 + ["9" * 19, "-1", "1.5", "x", "é"]
+    for _ in range(300):
+        chosen = rng.choices(words, k=rng.randrange(6))
+        text = "".join(rng.choice([" ", "\n", "\r\n", "\t ", "\xa0"]) + word for word in chosen)
+        step = rng.randint(1, 30)
+        parsed = streaming.ids_of(text[at : at + step] for at in range(0, len(text), step))
+        if all(word.isdigit() and len(word) < 19 for word in chosen):
+            assert [i for ids in parsed for i in ids.tolist()] == list(map(int, text.split()))
+        else:
+            with pytest.raises(InputError, match="is not an id"):
+                list(parsed)
