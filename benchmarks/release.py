@@ -1,6 +1,8 @@
 """Times the checkout beside a release, in turn, and checks that their merges, ids and shards agree.
 
 python benchmarks/release.py text.txt code.txt [--commit 34f13bd] [--ray] [--first-run]
+
+The release's own dependencies must be installed. 34f13bd needs tenacity too.
 """
 
 import argparse

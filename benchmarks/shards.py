@@ -1,6 +1,6 @@
 """Time the options of `ray-bpe tokenize` against its plain run, and chats against transformers.
 
-    python benchmarks/shards.py CORPUS.txt [--only PART...] [--runs 3] [--store FOLDER]
+    python benchmarks/shards.py CORPUS.txt [--only PART...] [--runs 3]
 
 Documents in the corpus are separated by <|endoftext|>, and a tokenizer of 50,000 tokens is trained
 on it. All times are of whole processes. `large` shuffles generated text with 1 GB a worker, and
@@ -18,7 +18,6 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 
-import containers
 import harness
 import peers
 
@@ -75,18 +74,6 @@ def large(options, run):
     yield compare(name, 1, partial(plain, "--shuffle"), plain)
 
 
-def keep(options, run):
-    for kind in "Parquet", "jsonl":
-        plain = partial(run, containers.converted(options.corpus, kind, options.store))
-        kept = partial(plain, "--keep", "id", "--keep", "meta.url", layout="parquet")
-        yield compare(f"Parquet with --keep ÷ Megatron, from {kind}", options.runs, kept, plain)
-
-
-def files(options, run):
-    small = partial(run, containers.converted(options.corpus, "small files", options.store))
-    yield compare("Small files ÷ one file", options.runs, small, partial(run, options.corpus))
-
-
 def write_chats(corpus, file, count):
     """One to three rounds, with questions of 200 characters and answers of 1,000 on average."""
     rng, documents = random.Random(0), itertools.cycle(peers.documents(corpus))
@@ -127,12 +114,11 @@ def chats(options, run):
 
 
 def main():
-    parts = {part.__name__: part for part in (shuffle, keep, files, chats, large)}
+    parts = {part.__name__: part for part in (shuffle, chats, large)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--runs", type=int, default=3, help="the median counts")
-    parser.add_argument("--store", type=Path, help="keeps the corpus in other kinds of file")
     parser.add_argument("--gigabytes", type=float, default=20)
     parser.add_argument("--chats", type=int, default=100_000)
     options = parser.parse_args()
@@ -140,7 +126,6 @@ def main():
     harness.compile_kernels()
     with tempfile.TemporaryDirectory() as folder:
         options.scratch = scratch = Path(folder)
-        options.store = options.store or scratch
         (template := scratch / "chat.jinja").write_text(CHATML)
         flags = ["--chat-template", template, "--special", "<|endoftext|>"]
         flags += ["--special", "<|im_start|>", "--special", "<|im_end|>"]

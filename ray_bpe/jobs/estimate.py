@@ -61,6 +61,7 @@ class Costs(NamedTuple):
     scratch: float = 0
     stored: float = 0
     files: float = 0  # that are written
+    reads: float = 0  # requests for what the job has stored itself
 
     def then(self, later: "Costs") -> "Costs":
         both = Costs(*(one + other for one, other in zip(self, later, strict=True)))
@@ -97,7 +98,7 @@ def estimate_of(
         memory_bytes=_rounded(memory + _PROCESS_BYTES * (workers + 2 if on_ray else 1)),
         scratch_bytes=_rounded(costs.scratch),
         stored_bytes=_rounded(costs.stored),
-        requests=_rounded(passes * requests + 3 * costs.files + _FIXED_REQUESTS),
+        requests=_rounded(passes * requests + 3 * costs.files + costs.reads + _FIXED_REQUESTS),
         cpu_seconds=round(reading + costs.cpu_seconds, 1),
         seconds=round(
             start + costs.seconds + (reading + passes * waiting) / min(at_once, tasks or 1), 1

@@ -18,6 +18,7 @@ from ray_bpe.counts.sources import demand_of
 from ray_bpe.counts.store import Stored
 from ray_bpe.counts.worker import TABLE_FRACTION
 from ray_bpe.jobs.estimate import Costs, Estimate, estimate_of
+from ray_bpe.kernels.buckets import bucket_count
 from ray_bpe.pretokenize.counter import PretokenCounter
 from ray_bpe.pretokenize.pretokenizer import Pretokenizer
 from ray_bpe.runtime.engines import allowance_of
@@ -66,9 +67,11 @@ def estimate_words(
     def costs_with(workers: int) -> Costs:
         costs = Costs(stored=sum(sizes) * _FILE_BYTES_A_TOKEN * bool(spec.output))
         for counted, words in zip(each, merged, strict=True):
-            counting = _counting(counted, workers, memory, spec.checkpoint_interval)
+            parts = _parts(counted, workers, memory, spec.checkpoint_interval)
+            counting = _counting(counted, workers, *parts)
             costs = costs.then(counting if saves_counts else counting._replace(stored=0, files=0))
-            costs = costs.then(_merging(words, workers, memory, max(sizes))) if sizes else costs
+            if sizes:
+                costs = costs.then(_merging(words, workers, memory, max(sizes), *parts))
         return costs
 
     tasks, distinct = demand_of(corpora, stored).tasks, merged[0].distinct
@@ -109,24 +112,38 @@ def _with_stored(words: Words, stored: Sequence[Stored]) -> Words:
     return words._replace(text_bytes=words.text_bytes + text, distinct=distinct, length=length)
 
 
-def _counting(words: Words, workers: int, memory: int, interval: float) -> Costs:
-    """A worker saves a part when its table is full, when that is due, and at its end."""
+def _parts(words: Words, workers: int, memory: int, interval: float) -> tuple[float, float]:
+    """Return their number, and the rows of each.
+
+    A worker saves a part when its table is full, when that is due, and at its end.
+    """
     row = words.length + _IN_A_TABLE
     fitting = min(memory * TABLE_FRACTION / row / max(words.distinct, 1), 1)
     for_memory = 1 / fitting ** (1 / max(words.growth, 0.1))
     parts = max(workers, for_memory, words.counting_seconds / max(interval, 0.1))
-    rows = words.within(1 / parts)
+    return parts, words.within(1 / parts)
+
+
+def _counting(words: Words, workers: int, parts: float, rows: float) -> Costs:
+    row = words.length + _IN_A_TABLE
     seconds = words.counting_seconds + parts * rows * _SAVING_SECONDS
     stored = parts * rows * (words.length + _IN_A_FILE)
     return Costs(seconds, seconds / workers, 1.5 * workers * rows * row, 0, stored, 2 * parts)
 
 
-def _merging(words: Words, workers: int, memory: int, size: int) -> Costs:
-    """The number of rounds follows the logarithm of the vocabulary."""
+def _merging(
+    words: Words, workers: int, memory: int, size: int, parts: float, rows: float
+) -> Costs:
+    """The number of rounds follows the logarithm of the vocabulary.
+
+    Copies of the parts take memory from the words that load. Parts that do not fit are read back.
+    """
     text, alone = words.distinct * words.length, size * _SECONDS_A_TOKEN
     shared = text * _MERGING_SECONDS * math.log(size / 128) / math.log(_USUAL_VOCABULARY / 128)
     room, inventory = workers * memory * STORE_FRACTION, text + words.distinct * _IN_A_SHARD
-    held = min(inventory, room * COLD_FRACTION)
+    copies, cold = parts * rows * (words.length + _IN_A_SHARD), room * COLD_FRACTION
+    held = min(inventory, max(cold - copies, 0))
+    reads = 2 * parts * bucket_count(int(rows), workers) * (copies > cold)  # of two columns
     scratch = inventory - held + max(text * _CHUNK_BYTES + held - room, 0)
     in_memory = text * _MERGING_MEMORY + size * _MEMORY_A_TOKEN
-    return Costs(shared + alone, shared / workers + alone, in_memory, scratch)
+    return Costs(shared + alone, shared / workers + alone, in_memory, scratch, reads=reads)
