@@ -5,6 +5,7 @@
 Documents in a corpus are separated by <|endoftext|>. Without --tokenizer, each corpus gets one of
 50,000 tokens that is trained on it. gigatoken keeps its ids in memory and writes nothing. datatrove
 is slow, so it gets the start of the corpus, as JSON Lines. It fails if the token counts differ.
+datatrove needs orjson.
 """
 
 import argparse
