@@ -19,11 +19,11 @@ def made_ahead(items: Iterable[T], copy: Callable[[T], T | None]) -> Generator[T
     An item lasts only until the next is made. If `copy` finds it too large, the next must wait.
     """
     ready, is_closed = queue.Queue[T | None](_ITEMS_AHEAD), threading.Event()
-    pulse = heartbeat.CURRENT.get()
-    caller = pulse.thread
+    current = heartbeat.CURRENT.get()
+    caller = current.thread
 
     def make() -> None:
-        pulse.thread = threading.get_ident()  # the call stands still if this waits for storage
+        current.thread = threading.get_ident()  # the call stands still if this waits for storage
         try:
             for item in items:
                 ready.put(item if (copied := copy(item)) is None else copied)
@@ -32,7 +32,7 @@ def made_ahead(items: Iterable[T], copy: Callable[[T], T | None]) -> Generator[T
                 if is_closed.is_set():
                     break
         finally:
-            pulse.thread = caller
+            current.thread = caller
             heartbeat.beat(other_thread_seconds=time.thread_time())
             ready.put(None)
 
